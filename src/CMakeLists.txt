@@ -1,0 +1,5 @@
+# One target per folder. Each may use only those added before it.
+add_subdirectory(core)
+add_subdirectory(kernels)
+add_subdirectory(comm)
+add_subdirectory(optim)

@@ -1,0 +1,198 @@
+#include "comm/host_communicator.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "comm/message_exchange.hpp"
+#include "comm/shared_barrier.hpp"
+#include "comm/shared_window.hpp"
+#include "core/cpu_device.hpp"
+#include "core/cpu_stream.hpp"
+#include "kernels/cpu/kernels.hpp"
+
+namespace lockstep {
+namespace {
+
+std::vector<int> group_of(const World& world, int group_size) {
+  const std::vector<int>& host = world.host_ranks();
+  if (group_size == 0) return host;
+  const Index index = std::ranges::find(host, world.rank()) - host.begin();
+  const Range members = piece_of({0, std::ssize(host)}, group_size, index / group_size);
+  return {host.begin() + members.begin, host.begin() + members.end};
+}
+
+class HostCommunicator final : public Communicator {
+ public:
+  HostCommunicator(const World& world, HostTransport transport, Notify notify)
+      : world_(world),
+        notify_(std::move(notify)),
+        group_(group_of(world, transport.group_size)),
+        messages_(world),
+        terms_(world.size()) {
+    // Each rank starts with a different peer, so that no rank is everybody's first.
+    for (int distance = 1; distance < world.size(); ++distance) {
+      const int peer = (world.rank() + distance) % world.size();
+      all_peers_.push_back(peer);
+      (std::ranges::binary_search(group_, peer) ? near_peers_ : far_peers_).push_back(peer);
+    }
+    if (std::ranges::max(world.all_gather(group_.size())) > 1) {
+      try_sharing([&] { barrier_.emplace(world, group_); });
+    }
+  }
+
+  Buffer allocate(Index bytes) override {
+    std::shared_ptr<SharedWindow> window;
+    if (barrier_ && bytes > 0) {
+      try_sharing([&] { window = std::make_shared<SharedWindow>(world_, group_, bytes); });
+    }
+    if (!window) return allocate_host_memory(bytes);
+    std::erase_if(windows_, [](const auto& old) { return old.expired(); });
+    windows_.push_back(window);
+    return {window->segment(world_.rank()), bytes, [window](void*) mutable { window.reset(); }};
+  }
+
+  void reduce_scatter(TensorView data, Stream& stream) override {
+    launch(data, stream, &HostCommunicator::reduce_pieces);
+  }
+
+  void all_gather(TensorView data, Stream& stream) override {
+    launch(data, stream, &HostCommunicator::gather_pieces);
+  }
+
+  void all_reduce(TensorView data, Stream& stream) override {
+    reduce_scatter(data, stream);
+    all_gather(data, stream);
+  }
+
+  std::string transport() const override {
+    if (world_.size() == 1) return "none";
+    if (!barrier_ || fell_back_) return "messages";
+    return far_peers_.empty() ? "shared memory" : "shared memory and messages";
+  }
+
+  Index staging_bytes() const override { return messages_.staging_bytes(); }
+
+ private:
+  /// The data of one collective.
+  struct Operand {
+    std::byte* data;
+    DType dtype;
+    Index piece_bytes;
+    /// The window that holds it, and where; or null.
+    const SharedWindow* window;
+    Index offset;
+    int threads;
+
+    std::byte* piece(int rank) const { return data + rank * piece_bytes; }
+    /// Piece `rank` of the copy that `peer` has.
+    const std::byte* piece_at(int peer, int rank) const {
+      return window->segment(peer) + offset + rank * piece_bytes;
+    }
+  };
+
+  template <class Attempt>
+  void try_sharing(const Attempt& attempt) {
+    try {
+      attempt();
+    } catch (const Error& error) {
+      if (error.reach() != Reach::all_ranks) throw;
+      if (!std::exchange(fell_back_, true)) {
+        notify_(fmt::format("{}; falling back to messages, which are slower", error.what()));
+      }
+    }
+  }
+
+  void launch(TensorView data, Stream& stream,
+              void (HostCommunicator::*collective)(const Operand&)) {
+    require(data.size() % world_.size() == 0, "a collective cannot cut {} elements {} ways",
+            data.size(), world_.size());
+    if (world_.size() == 1 || data.size() == 0) return;
+    Operand operand{
+        data.as<std::byte>(),         data.dtype, data.bytes() / world_.size(), nullptr, 0,
+        CpuStream::threads_of(stream)};
+    for (const auto& candidate : windows_) {
+      const auto window = candidate.lock();
+      if (!window) continue;
+      const std::byte* own = window->segment(world_.rank());
+      if (std::less{}(operand.data, own) || !std::less{}(operand.data, own + window->bytes()))
+        continue;
+      operand.window = window.get();
+      operand.offset = operand.data - own;
+    }
+    CpuStream::launch(stream, [this, operand, collective] { (this->*collective)(operand); });
+  }
+
+  std::span<const int> message_peers(const Operand& operand) const {
+    return operand.window != nullptr ? far_peers_ : all_peers_;
+  }
+
+  std::span<const int> memory_peers(const Operand& operand) const {
+    return operand.window != nullptr ? near_peers_ : std::span<const int>();
+  }
+
+  void meet_group(const Operand& operand, std::string_view operation) {
+    if (operand.window != nullptr && barrier_) barrier_->arrive_and_wait(operation);
+  }
+
+  void reduce_pieces(const Operand& operand) {
+    constexpr std::string_view kOperation = "a reduce-scatter";
+    const int self = world_.rank();
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+      return {operand.piece(peer) + chunk.begin, messages_.staging(peer, chunk)};
+    };
+    const auto add_up = [&](Range chunk) {
+      std::byte* sum = operand.piece(self) + chunk.begin;
+      terms_[self] = sum;
+      for (const int peer : message_peers(operand)) terms_[peer] = messages_.staging(peer, chunk);
+      for (const int peer : memory_peers(operand))
+        terms_[peer] = operand.piece_at(peer, self) + chunk.begin;
+      cpu::sum_arrays(terms_, flat_view(sum, operand.dtype, chunk.size() / size_of(operand.dtype)),
+                      operand.threads);
+    };
+    meet_group(operand, kOperation);  // Their data is ready.
+    messages_.run(message_peers(operand), operand.piece_bytes, kOperation, route, add_up);
+    meet_group(operand, kOperation);  // They are done with ours.
+  }
+
+  void gather_pieces(const Operand& operand) {
+    constexpr std::string_view kOperation = "an all-gather";
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+      return {operand.piece(world_.rank()) + chunk.begin, operand.piece(peer) + chunk.begin};
+    };
+    const auto copy_from_group = [&](Range chunk) {
+      for (const int peer : memory_peers(operand)) {
+        std::memcpy(operand.piece(peer) + chunk.begin, operand.piece_at(peer, peer) + chunk.begin,
+                    chunk.size());
+      }
+    };
+    meet_group(operand, kOperation);
+    messages_.run(message_peers(operand), operand.piece_bytes, kOperation, route, copy_from_group);
+    meet_group(operand, kOperation);
+  }
+
+  const World& world_;
+  Notify notify_;
+  std::vector<int> group_;
+  std::vector<int> all_peers_;
+  std::vector<int> near_peers_;
+  std::vector<int> far_peers_;
+  std::vector<std::weak_ptr<SharedWindow>> windows_;
+  bool fell_back_ = false;
+
+  // Used by the stream's thread.
+  std::optional<SharedBarrier> barrier_;
+  MessageExchange messages_;
+  std::vector<const void*> terms_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_host_communicator(const World& world, HostTransport transport,
+                                                     Notify notify) {
+  return std::make_unique<HostCommunicator>(world, transport, std::move(notify));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/communicator.hpp"
+#include "comm/world.hpp"
+#include "core/error.hpp"
+
+namespace lockstep {
+
+struct HostTransport {
+  /// The ranks of a host share memory in groups of this many: 0 for all, 1 for messages only.
+  int group_size = 0;
+};
+
+/// Collectives on CPU memory and streams. A rank reads its group's pieces straight from shared
+/// memory, and trades with all other ranks by messages. Either way it adds the pieces in rank order
+/// and in at least fp32, so the bits do not depend on the transport.
+///
+/// Collective. If shared memory cannot be had, it tells `notify` once and uses messages.
+std::unique_ptr<Communicator> make_host_communicator(const World& world, HostTransport transport,
+                                                     Notify notify);
+
+}  // namespace lockstep

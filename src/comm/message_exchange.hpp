@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "comm/world.hpp"
+#include "core/device.hpp"
+
+namespace lockstep {
+
+/// Trades long arrays with a set of peers, chunk by chunk. One chunk is on its way while the one
+/// before is put to use, still in the cache.
+class MessageExchange {
+ public:
+  struct Transfer {
+    const std::byte* outgoing;
+    std::byte* incoming;
+  };
+
+  explicit MessageExchange(const World& world);
+
+  /// For each chunk of [0, bytes), trades route(peer, chunk) with every peer, and then calls
+  /// use(chunk).
+  template <class Route, class Use>
+  void run(std::span<const int> peers, Index bytes, std::string_view operation, const Route& route,
+           const Use& use) {
+    const Index chunks = ceil_div(bytes, chunk_bytes_);
+    const auto chunk_at = [&](Index index) { return piece_of({0, bytes}, chunk_bytes_, index); };
+    const auto start = [&](Index index) {
+      for (const int peer : peers)
+        post(peer, route(peer, chunk_at(index)), chunk_at(index), operation);
+    };
+    if (chunks > 0) start(0);
+    for (Index index = 0; index < chunks; ++index) {
+      if (index + 1 < chunks) start(index + 1);
+      finish(chunk_at(index), operation);
+      use(chunk_at(index));
+    }
+  }
+
+  /// Room for what `peer` sends in `chunk`, good until that chunk has been used.
+  std::byte* staging(int peer, Range chunk) const;
+  Index staging_bytes() const { return staging_.bytes(); }
+
+ private:
+  static constexpr Index kChunksInFlight = 2;
+
+  Index slot_of(Range chunk) const { return chunk.begin / chunk_bytes_ % kChunksInFlight; }
+  void post(int peer, Transfer transfer, Range chunk, std::string_view operation);
+  void finish(Range chunk, std::string_view operation);
+
+  const World& world_;
+  MpiComm comm_;
+  Index chunk_bytes_;
+  Buffer staging_;
+  std::array<std::vector<MPI_Request>, kChunksInFlight> requests_;
+};
+
+}  // namespace lockstep

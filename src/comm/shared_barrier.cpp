@@ -1,0 +1,67 @@
+#include "comm/shared_barrier.hpp"
+
+#include <fmt/core.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <climits>
+#include <ctime>
+#include <utility>
+
+#include "core/stopwatch.hpp"
+
+namespace lockstep {
+namespace {
+
+// std::atomic::wait works within one process only. Every outcome of these calls, an error too,
+// just sends the caller back to look at the word.
+void sleep_while(std::uint32_t& word, std::uint32_t value) {
+  const timespec nap{.tv_sec = 0, .tv_nsec = 5'000'000};
+  syscall(SYS_futex, &word, FUTEX_WAIT, value, &nap, nullptr, 0);
+}
+
+void wake_all(std::uint32_t& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+}  // namespace
+
+SharedBarrier::SharedBarrier(const World& world, std::vector<int> group)
+    : world_(world), group_(std::move(group)), counters_(world, group_, sizeof arrivals_) {}
+
+std::uint32_t& SharedBarrier::arrivals_of(int rank) const {
+  return *reinterpret_cast<std::uint32_t*>(counters_.segment(rank));
+}
+
+void SharedBarrier::arrive_and_wait(std::string_view operation) {
+  std::uint32_t& own = arrivals_of(world_.rank());
+  std::atomic_ref(own).store(++arrivals_, std::memory_order_release);
+  wake_all(own);
+  for (const int peer : group_) wait_for(peer, operation);
+}
+
+void SharedBarrier::wait_for(int peer, std::string_view operation) const {
+  constexpr double kSpinSeconds = 20e-6;  // About what falling asleep and waking would cost.
+  std::uint32_t& counter = arrivals_of(peer);
+  // A peer is never more than one barrier behind or ahead, so the count may wrap.
+  const std::uint32_t behind = arrivals_ - 1;
+  for (const Stopwatch waited;
+       std::atomic_ref(counter).load(std::memory_order_acquire) == behind;) {
+    const double seconds = waited.seconds();
+    if (seconds < kSpinSeconds) continue;
+    if (seconds > world_.timeout()) {
+      throw_timeout(world_.timeout(), fmt::format("rank {}", peer), operation);
+    }
+    sleep_while(counter, behind);
+    if (std::ssize(group_) < world_.size()) {
+      // The peer may be held up by a host that still needs a message buffered in this process.
+      int found = 0;
+      check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, world_.mpi(), &found, MPI_STATUS_IGNORE),
+                operation);
+    }
+  }
+}
+
+}  // namespace lockstep

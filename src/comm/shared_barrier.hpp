@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "comm/shared_window.hpp"
+#include "comm/world.hpp"
+
+namespace lockstep {
+
+/// A barrier for ranks that share memory. A waiting rank sleeps, which leaves its core to backward.
+class SharedBarrier {
+ public:
+  /// Collective, and fails, as SharedWindow's constructor does.
+  SharedBarrier(const World& world, std::vector<int> group);
+
+  /// Writes made before it are visible to the group after it. Names a late rank in its time-out.
+  void arrive_and_wait(std::string_view operation);
+
+ private:
+  std::uint32_t& arrivals_of(int rank) const;
+  void wait_for(int peer, std::string_view operation) const;
+
+  const World& world_;
+  std::vector<int> group_;
+  SharedWindow counters_;
+  std::uint32_t arrivals_ = 0;
+};
+
+}  // namespace lockstep

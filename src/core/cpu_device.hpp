@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/device.hpp"
+
+namespace lockstep {
+
+/// Aligned host memory, on huge pages if it is large enough to gain from them.
+Buffer allocate_host_memory(Index bytes);
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads);
+
+  std::string name() const override;
+  Buffer allocate(Index bytes) override { return allocate_host_memory(bytes); }
+  Buffer allocate_pinned(Index bytes) override { return allocate_host_memory(bytes); }
+  Stream& main_stream() override { return *main_stream_; }
+  std::unique_ptr<Stream> create_stream() override;
+  std::unique_ptr<Event> create_event() override;
+
+ private:
+  int threads_;
+  std::unique_ptr<Stream> main_stream_;
+};
+
+}  // namespace lockstep

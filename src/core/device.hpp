@@ -1,0 +1,104 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "core/index.hpp"
+#include "core/tensor_view.hpp"
+
+namespace lockstep {
+
+/// Base of the abstract classes: held by reference or pointer, never copied.
+class Interface {
+ public:
+  Interface() = default;
+  Interface(const Interface&) = delete;
+  Interface& operator=(const Interface&) = delete;
+  virtual ~Interface() = default;
+};
+
+/// Owns memory whose address never changes. Its contents start undefined.
+class Buffer {
+ public:
+  using Release = std::function<void(void*)>;
+
+  Buffer() = default;
+  Buffer(void* data, Index bytes, Release release)
+      : data_(data, std::move(release)), bytes_(bytes) {}
+
+  void* data() const { return data_.get(); }
+  Index bytes() const { return data_ ? bytes_ : 0; }
+  TensorView view(DType dtype) const { return flat_view(data(), dtype, bytes() / size_of(dtype)); }
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data());
+  }
+
+ private:
+  std::unique_ptr<void, Release> data_;
+  Index bytes_ = 0;
+};
+
+/// A point in a stream's work. One that was never recorded counts as reached.
+class Event : public Interface {
+ public:
+  /// Blocks the host until the point last recorded is reached.
+  virtual void synchronize() const = 0;
+};
+
+/// Work that runs in the order given, perhaps long after the call that gave it has returned.
+/// Memory must outlive the work that uses it, and only events order one stream after another.
+class Stream : public Interface {
+ public:
+  /// Either side may be device or host memory.
+  virtual void copy(void* to, const void* from, Index bytes) = 0;
+  virtual void zero(void* to, Index bytes) = 0;
+  virtual void record(Event& event) = 0;
+  /// Holds later work back until the point that `event` marks now is reached.
+  virtual void wait(const Event& event) = 0;
+  /// Blocks the host until all work is done, and throws if any of it failed.
+  virtual void synchronize() = 0;
+
+  /// For destructors: as synchronize(), but a failure is left for another call to report.
+  virtual void drain() noexcept = 0;
+
+  /// A copy that is complete on return.
+  void copy_now(void* to, const void* from, Index bytes) {
+    copy(to, from, bytes);
+    synchronize();
+  }
+};
+
+/// Waits for a stream when it goes out of scope. Declared after the memory that the stream's work
+/// uses, it keeps that memory alive for long enough, even when an exception unwinds.
+class StreamGuard {
+ public:
+  explicit StreamGuard(Stream& stream) : stream_(stream) {}
+  StreamGuard(const StreamGuard&) = delete;
+  StreamGuard& operator=(const StreamGuard&) = delete;
+  ~StreamGuard() { stream_.drain(); }
+
+ private:
+  Stream& stream_;
+};
+
+/// Where one rank computes.
+class Device : public Interface {
+ public:
+  virtual std::string name() const = 0;
+
+  virtual Buffer allocate(Index bytes) = 0;
+  /// Host memory that streams can copy to and from without blocking.
+  virtual Buffer allocate_pinned(Index bytes) = 0;
+
+  /// The stream for the bulk of the computation.
+  virtual Stream& main_stream() = 0;
+  /// A stream whose work runs beside the main one's.
+  virtual std::unique_ptr<Stream> create_stream() = 0;
+  virtual std::unique_ptr<Event> create_event() = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <bitset>
+#include <optional>
+#include <string>
+
+#include "core/index.hpp"
+
+// What the operating system grants this process.
+
+namespace lockstep {
+
+using CoreSet = std::bitset<4096>;
+
+/// The cores that the calling thread may run on now.
+CoreSet bound_cores();
+/// The cores that it could run on if nothing had bound it.
+CoreSet permitted_cores();
+/// The cores' worth of time that a container allows, where it sets a limit.
+std::optional<int> core_quota();
+
+/// Bytes that can be allocated without swapping or meeting a container's limit.
+Index available_memory();
+Index peak_resident_bytes();
+
+std::string processor_name();
+
+/// "1.5 GiB"
+std::string format_bytes(double bytes);
+inline std::string format_bytes(Index bytes) { return format_bytes(static_cast<double>(bytes)); }
+
+/// The text of an `errno` value.
+std::string describe_errno(int code);
+
+}  // namespace lockstep

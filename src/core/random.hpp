@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "core/index.hpp"
+
+namespace lockstep {
+
+/// Random numbers as a pure function of a key and a counter. Nothing depends on the order in which
+/// they are drawn, and so nothing depends on the number of ranks or threads.
+class Random {
+ public:
+  explicit Random(std::uint64_t seed) : key_(scramble(seed)) {}
+
+  /// An independent generator for a named or numbered purpose.
+  Random fork(std::string_view purpose) const;
+  Random fork(Index number) const { return Random(bits(number)); }
+
+  std::uint64_t bits(Index counter) const;
+  /// In (0, 1).
+  double uniform(Index counter) const;
+  void fill_normal(std::span<float> values, double deviation) const;
+  /// Where a shuffle of [0, size) sends `index`. It needs no table.
+  Index permute(Index index, Index size) const;
+
+ private:
+  static std::uint64_t scramble(std::uint64_t value);
+
+  std::uint64_t key_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,15 @@
+add_library(lockstep_kernels STATIC
+  cpu/adamw.cpp
+  cpu/attention.cpp
+  cpu/cpu_backend.cpp
+  cpu/cross_entropy.cpp
+  cpu/embedding.cpp
+  cpu/gelu.cpp
+  cpu/gemm.cpp
+  cpu/layer_norm.cpp
+  cpu/matmul.cpp
+  cpu/sums.cpp
+  cpu/threads.cpp)
+target_link_libraries(lockstep_kernels
+  PUBLIC lockstep_core
+  PRIVATE hwy::hwy lockstep_dnnl OpenMP::OpenMP_CXX)

@@ -1,0 +1,79 @@
+#include "core/cpu_device.hpp"
+#include "core/cpu_stream.hpp"
+#include "kernels/backend.hpp"
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/step_decision.hpp"
+
+namespace lockstep {
+namespace {
+
+template <auto kKernel, class... Args>
+void launch(Stream& stream, const Args&... args) {
+  const int threads = CpuStream::threads_of(stream);
+  CpuStream::launch(stream, [=] { kKernel(args..., threads); });
+}
+
+class CpuOptimizerOps final : public OptimizerOps {
+ public:
+  void analyse(const AnalyseArgs& args, Stream& stream) override {
+    launch<cpu::analyse>(stream, args);
+  }
+  void decide(const DecideArgs& args, Stream& stream) override {
+    CpuStream::launch(stream, [=] { decide_step(args); });
+  }
+  void update(const UpdateArgs& args, Stream& stream) override {
+    launch<cpu::update>(stream, args);
+  }
+  void convert(TensorView from, TensorView to, Stream& stream) override {
+    launch<cpu::convert>(stream, from, to);
+  }
+};
+
+class CpuModelOps final : public ModelOps {
+ public:
+  void matmul(const MatmulArgs& args, Stream& stream) override {
+    launch<cpu::matmul>(stream, args);
+  }
+  void sum_rows(TensorView input, GradientSlot sum, Stream& stream) override {
+    launch<cpu::sum_rows>(stream, input, sum);
+  }
+  void add(TensorView from, TensorView to, Stream& stream) override {
+    launch<cpu::add>(stream, from, to);
+  }
+  void embed(const EmbedArgs& args, Stream& stream) override { launch<cpu::embed>(stream, args); }
+  void embed_backward(const EmbedBackwardArgs& args, Stream& stream) override {
+    launch<cpu::embed_backward>(stream, args);
+  }
+  void layer_norm(const LayerNormArgs& args, Stream& stream) override {
+    launch<cpu::layer_norm>(stream, args);
+  }
+  void layer_norm_backward(const LayerNormBackwardArgs& args, Stream& stream) override {
+    launch<cpu::layer_norm_backward>(stream, args);
+  }
+  void gelu(TensorView input, TensorView output, Stream& stream) override {
+    launch<cpu::gelu>(stream, input, output);
+  }
+  void gelu_backward(TensorView input, TensorView grad, Stream& stream) override {
+    launch<cpu::gelu_backward>(stream, input, grad);
+  }
+  void attention(const AttentionArgs& args, Stream& stream) override {
+    launch<cpu::attention>(stream, args);
+  }
+  void attention_backward(const AttentionBackwardArgs& args, Stream& stream) override {
+    launch<cpu::attention_backward>(stream, args);
+  }
+  void cross_entropy(const CrossEntropyArgs& args, Stream& stream) override {
+    launch<cpu::cross_entropy>(stream, args);
+  }
+};
+
+}  // namespace
+
+Backend make_cpu_backend(int threads) {
+  return {.device = std::make_unique<CpuDevice>(threads),
+          .optimizer_ops = std::make_unique<CpuOptimizerOps>(),
+          .model_ops = std::make_unique<CpuModelOps>(),
+          .kernels = cpu::instruction_set() + ", " + cpu::gemm_library()};
+}
+
+}  // namespace lockstep

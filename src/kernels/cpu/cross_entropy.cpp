@@ -1,0 +1,86 @@
+#include "kernels/cpu/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/cross_entropy.cpp"
+#include <hwy/foreach_target.h>
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/simd-inl.hpp"
+#include "kernels/cpu/threads.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Returns the row's loss, and replaces its logits by their gradient if that is wanted.
+float cross_entropy_of_row(const CrossEntropyArgs& args, Index row) {
+  constexpr float kLowest = -std::numeric_limits<float>::infinity();
+  const Range all{0, args.logits.cols};
+  const Token target = args.targets[row];
+  if (target < 0) {
+    const TensorView logits = args.logits.row_range({row, row + 1});
+    if (args.loss_scale != nullptr) std::memset(logits.data, 0, logits.bytes());
+    return 0;
+  }
+
+  float* values = thread_scratch(all.end);
+  widen(args.logits, row * all.end, all.end, values);
+  Vec highest = splat(kLowest);
+  for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {
+    highest = hn::Max(highest, lanes.padded(lanes.get(values + i), kLowest));
+  });
+  const float peak = max_of(highest);
+  const float target_gap = peak - values[target];
+
+  Vec sums = zeros();
+  for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {
+    const Vec odds = lanes.padded(exponential(lanes.get(values + i) - splat(peak)), 0);
+    lanes.put(odds, values + i);
+    sums += odds;
+  });
+  const float total = sum_of(sums);
+
+  if (args.loss_scale != nullptr) {
+    values[target] -= total;
+    const Vec factor = splat(*args.loss_scale * (args.token_weight / total));
+    for_each_vector(all, [&](Index i, auto lanes)
+                             HWY_ATTR { lanes.put(lanes.get(values + i) * factor, values + i); });
+    narrow(values, args.logits, row * all.end, all.end);
+  }
+  return std::log(total) + target_gap;
+}
+
+void cross_entropy_simd(const CrossEntropyArgs& args, int threads) {
+  thread_local std::vector<float> storage;
+  std::vector<float>& losses = storage;  // The other threads must see this thread's.
+  losses.resize(args.logits.rows);
+  parallel_ranges(threads, args.logits.rows, rows_per_task(args.logits.cols), [&](Range rows) {
+    for (Index row = rows.begin; row < rows.end; ++row)
+      losses[row] = cross_entropy_of_row(args, row);
+  });
+  for (Index row = 0; row < args.logits.rows; ++row) {
+    args.tally->loss += losses[row];
+    args.tally->tokens += args.targets[row] < 0 ? 0 : 1;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(cross_entropy_simd);
+
+void cross_entropy(const CrossEntropyArgs& args, int threads) {
+  HWY_DYNAMIC_DISPATCH(cross_entropy_simd)(args, threads);
+}
+
+}  // namespace lockstep::cpu
+#endif

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "kernels/model_ops.hpp"
+#include "kernels/optimizer_ops.hpp"
+
+// The CPU's kernels as blocking calls. OptimizerOps and ModelOps say what each computes.
+
+namespace lockstep::cpu {
+
+/// The instruction set that the kernels chose on this processor.
+std::string instruction_set();
+std::string gemm_library();
+
+void analyse(const AnalyseArgs& args, int threads);
+void update(const UpdateArgs& args, int threads);
+void convert(TensorView from, TensorView to, int threads);
+
+/// Adds `terms`, arrays like `sum`, from left to right in at least fp32, and rounds once. `sum`
+/// may be one of them.
+void sum_arrays(std::span<const void* const> terms, TensorView sum, int threads);
+
+void matmul(const MatmulArgs& args, int threads);
+void sum_rows(TensorView input, GradientSlot sum, int threads);
+void add(TensorView from, TensorView to, int threads);
+void embed(const EmbedArgs& args, int threads);
+void embed_backward(const EmbedBackwardArgs& args, int threads);
+void layer_norm(const LayerNormArgs& args, int threads);
+void layer_norm_backward(const LayerNormBackwardArgs& args, int threads);
+void gelu(TensorView input, TensorView output, int threads);
+void gelu_backward(TensorView input, TensorView grad, int threads);
+void attention(const AttentionArgs& args, int threads);
+void attention_backward(const AttentionBackwardArgs& args, int threads);
+void cross_entropy(const CrossEntropyArgs& args, int threads);
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,100 @@
+// Sums and copies of whole arrays.
+
+#include "kernels/cpu/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/sums.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/simd-inl.hpp"
+#include "kernels/cpu/threads.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+void sum_range(std::span<const void* const> terms, T* sum, Range range) {
+  for_each_vector(range, [=](Index i, auto lanes) HWY_ATTR {
+    Vec total = lanes.get(static_cast<const T*>(terms.front()) + i);
+    for (const void* term : terms.subspan(1)) total += lanes.get(static_cast<const T*>(term) + i);
+    lanes.put(total, sum + i);
+  });
+}
+
+/// fp64 carries only a few statistics per block, too little to be worth vectors.
+void sum_range(std::span<const void* const> terms, double* sum, Range range) {
+  for (Index i = range.begin; i < range.end; ++i) {
+    double total = 0;
+    for (const void* term : terms) total += static_cast<const double*>(term)[i];
+    sum[i] = total;
+  }
+}
+
+void sum_arrays_simd(std::span<const void* const> terms, TensorView sum, int threads) {
+  parallel_ranges(threads, sum.size(), kElementsPerTask, [&](Range range) {
+    if (sum.dtype == DType::fp64) return sum_range(terms, sum.as<double>(), range);
+    with_type(sum.dtype, [&]<class T>(T) { sum_range(terms, sum.as<T>(), range); });
+  });
+}
+
+void sum_rows_simd(TensorView input, GradientSlot sum, int threads) {
+  // Split by columns, so that each sum runs over the rows in order.
+  constexpr Index kStrip = 128;
+  parallel_ranges(threads, input.cols, kStrip, [&](Range strip) HWY_ATTR {
+    HWY_ALIGN std::array<float, kStrip> totals{};
+    with_type(input.dtype, [&]<class T>(T) HWY_ATTR {
+      for (Index row = 0; row < input.rows; ++row) {
+        const T* values = input.as<T>() + row * input.cols + strip.begin;
+        for_each_vector({0, strip.size()}, [&](Index i, auto lanes) HWY_ATTR {
+          store(load(&totals[i]) + lanes.get(values + i), &totals[i]);
+        });
+      }
+    });
+    deposit(totals.data(), sum, strip.begin, strip.size());
+  });
+}
+
+void convert_simd(TensorView from, TensorView to, int threads) {
+  parallel_ranges(threads, from.size(), kElementsPerTask, [&](Range range) {
+    float* widened = thread_scratch(kElementsPerTask);
+    widen(from, range.begin, range.size(), widened);
+    narrow(widened, to, range.begin, range.size());
+  });
+}
+
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(sum_arrays_simd);
+HWY_EXPORT(sum_rows_simd);
+HWY_EXPORT(convert_simd);
+HWY_EXPORT(target_name);
+
+void sum_arrays(std::span<const void* const> terms, TensorView sum, int threads) {
+  HWY_DYNAMIC_DISPATCH(sum_arrays_simd)(terms, sum, threads);
+}
+
+void add(TensorView from, TensorView to, int threads) {
+  sum_arrays(std::array<const void*, 2>{to.data, from.data}, to, threads);
+}
+
+void sum_rows(TensorView input, GradientSlot sum, int threads) {
+  HWY_DYNAMIC_DISPATCH(sum_rows_simd)(input, sum, threads);
+}
+
+void convert(TensorView from, TensorView to, int threads) {
+  HWY_DYNAMIC_DISPATCH(convert_simd)(from, to, threads);
+}
+
+std::string instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+
+}  // namespace lockstep::cpu
+#endif

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+
+#include "optim/adam_state.hpp"
+#include "optim/gradient_reducer.hpp"
+#include "optim/options.hpp"
+#include "optim/param_layout.hpp"
+#include "optim/step_ledger.hpp"
+#include "optim/weight_store.hpp"
+
+namespace lockstep {
+
+/// Has rank 0 work a step out again, in fp64, from each rank's gradients before reduction. Data
+/// reaches it piece by piece through the World, never through the communicator under test.
+class ReferenceCheck {
+ public:
+  /// What it reads.
+  struct Subject {
+    const ParamLayout& layout;
+    const StepOptions& options;
+    const GradientReducer& reducer;
+    const StepLedger& ledger;
+    const WeightStore& weights;
+    const AdamState& state;
+  };
+
+  ReferenceCheck(const StepContext& context, const Subject& subject);
+  ~ReferenceCheck();
+
+  /// The host memory that a rank needs during a checked step, and only then.
+  static Index snapshot_bytes(const ParamLayout& layout, const StepOptions& options);
+
+  /// Whether the coming step is to be checked. A skipped one leaves the check due.
+  bool is_due() const;
+  /// Before any reduction.
+  void take_snapshot();
+  /// After the gather. Collective: on a mismatch all ranks throw, naming the quantity, the tensor,
+  /// the element and the rank.
+  void verify(const StepResult& result);
+  void count_step() { ++steps_; }
+
+  Index passed() const { return passed_; }
+
+ private:
+  class Audit;
+
+  StepContext context_;
+  Subject subject_;
+  std::unique_ptr<Audit> audit_;
+  Index steps_ = 0;
+  Index passed_ = 0;
+  bool owed_ = true;
+};
+
+}  // namespace lockstep

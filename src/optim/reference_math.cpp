@@ -1,0 +1,180 @@
+#include "optim/reference_math.hpp"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+
+namespace lockstep::reference {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+/// The relative error of one fp32 operation.
+constexpr double kRounding = 0x1p-24;
+/// What underflow can lose, even where subnormal numbers are flushed to zero.
+constexpr double kUnderflow = 2.0 * FLT_MIN;
+
+struct Format {
+  int fraction_bits;
+  int max_exponent;
+
+  int min_exponent() const { return 1 - max_exponent; }
+  double rounding() const { return 0.5 / (1 << fraction_bits); }
+  double largest() const { return std::ldexp(2 - 2 * rounding(), max_exponent); }
+};
+
+Format format_of(DType dtype) {
+  switch (dtype) {
+    case DType::bf16: return {7, 127};
+    case DType::fp16: return {10, 15};
+    default: return {23, 127};
+  }
+}
+
+/// The value of every 16-bit pattern.
+std::vector<double> all_values(Format format) {
+  std::vector<double> values;
+  const int one = 1 << format.fraction_bits;
+  for (int bits = 0; bits < 0x10000; ++bits) {
+    const int exponent = bits % 0x8000 / one - format.max_exponent;
+    const int fraction = bits % one;
+    double magnitude = std::ldexp(one + fraction, exponent - format.fraction_bits);
+    if (exponent < format.min_exponent()) {
+      magnitude = std::ldexp(fraction, format.min_exponent() - format.fraction_bits);
+    } else if (exponent > format.max_exponent) {
+      magnitude = fraction == 0 ? kInfinity : std::numeric_limits<double>::quiet_NaN();
+    }
+    values.push_back(bits < 0x8000 ? magnitude : -magnitude);
+  }
+  return values;
+}
+
+template <class Stored, class Decode>
+std::vector<double> decode_each(std::span<const std::byte> bytes, const Decode& decode_one) {
+  std::vector<double> values(bytes.size() / sizeof(Stored));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    Stored stored{};
+    std::memcpy(&stored, &bytes[i * sizeof stored], sizeof stored);
+    values[i] = decode_one(stored);
+  }
+  return values;
+}
+
+}  // namespace
+
+std::vector<double> decode(std::span<const std::byte> bytes, DType dtype) {
+  if (dtype == DType::fp32) return decode_each<float>(bytes, [](float value) { return value; });
+  static const std::vector<double> bf16_values = all_values(format_of(DType::bf16));
+  static const std::vector<double> fp16_values = all_values(format_of(DType::fp16));
+  const std::vector<double>& values = dtype == DType::bf16 ? bf16_values : fp16_values;
+  return decode_each<std::uint16_t>(bytes, [&](std::uint16_t bits) { return values[bits]; });
+}
+
+double round_to(DType dtype, double value) {
+  if (dtype == DType::fp32) return static_cast<float>(value);
+  if (value == 0 || !std::isfinite(value)) return value;
+  const Format format = format_of(dtype);
+  const int exponent = std::max(std::ilogb(value), format.min_exponent());
+  const double spacing = std::ldexp(1.0, exponent - format.fraction_bits);
+  const double rounded = std::nearbyint(value / spacing) * spacing;
+  return std::abs(rounded) > format.largest() ? std::copysign(kInfinity, value) : rounded;
+}
+
+bool Expected::admits(double actual) const {
+  if (!std::isfinite(value)) return !std::isfinite(actual);
+  return std::abs(actual - value) <= tolerance;
+}
+
+void RankSum::add(double term) {
+  sum += term;
+  magnitudes += std::abs(term);
+}
+
+Expected RankSum::expected(DType dtype, int ranks) const {
+  // A transport may round after each of its ranks - 1 additions.
+  const double roundings = (ranks - 1) * format_of(dtype).rounding() * magnitudes;
+  return {sum, 1.01 * roundings + ranks * kUnderflow};
+}
+
+bool RankSum::may_overflow(DType dtype, int ranks) const {
+  return magnitudes + expected(dtype, ranks).tolerance > format_of(dtype).largest();
+}
+
+double scheduled_rate(const Schedule& schedule, std::uint64_t updates) {
+  const auto u = static_cast<double>(updates);
+  const auto warmup = static_cast<double>(schedule.warmup);
+  if (u < warmup) return schedule.lr * (u + 1) / warmup;
+  if (schedule.kind == ScheduleKind::constant) return schedule.lr;
+
+  const auto steps = static_cast<double>(schedule.steps);
+  const double progress = u >= steps ? 1 : (u - warmup) / (steps - warmup);
+  double fallen = progress;
+  if (schedule.kind == ScheduleKind::cosine) {
+    fallen = std::pow(std::sin(progress * std::numbers::pi / 2), 2);
+  } else if (schedule.kind == ScheduleKind::wsd) {
+    fallen = std::max(0.0, 5 * progress - 4);
+  }
+  return std::lerp(schedule.lr, schedule.min_lr, fallen);
+}
+
+double clip_factor(double norm, double max_norm) {
+  return max_norm > 0 && norm + 1e-6 > max_norm ? max_norm / (norm + 1e-6) : 1;
+}
+
+double overflow_ratio(double largest, double clip) {
+  return std::max(largest / FLT_MAX, largest * clip / 0x1p63);
+}
+
+StepCounters counters_after(StepCounters before, SkipReason skip, const LossScaling& scaling) {
+  const bool applied = skip == SkipReason::none;
+  StepCounters after = before;
+  after.updates += applied ? 1 : 0;
+  after.skips += applied ? 0 : 1;
+  after.skips_in_a_row = applied ? 0 : before.skips_in_a_row + 1;
+  if (!scaling.dynamic) return after;
+
+  double scale = before.loss_scale;
+  if (skip == SkipReason::not_finite) {
+    scale /= 2;
+    after.clean_steps = 0;
+  } else if (applied && ++after.clean_steps >= scaling.growth_interval) {
+    scale *= 2;
+    after.clean_steps = 0;
+  }
+  after.loss_scale = static_cast<float>(std::clamp(scale, scaling.floor, scaling.ceiling));
+  return after;
+}
+
+AdamW::AdamW(const AdamWOptions& options, double lr, bool decays, std::uint64_t update)
+    : options_(options),
+      lr_(lr),
+      decay_(decays ? options.weight_decay : 0),
+      m_bias_(1 - std::pow(options.beta1, static_cast<double>(update))),
+      v_bias_(1 - std::pow(options.beta2, static_cast<double>(update))) {}
+
+Expected AdamW::m(double old_m, double gradient) const {
+  const double kept = options_.beta1 * old_m;
+  const double added = (1 - options_.beta1) * gradient;
+  return {kept + added, 8 * kRounding * (std::abs(kept) + std::abs(added)) + kUnderflow};
+}
+
+Expected AdamW::v(double old_v, double gradient) const {
+  const double value = options_.beta2 * old_v + (1 - options_.beta2) * gradient * gradient;
+  return {value, 16 * kRounding * value + kUnderflow};
+}
+
+Expected AdamW::master(double old_master, double new_m, double new_v) const {
+  const double decayed = old_master - lr_ * decay_ * old_master;
+  const double direction = new_m / (std::sqrt(new_v / v_bias_) + options_.eps);
+  const double step_size = lr_ / m_bias_;
+  const double move = step_size * direction;
+  const double underflow = kUnderflow * (1 + step_size + std::abs(direction));
+  const double value = decayed - move;
+  // An update that overflows is as the definition has it. The next step finds it, and skips.
+  if (std::abs(value) > FLT_MAX) return {kInfinity, 0};
+  return {value, kRounding * (4 * std::abs(decayed) + 12 * std::abs(move)) + underflow};
+}
+
+}  // namespace lockstep::reference

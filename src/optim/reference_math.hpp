@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/dtype.hpp"
+#include "kernels/step_types.hpp"
+
+// The step once more, from its definition, in plain fp64. It shares the kernels' plain data but
+// none of their code, down to the decoding of 16-bit numbers: a fault in shared code would cancel
+// out.
+
+namespace lockstep::reference {
+
+std::vector<double> decode(std::span<const std::byte> bytes, DType dtype);
+/// To nearest, ties to even.
+double round_to(DType dtype, double value);
+
+/// The right value, and how far from it correct rounding can take a result.
+struct Expected {
+  double value = 0;
+  double tolerance = 0;
+
+  /// A value that is not finite admits any other such, and nothing else.
+  bool admits(double actual) const;
+};
+
+/// One element's sum over the ranks.
+struct RankSum {
+  double sum = 0;
+  double magnitudes = 0;
+
+  void add(double term);
+  Expected expected(DType dtype, int ranks) const;
+  /// Whether, in some order, a partial sum overflows.
+  bool may_overflow(DType dtype, int ranks) const;
+};
+
+double scheduled_rate(const Schedule& schedule, std::uint64_t updates);
+double clip_factor(double norm, double max_norm);
+/// How near the largest unscaled element is to being refused: above 1, the step is skipped.
+double overflow_ratio(double largest, double clip);
+StepCounters counters_after(StepCounters before, SkipReason skip, const LossScaling& scaling);
+
+/// AdamW for the elements of one tensor. Each tolerance is a few roundings of the operands' summed
+/// magnitudes: one relative to the result would cry wolf wherever they cancel.
+class AdamW {
+ public:
+  /// `update` counts from 1.
+  AdamW(const AdamWOptions& options, double lr, bool decays, std::uint64_t update);
+
+  Expected m(double old_m, double gradient) const;
+  Expected v(double old_v, double gradient) const;
+  Expected master(double old_master, double new_m, double new_v) const;
+
+ private:
+  AdamWOptions options_;
+  double lr_;
+  double decay_;
+  double m_bias_;
+  double v_bias_;
+};
+
+}  // namespace lockstep::reference

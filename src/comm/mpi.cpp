@@ -27,6 +27,14 @@ void check_mpi(int status, std::string_view operation) {
       fmt::format("MPI failed in {}: {}", operation, known ? text.data() : "unknown error"));
 }
 
+std::string mpi_library() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  check_mpi(MPI_Get_library_version(text.data(), &length), "reading its version");
+  const std::string version = text.data();
+  return version.substr(0, version.find_first_of(",\n"));
+}
+
 MpiSession::MpiSession() {
   int started = 0;
   check_mpi(MPI_Initialized(&started), "start-up");

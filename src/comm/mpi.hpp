@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "core/index.hpp"
@@ -11,6 +12,9 @@ namespace lockstep {
 
 /// Throws, naming `operation`, unless `status` is success.
 void check_mpi(int status, std::string_view operation);
+
+/// "Open MPI v4.1.4"
+std::string mpi_library();
 
 /// Starts MPI unless the program already has, and ends it only in that case.
 class MpiSession {

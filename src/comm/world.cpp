@@ -99,7 +99,7 @@ std::vector<std::string> World::all_gather(const std::string& text) const {
   return texts;
 }
 
-void World::together(const std::function<void()>& work) const {
+void World::share_failure_of(const std::function<void()>& work) const {
   Outcome outcome = Outcome::done;
   std::string message;
   try {

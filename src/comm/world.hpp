@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -49,9 +50,19 @@ class World {
 
   /// Runs `work`, which must not communicate. If it throws on any rank, every rank throws the
   /// lowest such rank's error, so that nobody is left waiting.
-  void together(const std::function<void()>& work) const;
+  template <class Work>
+  auto together(const Work& work) const {
+    if constexpr (std::is_void_v<decltype(work())>) {
+      share_failure_of(work);
+    } else {
+      std::unique_ptr<decltype(work())> result;
+      share_failure_of([&] { result = std::make_unique<decltype(work())>(work()); });
+      return std::move(*result);
+    }
+  }
 
  private:
+  void share_failure_of(const std::function<void()>& work) const;
   void all_gather_bytes(const void* mine, void* all, Index bytes) const;
   void finish(MPI_Request& request, std::string_view operation) const;
 

@@ -9,6 +9,7 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <limits>
 #include <sstream>
 #include <system_error>
 #include <thread>
@@ -97,6 +98,15 @@ Index available_memory() {
     }
   }
   return bytes;
+}
+
+Index address_space_left() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
+    return std::numeric_limits<Index>::max();
+  }
+  const Index mapped = number_after("/proc/self/status", "VmSize:").value_or(0) * 1024;
+  return static_cast<Index>(limit.rlim_cur) - mapped;
 }
 
 Index peak_resident_bytes() {

@@ -21,6 +21,8 @@ std::optional<int> core_quota();
 
 /// Bytes that can be allocated without swapping or meeting a container's limit.
 Index available_memory();
+/// Bytes that this process may still map under `ulimit -v`.
+Index address_space_left();
 Index peak_resident_bytes();
 
 std::string processor_name();

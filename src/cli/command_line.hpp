@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "core/index.hpp"
+
+namespace CLI {  // NOLINT(readability-identifier-naming)
+class App;
+}
+
+namespace lockstep {
+
+/// The spellings of an option's values.
+template <class T, std::size_t kCount>
+using Choices = std::array<std::pair<std::string_view, T>, kCount>;
+
+template <class T, std::size_t kCount>
+std::string spelling_of(T value, const Choices<T, kCount>& choices) {
+  for (const auto& [spelling, choice] : choices) {
+    if (choice == value) return std::string(spelling);
+  }
+  return {};
+}
+
+/// One command's options, which may also come from `--config FILE.toml`. Each is bound to a
+/// variable, whose value at that time is its default. Only this class sees CLI11's headers.
+class CommandLine {
+ public:
+  CommandLine(const std::string& command, const std::string& description);
+  CommandLine(const CommandLine&) = delete;
+  CommandLine& operator=(const CommandLine&) = delete;
+  ~CommandLine();
+
+  /// Heads the options that follow in the help text.
+  void section(std::string title) { section_ = std::move(title); }
+
+  void add(const std::string& name, Index& value, const std::string& help);
+  void add(const std::string& name, double& value, const std::string& help);
+  void add(const std::string& name, std::optional<Index>& value, const std::string& help);
+  void add(const std::string& name, std::optional<double>& value, const std::string& help);
+  void add(const std::string& name, std::string& value, const std::string& help);
+  void add(const std::string& name, std::vector<std::string>& paths, const std::string& help);
+  void add_flag(const std::string& name, bool& value, const std::string& help);
+
+  template <class T, std::size_t kCount>
+  void add(const std::string& name, T& value, const Choices<T, kCount>& choices,
+           const std::string& help) {
+    std::vector<std::string> spellings;
+    spellings.reserve(kCount);
+    for (const auto& choice : choices) spellings.emplace_back(choice.first);
+    add_choice(name, spellings, spelling_of(value, choices), help,
+               [&value, choices](Index index) { value = choices[index].second; });
+  }
+
+  void make_required(const std::string& name);
+
+  /// Sets the variables, or returns the help text if that was asked for. Throws InputError.
+  std::optional<std::string> parse(std::span<const std::string> arguments);
+
+ private:
+  using Setter = std::function<void(const std::string&)>;
+
+  void add_value(const std::string& name, const std::string& type, const std::string& fallback,
+                 const std::string& help, const Setter& set);
+  void add_choice(const std::string& name, const std::vector<std::string>& spellings,
+                  const std::string& fallback, const std::string& help,
+                  const std::function<void(Index)>& choose);
+
+  std::unique_ptr<CLI::App> app_;
+  std::string section_ = "Options";
+};
+
+}  // namespace lockstep

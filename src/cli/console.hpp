@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "comm/world.hpp"
+#include "core/error.hpp"
+
+namespace lockstep {
+
+/// The program's voice. Only rank 0 has one.
+class Console {
+ public:
+  explicit Console(const World& world);
+
+  /// From now on stdout is for result() alone, and other text goes to stderr.
+  void reserve_stdout();
+
+  void result(std::string_view text) const;
+  void line(std::string_view text) const;
+  /// On stderr.
+  void notice(std::string_view text) const;
+  Notify notifier() const {
+    return [this](const std::string& text) { notice(text); };
+  }
+
+  /// The width of the terminal that lines reach, or 0 if they go to a log.
+  int columns() const { return columns_; }
+  /// Shows a line on the terminal that the next output replaces.
+  void status(std::string_view text) const;
+
+ private:
+  bool speaks_;
+  bool stdout_reserved_ = false;
+  int columns_;
+};
+
+/// "1,234,567"
+std::string with_commas(Index number);
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+#include <cmath>
+
+#include "cli/commands.hpp"
+#include "cli/shared_options.hpp"
+#include "io/json.hpp"
+#include "model/frozen_weights.hpp"
+#include "train/inputs.hpp"
+#include "train/model_runner.hpp"
+
+namespace lockstep {
+
+void run_eval(const Invocation& call) {
+  std::string model;
+  std::vector<std::string> data;
+  std::optional<Index> seq_len;
+  bool json = false;
+  RuntimeOptions hardware;
+  CommandLine options("eval", "Measure a model's loss over all whole windows of some text");
+  options.add("--model", model, "A Hugging Face folder");
+  options.add("--data", data, "Text, a token per byte: files, folders or globs");
+  options.add("--seq-len", seq_len, "Tokens per window (default: the model's context)");
+  options.add_flag("--json", json, "Print the result as JSON");
+  options.make_required("--model");
+  options.make_required("--data");
+  add_runtime_options(options, hardware);
+  if (!call.parse(options)) return;
+
+  const Runtime runtime(call.world, hardware, call.console.notifier());
+  const ModelSource source =
+      call.world.together([&] { return open_trained_model(model, runtime); });
+  const Windows windows = call.world.together([&] {
+    const Index length = choose_seq_len(seq_len, source.config());
+    const auto corpus = open_corpus("--data", data, source.config());
+    require_a_window("--data: " + corpus->name(), corpus->size(), length);
+    return Windows(corpus, {0, corpus->size()}, length);
+  });
+  const auto weights = call.world.together(
+      [&] { return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source); });
+  note_tokenizer(source, call.console.notifier());
+
+  ModelRunner runner(runtime, source.model(), *weights, DType::fp32,
+                     comfortable_batch(windows.seq_len()) * windows.seq_len());
+  const LossTally tally = runner.evaluate(windows);
+  const double loss = tally.loss / tally.tokens;
+  const Index tokens = std::llround(tally.tokens);
+  call.console.result(json
+                          ? to_text(Json{{"loss", loss}, {"tokens", tokens}})
+                          : fmt::format("loss {:.4f} over {} tokens\n", loss, with_commas(tokens)));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,82 @@
+#include <cstdio>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include "cli/commands.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+
+constexpr std::string_view kUsage = R"(Data-parallel training, alone or under mpirun or srun.
+
+Usage: lockstep COMMAND [OPTIONS]
+
+Commands:
+  train        Train or fine-tune a GPT-2
+  eval         Measure a model's loss on some text
+  sample       Write text with a byte-level model
+  bench step   Time the optimizer step
+
+`lockstep COMMAND --help` lists a command's options, and `lockstep --version` gives the version.
+)";
+
+void dispatch(World& world, Console& console, std::span<const std::string> arguments) {
+  const auto word = [&](std::size_t index) {
+    return index < arguments.size() ? arguments[index] : "";
+  };
+  const auto after = [&](std::size_t words) {
+    return Invocation{world, console, arguments.subspan(words)};
+  };
+  const auto is_help = [](const std::string& text) {
+    return text == "--help" || text == "-h" || text == "help";
+  };
+
+  if (word(0) == "train") return run_train(after(1));
+  if (word(0) == "eval") return run_eval(after(1));
+  if (word(0) == "sample") return run_sample(after(1));
+  if (word(0) == "bench" && word(1) == "step") return run_bench_step(after(2));
+  if (word(0) == "--version") return console.result("lockstep " LOCKSTEP_VERSION "\n");
+  if (is_help(word(0)) || (word(0) == "bench" && is_help(word(1)))) return console.result(kUsage);
+
+  const std::string fault =
+      arguments.empty() ? "no command given" : "unknown command '" + word(0) + "'";
+  throw InputError(fault + "; the commands are train, eval, sample and bench step",
+                   Reach::all_ranks);
+}
+
+int run(std::span<const std::string> arguments) {
+  const MpiSession session;
+  World world;
+  Console console(world);
+  try {
+    dispatch(world, console, arguments);
+    return 0;
+  } catch (const std::exception& exception) {
+    const int status = dynamic_cast<const InputError*>(&exception) != nullptr ? kBadInput : kFailed;
+    const auto* error = dynamic_cast<const Error*>(&exception);
+    if (world.size() == 1 || (error != nullptr && error->reach() == Reach::all_ranks)) {
+      console.notice(fmt::format("error: {}", exception.what()));
+      return status;
+    }
+    // The others do not know, and would wait for this rank until their time is up.
+    fmt::print(stderr, "lockstep: error on rank {}: {}\n", world.rank(), exception.what());
+    MPI_Abort(MPI_COMM_WORLD, status);
+    return status;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  try {
+    return lockstep::run(std::vector<std::string>(argv + 1, argv + argc));
+  } catch (const std::exception& error) {
+    static_cast<void>(std::fprintf(stderr, "lockstep: error: %s\n", error.what()));
+    return lockstep::kFailed;
+  }
+}

@@ -1,0 +1,55 @@
+#include "cli/progress.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lockstep {
+
+Progress::~Progress() { console_.status(""); }  // So that an error starts on a clean line.
+
+std::string Progress::figures(const StepRecord& record) const {
+  const double left = clock_.seconds() / static_cast<double>(record.step) *
+                      static_cast<double>(steps_ - record.step);
+  return fmt::format("{}/{}  loss {:.4f}  norm {:.3g}  {} tokens/s  {} left", record.step, steps_,
+                     record.result.loss, record.result.grad_norm,
+                     with_commas(std::llround(recent_tokens_ / recent_seconds_)),
+                     format_duration(left));
+}
+
+void Progress::show(const StepRecord& record) {
+  constexpr double kBarPeriod = 0.1;
+  constexpr double kLogPeriod = 5;
+  constexpr double kFade = 0.9;
+  recent_tokens_ = kFade * recent_tokens_ + record.result.tokens;
+  recent_seconds_ = kFade * recent_seconds_ + record.seconds;
+
+  const bool on_terminal = console_.columns() > 0;
+  const bool last = record.step == steps_;
+  const bool due = clock_.seconds() - shown_at_ >= (on_terminal ? kBarPeriod : kLogPeriod);
+  if (on_terminal ? last : last || due || record.step == 1)
+    console_.line("step " + figures(record));
+  if (record.result.skipped()) {
+    console_.line(fmt::format("step {} skipped: {}, at loss scale {:g}", record.step,
+                              record.skip_cause, record.result.loss_scale));
+  }
+  if (record.val_loss) {
+    console_.line(fmt::format("step {}  validation loss {:.4f}", record.step, *record.val_loss));
+  }
+  if (!due) return;
+
+  shown_at_ = clock_.seconds();
+  if (on_terminal && !last) {
+    constexpr Index kRoomForFigures = 68;
+    const Index width = std::clamp<Index>(console_.columns() - kRoomForFigures, 5, 40);
+    const std::string done(width * record.step / steps_, '#');
+    console_.status(fmt::format("[{:.<{}}] {}", done, width, figures(record)));
+  }
+}
+
+std::string format_duration(double seconds) {
+  const Index whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "cli/command_line.hpp"
+#include "train/runtime.hpp"
+
+// The options that several commands have.
+
+namespace lockstep {
+
+inline constexpr Choices<DType, 3> kDTypes{
+    {{"fp32", DType::fp32}, {"bf16", DType::bf16}, {"fp16", DType::fp16}}};
+inline constexpr Choices<Reduction, 2> kReductions{
+    {{"scatter", Reduction::scatter}, {"allreduce", Reduction::allreduce}}};
+inline constexpr Choices<bool, 2> kZeroStages{{{"0", false}, {"1", true}}};
+inline constexpr Choices<ScheduleKind, 4> kSchedules{{{"constant", ScheduleKind::constant},
+                                                      {"cosine", ScheduleKind::cosine},
+                                                      {"linear", ScheduleKind::linear},
+                                                      {"wsd", ScheduleKind::wsd}}};
+inline constexpr Choices<DeviceChoice, 3> kDevices{
+    {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}}};
+inline constexpr Choices<TransportChoice, 2> kTransports{
+    {{"auto", TransportChoice::automatic}, {"messages", TransportChoice::messages}}};
+
+inline void add_runtime_options(CommandLine& options, RuntimeOptions& runtime) {
+  options.section("Hardware");
+  options.add("--device", runtime.device, kDevices, "Where to compute");
+  options.add("--threads", runtime.threads,
+              "Per rank; 0 for its share of the cores it is bound to");
+  options.add("--transport", runtime.transport, kTransports, "auto shares memory within a host");
+  options.add("--timeout", runtime.timeout, "Seconds that a rank may wait for the others");
+}
+
+inline void add_precision_options(CommandLine& options, DType& weights, DType& gradients) {
+  options.section("Precision");
+  options.add("--dtype", weights, kDTypes, "Of weights and activations");
+  options.add("--grad-dtype", gradients, kDTypes, "In which gradients are kept and sent");
+}
+
+inline void add_sharding_options(CommandLine& options, Reduction& reduction, bool& sharded,
+                                 Index& bucket_size) {
+  options.section("Parallelism");
+  options.add("--reduce", reduction, kReductions, "allreduce leaves every rank the whole gradient");
+  options.add("--zero", sharded, kZeroStages, "Optimizer state: 0 replicated, 1 sharded");
+  options.add("--bucket-size", bucket_size, "Elements reduced at a time");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,87 @@
+#include "cli/summary.hpp"
+
+#include <algorithm>
+
+#include "cli/shared_options.hpp"
+#include "core/host.hpp"
+#include "io/json.hpp"
+#include "train/state_export.hpp"
+
+namespace lockstep {
+namespace {
+
+using Object = nlohmann::ordered_json;
+
+/// Under the options' own names, with the defaults filled in.
+Object settings_of(const TrainPlan& plan) {
+  const TrainSettings& settings = plan.settings;
+  return {{"data", settings.data},
+          {"val_data", settings.val_data},
+          {"val_fraction", settings.val_data.empty() ? settings.val_fraction : 0},
+          {"model", settings.model},
+          {"steps", settings.steps},
+          {"seq_len", plan.training.seq_len()},
+          {"global_batch", settings.global_batch},
+          {"micro_batch", plan.micro_batch},
+          {"seed", settings.seed},
+          {"no_shuffle", settings.no_shuffle},
+          {"lr", settings.lr},
+          {"min_lr", plan.step.adamw.schedule.min_lr},
+          {"warmup", settings.warmup},
+          {"schedule", spelling_of(settings.schedule, kSchedules)},
+          {"beta1", settings.beta1},
+          {"beta2", settings.beta2},
+          {"eps", settings.eps},
+          {"weight_decay", settings.weight_decay},
+          {"clip", settings.clip},
+          {"dtype", spelling_of(settings.dtype, kDTypes)},
+          {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
+          {"loss_scale", plan.step.adamw.loss_scaling.initial},
+          {"max_skips", settings.max_skips},
+          {"reduce", spelling_of(settings.reduce, kReductions)},
+          {"zero", settings.zero ? 1 : 0},
+          {"bucket_size", settings.bucket_size},
+          {"no_overlap", settings.no_overlap},
+          {"check_every", settings.check_every},
+          {"eval_every", settings.eval_every}};
+}
+
+Object hardware_of(const Runtime& runtime) {
+  Object ranks = Object::array();
+  for (const RankInfo& rank : runtime.ranks()) {
+    ranks.push_back({{"host", rank.host},
+                     {"device", rank.device},
+                     {"processor", rank.processor},
+                     {"kernels", rank.kernels},
+                     {"threads", rank.threads}});
+  }
+  return ranks;
+}
+
+}  // namespace
+
+std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,
+                      const RunTotals& totals) {
+  const std::string hash = state_hash(optimizer);
+  const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
+  const Object summary = {
+      {"ranks", runtime.world().size()},
+      {"steps", plan.settings.steps},
+      {"skipped_steps", totals.skipped_steps},
+      {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
+      {"reference_checks", optimizer.reference_checks()},
+      {"parameters", optimizer.layout().parameter_count()},
+      {"state_bytes_per_rank", optimizer.state_bytes()},
+      {"staging_bytes_per_rank", runtime.communicator().staging_bytes()},
+      {"peak_rss_bytes", peak},
+      {"state_hash", hash},
+      {"seconds", totals.seconds},
+      {"transport", runtime.communicator().transport()},
+      {"settings", settings_of(plan)},
+      {"versions",
+       {{"lockstep", LOCKSTEP_VERSION}, {"compiler", __VERSION__}, {"mpi", mpi_library()}}},
+      {"hardware", hardware_of(runtime)}};
+  return to_text(summary, 2);
+}
+
+}  // namespace lockstep

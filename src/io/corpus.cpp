@@ -1,0 +1,95 @@
+#include "io/corpus.hpp"
+
+#include <fmt/ranges.h>
+#include <glob.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "core/error.hpp"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<fs::path> matches_of(const std::string& pattern) {
+  std::error_code unreadable;  // Opening the file will name the cause.
+  if (fs::exists(pattern, unreadable) || pattern.find_first_of("*?[") == std::string::npos) {
+    return {pattern};
+  }
+  glob_t found{};
+  const std::unique_ptr<glob_t, void (*)(glob_t*)> release(&found, globfree);
+  const int status =
+      glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);  // NOLINT(concurrency-mt-unsafe)
+  require(status == 0, "no file matches {}", pattern);
+  std::vector<fs::path> matches(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  std::ranges::sort(matches);  // By bytes, so that the locale cannot reorder the data.
+  return matches;
+}
+
+void add_files(const fs::path& path, std::vector<fs::path>& files) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return files.push_back(path);
+
+  std::vector<fs::path> children;
+  for (const fs::directory_entry& child : fs::directory_iterator(path, error)) {
+    if (!child.path().filename().string().starts_with('.')) children.push_back(child.path());
+  }
+  require(!error, "cannot read {}: {}", path.string(), error.message());
+  std::ranges::sort(children);
+  for (const fs::path& child : children) add_files(child, files);
+}
+
+/// Training on the bytes of an archive or a token file would run well, and learn nothing of use.
+void require_text(const MappedFile& file) {
+  constexpr std::size_t kSniffed = 1 << 16;
+  const std::string_view start = file.bytes().substr(0, kSniffed);
+  const std::string name = file.path().string();
+  require(!start.starts_with("\xff\xfe") && !start.starts_with("\xfe\xff"),
+          "{} is UTF-16 text; save it as UTF-8", name);
+  require(!start.starts_with("\x1f\x8b"), "{} is compressed with gzip; unpack it first", name);
+  require(start.find('\0') == std::string_view::npos && file.path().extension() != ".bin",
+          "{} looks like binary data or tokens, and only text can be read", name);
+}
+
+void require_within(const MappedFile& file, Index vocabulary) {
+  if (vocabulary >= 256) return;
+  const std::string_view bytes = file.bytes();
+  const auto outside = [=](unsigned char byte) { return byte >= vocabulary; };
+  const std::string_view::const_iterator found = std::ranges::find_if(bytes, outside);
+  if (found == bytes.end()) return;
+  reject("{}: byte {} at offset {} is outside the model's vocabulary of {}", file.path().string(),
+         static_cast<unsigned char>(*found), found - bytes.begin(), vocabulary);
+}
+
+}  // namespace
+
+Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary)
+    : name_(fmt::format("{}", fmt::join(paths, " "))) {
+  std::vector<fs::path> files;
+  for (const std::string& pattern : paths) {
+    const std::size_t before = files.size();
+    for (const fs::path& match : matches_of(pattern)) add_files(match, files);
+    require(files.size() > before, "{} holds no files", pattern);
+  }
+  for (const fs::path& path : files) {
+    const MappedFile& file = files_.emplace_back(path);
+    require_text(file);
+    require_within(file, vocabulary);
+    ends_.push_back(size() + file.size());
+  }
+}
+
+void Corpus::read(Index first, std::span<std::int32_t> tokens) const {
+  while (!tokens.empty()) {
+    const Index file = std::ranges::upper_bound(ends_, first) - ends_.begin();
+    const std::string_view bytes = files_.at(file).bytes();
+    const std::string_view part = bytes.substr(bytes.size() - (ends_[file] - first), tokens.size());
+    std::ranges::transform(part, tokens.begin(), [](unsigned char byte) { return byte; });
+    tokens = tokens.subspan(part.size());
+    first += std::ssize(part);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "core/device.hpp"
+
+namespace lockstep {
+
+/// A regular file, mapped for reading. Opening it takes no longer however large it is.
+class MappedFile {
+ public:
+  /// Throws InputError that names the file.
+  explicit MappedFile(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+  Index size() const { return mapping_.bytes(); }
+  std::string_view bytes() const { return {mapping_.as<char>(), static_cast<std::size_t>(size())}; }
+
+ private:
+  std::filesystem::path path_;
+  Buffer mapping_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,138 @@
+#include "io/safetensors.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "core/error.hpp"
+#include "io/json.hpp"
+
+namespace lockstep {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the format is little-endian");
+
+using HeaderLength = std::uint64_t;
+constexpr Index kLengthBytes = sizeof(HeaderLength);
+constexpr HeaderLength kLongestHeader = 100'000'000;  // The format's own limit.
+
+float from_bf16(std::uint32_t bits) { return std::bit_cast<float>(bits << 16); }
+
+float from_fp16(std::uint32_t bits) {
+  const std::uint32_t moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
+  if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(moved | 0x7f800000);
+  return std::bit_cast<float>(moved) * 0x1p112F;  // Moves the exponent's bias.
+}
+
+std::string_view header_of(const MappedFile& file) {
+  const std::string name = file.path().string();
+  require(!file.bytes().starts_with("version https://git-lfs"),
+          "{} is a Git LFS pointer; fetch the file with `git lfs pull`", name);
+  require(file.size() >= kLengthBytes, "{} is too short to be a safetensors file", name);
+  HeaderLength length = 0;
+  std::memcpy(&length, file.bytes().data(), kLengthBytes);
+  require(length <= kLongestHeader, "{} is not a safetensors file: it claims a header of {} bytes",
+          name, length);
+  require(static_cast<Index>(length) <= file.size() - kLengthBytes, "{} is cut short in its header",
+          name);
+  return file.bytes().substr(kLengthBytes, length);
+}
+
+bool is_list_of_counts(const Json& json) {
+  const auto is_count = [](const Json& item) {
+    return item.is_number_unsigned() && item.get<Index>() >= 0;
+  };
+  return json.is_array() && std::all_of(json.begin(), json.end(), is_count);
+}
+
+}  // namespace
+
+SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path) {
+  const std::string_view text = header_of(file_);
+  const Index data_start = kLengthBytes + std::ssize(text);
+  const Json header = parse_json_object(text, path);
+
+  std::vector<std::pair<Index, Index>> spans;
+  for (const auto& [name, fields] : header.items()) {
+    if (name == "__metadata__") continue;
+    const bool well_formed = fields.is_object() && fields.value("dtype", Json()).is_string() &&
+                             is_list_of_counts(fields.value("shape", Json())) &&
+                             is_list_of_counts(fields.value("data_offsets", Json())) &&
+                             fields["data_offsets"].size() == 2;
+    require(well_formed, "{}: {} needs a dtype, a shape and two data offsets", path.string(), name);
+    const auto [begin, end] = fields["data_offsets"].get<std::pair<Index, Index>>();
+    require(begin <= end && end <= file_.size() - data_start,
+            "{} is cut short, or its header is wrong: {} lies outside it", path.string(), name);
+    entries_[name] = {fields["dtype"].get<std::string>(),
+                      fields["shape"].get<Shape>(),
+                      {data_start + begin, data_start + end}};
+    spans.emplace_back(begin, end);
+  }
+
+  std::ranges::sort(spans);
+  Index covered = 0;
+  for (const auto& [begin, end] : spans) {
+    require(begin == covered, "{}: tensors overlap or leave a gap at offset {}", path.string(),
+            begin);
+    covered = end;
+  }
+  require(data_start + covered == file_.size(), "{}: {} bytes follow the last tensor",
+          path.string(), file_.size() - data_start - covered);
+}
+
+std::vector<float> SafetensorsReader::read(const std::string& name) const {
+  const auto found = entries_.find(name);
+  require(found != entries_.end(), "{} has no tensor {}", path().string(), name);
+  const Entry& entry = found->second;
+  require(entry.dtype == "F32" || entry.dtype == "BF16" || entry.dtype == "F16",
+          "{}: {} is {}, and only F32, BF16 and F16 can be read", path().string(), name,
+          entry.dtype);
+  const Index width = entry.dtype == "F32" ? 4 : 2;
+  const Index count = element_count(entry.shape);
+  require(count * width == entry.bytes.size(), "{}: {} is {} of shape {}, but has {} bytes",
+          path().string(), name, entry.dtype, format_shape(entry.shape), entry.bytes.size());
+
+  // The data need not be aligned, hence memcpy.
+  const char* data = file_.bytes().data() + entry.bytes.begin;
+  std::vector<float> values(count);
+  if (width == 4) {
+    if (count > 0) std::memcpy(values.data(), data, entry.bytes.size());
+    return values;
+  }
+  const auto widen = entry.dtype == "BF16" ? from_bf16 : from_fp16;
+  for (Index i = 0; i < count; ++i) {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, data + i * width, width);
+    values[i] = widen(bits);
+  }
+  return values;
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
+                                     const std::vector<ParamSpec>& tensors)
+    : file_(path) {
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  Index offset = 0;
+  for (const ParamSpec& tensor : tensors) {
+    const Index end = offset + bytes_of<float>(tensor.size());
+    header[tensor.name] = {
+        {"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+    sizes_.push_back(tensor.size());
+    offset = end;
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');  // So that the data is aligned.
+  const HeaderLength length = text.size();
+  file_.write({reinterpret_cast<const char*>(&length), kLengthBytes});
+  file_.write(text);
+}
+
+void SafetensorsWriter::append(std::span<const float> values) {
+  require(appended_ < sizes_.size() && std::ssize(values) == sizes_[appended_],
+          "tensor {} does not match the safetensors header", appended_);
+  file_.write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+  if (++appended_ == sizes_.size()) file_.sync();
+}
+
+}  // namespace lockstep

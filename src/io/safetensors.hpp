@@ -1,0 +1,52 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/parameters.hpp"
+#include "io/mapped_file.hpp"
+#include "io/new_file.hpp"
+
+namespace lockstep {
+
+/// Every fault in the file is an InputError that names it.
+class SafetensorsReader {
+ public:
+  struct Entry {
+    std::string dtype;
+    Shape shape;
+    /// From the start of the file.
+    Range bytes;
+  };
+
+  explicit SafetensorsReader(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return file_.path(); }
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+
+  /// A tensor that is stored as F32, BF16 or F16.
+  std::vector<float> read(const std::string& name) const;
+
+ private:
+  MappedFile file_;
+  std::map<std::string, Entry> entries_;
+};
+
+/// Writes fp32 tensors one at a time, so that no more than one need be in memory.
+class SafetensorsWriter {
+ public:
+  SafetensorsWriter(const std::filesystem::path& path, const std::vector<ParamSpec>& tensors);
+
+  /// In the order of `tensors`. The last one syncs the file.
+  void append(std::span<const float> values);
+
+ private:
+  NewFile file_;
+  std::vector<Index> sizes_;
+  std::size_t appended_ = 0;
+};
+
+}  // namespace lockstep

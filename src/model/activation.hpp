@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/device.hpp"
+
+namespace lockstep {
+
+/// A tensor on loan from an ActivationPool, to which it returns with its last copy.
+struct Activation {
+  TensorView view;
+  std::shared_ptr<const Buffer> memory;
+
+  /// Whether another Activation sees this memory too. The pool holds one reference of its own.
+  bool is_shared() const { return memory.use_count() > 2; }
+};
+
+/// Recycles the memory of one stream's passes, where stream order makes that safe at once. After
+/// the first pass of each kind it allocates nothing, and hands out the same addresses.
+class ActivationPool {
+ public:
+  /// Every pass has at most `most_tokens` rows.
+  ActivationPool(Device& device, Index most_tokens) : device_(device), most_tokens_(most_tokens) {}
+
+  Index most_tokens() const { return most_tokens_; }
+  /// Its memory would hold `most_rows`, so that short passes and long ones can share it.
+  Activation take(DType dtype, Index rows, Index cols, Index most_rows);
+  Index bytes() const;
+
+ private:
+  Device& device_;
+  Index most_tokens_;
+  std::vector<std::shared_ptr<const Buffer>> buffers_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,54 @@
+#include "model/cross_entropy_head.hpp"
+
+#include <algorithm>
+
+namespace lockstep {
+
+Index CrossEntropyHead::chunk_rows(const Pass& pass) const {
+  const Index vocabulary = pass.parameters.weight(table_).rows;
+  return std::clamp<Index>(chunk_elements_ / vocabulary, 1, pass.pool.most_tokens());
+}
+
+Activation CrossEntropyHead::logits(const Pass& pass, TensorView input) const {
+  const TensorView table = pass.parameters.weight(table_);
+  Activation output = pass.pool.take(pass.dtype, input.rows, table.rows, chunk_rows(pass));
+  pass.ops.matmul({.a = input, .b = table, .transpose_b = true, .c = output.view}, pass.stream);
+  return output;
+}
+
+Activation CrossEntropyHead::forward(const Pass& pass, Activation input) {
+  input_grad_ = pass.is_training() ? pass.activation(input.view.cols) : Activation{};
+  const Index rows_at_once = chunk_rows(pass);
+  for (Index chunk = 0; chunk < ceil_div(input.view.rows, rows_at_once); ++chunk) {
+    const Range rows = piece_of({0, input.view.rows}, rows_at_once, chunk);
+    const Activation scores = logits(pass, input.view.row_range(rows));
+    pass.ops.cross_entropy({.logits = scores.view,
+                            .targets = pass.batch.targets + rows.begin,
+                            .tally = pass.objective.tally,
+                            .loss_scale = pass.objective.loss_scale,
+                            .token_weight = pass.objective.token_weight},
+                           pass.stream);
+    if (!pass.is_training()) continue;
+
+    const GradientSlot table_grad = pass.parameters.gradient(table_);
+    pass.ops.matmul({.a = scores.view,
+                     .transpose_a = true,
+                     .b = input.view.row_range(rows),
+                     .c = table_grad.view,
+                     .accumulate = table_grad.accumulate},
+                    pass.stream);
+    pass.ops.matmul({.a = scores.view,
+                     .b = pass.parameters.weight(table_),
+                     .c = input_grad_.view.row_range(rows)},
+                    pass.stream);
+  }
+  return {};
+}
+
+Activation CrossEntropyHead::backward(const Pass& pass, Activation /*output_grad*/) {
+  Activation input_grad = release(input_grad_);
+  pass.parameters.finish_gradient(table_);
+  return input_grad;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+#include "model/frozen_weights.hpp"
+
+#include "core/error.hpp"
+
+namespace lockstep {
+
+FrozenWeights::FrozenWeights(Device& device, Stream& stream, const ModelSource& source)
+    : specs_(source.model().params.specs()) {
+  for (ParamId id = 0; id < std::ssize(specs_); ++id) {
+    const std::vector<float> values = source.values_of(id, Random(0));
+    const Buffer& buffer =
+        buffers_.emplace_back(device.allocate(bytes_of<float>(std::ssize(values))));
+    stream.copy_now(buffer.data(), values.data(), buffer.bytes());
+  }
+}
+
+GradientSlot FrozenWeights::gradient(ParamId id) {
+  reject("{} is frozen, and has no gradient", specs_[id].name);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "core/parameters.hpp"
+#include "kernels/model_ops.hpp"
+#include "model/activation.hpp"
+
+namespace lockstep {
+
+/// Sequences of equal length, end to end, in device memory.
+struct Batch {
+  const Token* tokens = nullptr;
+  const Token* targets = nullptr;
+  Index sequences = 0;
+  Index seq_len = 0;
+
+  Index size() const { return sequences * seq_len; }
+};
+
+/// Where the loss goes, and how its gradient is seeded. The pointers are to device memory.
+struct Objective {
+  LossTally* tally = nullptr;
+  /// Given in training only. Backward finds the gradient of the summed loss times this and
+  /// `token_weight`.
+  const float* loss_scale = nullptr;
+  float token_weight = 1;
+};
+
+/// One trip through the layers: forward, and in training backward too.
+struct Pass {
+  Stream& stream;
+  ModelOps& ops;
+  Parameters& parameters;
+  ActivationPool& pool;
+  DType dtype;
+  Batch batch;
+  Objective objective;
+
+  bool is_training() const { return objective.loss_scale != nullptr; }
+
+  /// A row for each token.
+  Activation activation(Index cols) const { return activation(cols, dtype); }
+  Activation activation(Index cols, DType type) const {
+    return pool.take(type, batch.size(), cols, pool.most_tokens());
+  }
+
+  /// `value` if nobody else sees it, or else a copy, to be changed in place.
+  Activation writable(Activation value) const;
+  /// `value` in training, to be kept for backward; nothing otherwise.
+  Activation keep(const Activation& value) const { return is_training() ? value : Activation{}; }
+};
+
+/// Hands over what forward kept. Throws if no training pass went before.
+Activation release(Activation& kept);
+
+/// A layer declares its parameters when it is built, and reaches them only through the pass. Its
+/// backward writes and finishes their gradients, and lets go of what forward kept.
+class Layer : public Interface {
+ public:
+  virtual Activation forward(const Pass& pass, Activation input) = 0;
+  /// Takes the gradient of the output, and returns that of the input.
+  virtual Activation backward(const Pass& pass, Activation output_grad) = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,143 @@
+#include "model/layers.hpp"
+
+#include <utility>
+
+namespace lockstep {
+
+Activation Embedding::forward(const Pass& pass, Activation /*input*/) {
+  const TensorView token_table = pass.parameters.weight(token_table_);
+  Activation output = pass.activation(token_table.cols);
+  pass.ops.embed({.tokens = pass.batch.tokens,
+                  .seq_len = pass.batch.seq_len,
+                  .token_table = token_table,
+                  .position_table = pass.parameters.weight(position_table_),
+                  .output = output.view},
+                 pass.stream);
+  return output;
+}
+
+Activation Embedding::backward(const Pass& pass, Activation output_grad) {
+  pass.ops.embed_backward({.tokens = pass.batch.tokens,
+                           .seq_len = pass.batch.seq_len,
+                           .output_grad = output_grad.view,
+                           .token_table_grad = pass.parameters.gradient(token_table_),
+                           .position_table_grad = pass.parameters.gradient(position_table_)},
+                          pass.stream);
+  pass.parameters.finish_gradient(position_table_);
+  pass.parameters.finish_gradient(token_table_);
+  return {};
+}
+
+Linear::Linear(ParamList& params, const std::string& name, Index inputs, Index outputs, Init init)
+    : weight_(params.declare(name + ".weight", {inputs, outputs}, init)),
+      bias_(params.declare(name + ".bias", {outputs})) {}
+
+Activation Linear::forward(const Pass& pass, Activation input) {
+  const TensorView weight = pass.parameters.weight(weight_);
+  Activation output = pass.activation(weight.cols);
+  pass.ops.matmul(
+      {.a = input.view, .b = weight, .bias = pass.parameters.weight(bias_), .c = output.view},
+      pass.stream);
+  input_ = pass.keep(input);
+  return output;
+}
+
+Activation Linear::backward(const Pass& pass, Activation output_grad) {
+  // The parameters' gradients come first, so that their reduction overlaps the input's.
+  const Activation input = release(input_);
+  const GradientSlot weight_grad = pass.parameters.gradient(weight_);
+  pass.ops.sum_rows(output_grad.view, pass.parameters.gradient(bias_), pass.stream);
+  pass.ops.matmul({.a = input.view,
+                   .transpose_a = true,
+                   .b = output_grad.view,
+                   .c = weight_grad.view,
+                   .accumulate = weight_grad.accumulate},
+                  pass.stream);
+  pass.parameters.finish_gradient(bias_);
+  pass.parameters.finish_gradient(weight_);
+
+  Activation input_grad = pass.activation(input.view.cols);
+  pass.ops.matmul({.a = output_grad.view,
+                   .b = pass.parameters.weight(weight_),
+                   .transpose_b = true,
+                   .c = input_grad.view},
+                  pass.stream);
+  return input_grad;
+}
+
+LayerNorm::LayerNorm(ParamList& params, const std::string& name, Index width, float epsilon)
+    : weight_(params.declare(name + ".weight", {width}, {.mean = 1})),
+      bias_(params.declare(name + ".bias", {width})),
+      epsilon_(epsilon) {}
+
+Activation LayerNorm::forward(const Pass& pass, Activation input) {
+  Activation output = pass.activation(input.view.cols);
+  const Activation moments = pass.activation(2, DType::fp32);
+  pass.ops.layer_norm({.input = input.view,
+                       .weight = pass.parameters.weight(weight_),
+                       .bias = pass.parameters.weight(bias_),
+                       .epsilon = epsilon_,
+                       .output = output.view,
+                       .moments = moments.view},
+                      pass.stream);
+  input_ = pass.keep(input);
+  moments_ = pass.keep(moments);
+  return output;
+}
+
+Activation LayerNorm::backward(const Pass& pass, Activation output_grad) {
+  const Activation input = release(input_);
+  const Activation moments = release(moments_);
+  Activation input_grad = pass.activation(input.view.cols);
+  pass.ops.layer_norm_backward({.input = input.view,
+                                .weight = pass.parameters.weight(weight_),
+                                .moments = moments.view,
+                                .output_grad = output_grad.view,
+                                .input_grad = input_grad.view,
+                                .weight_grad = pass.parameters.gradient(weight_),
+                                .bias_grad = pass.parameters.gradient(bias_)},
+                               pass.stream);
+  pass.parameters.finish_gradient(bias_);
+  pass.parameters.finish_gradient(weight_);
+  return input_grad;
+}
+
+Activation Gelu::forward(const Pass& pass, Activation input) {
+  Activation output = pass.activation(input.view.cols);
+  pass.ops.gelu(input.view, output.view, pass.stream);
+  input_ = pass.keep(input);
+  return output;
+}
+
+Activation Gelu::backward(const Pass& pass, Activation output_grad) {
+  const Activation input = release(input_);
+  Activation grad = pass.writable(std::move(output_grad));
+  pass.ops.gelu_backward(input.view, grad.view, pass.stream);
+  return grad;
+}
+
+Activation CausalAttention::forward(const Pass& pass, Activation input) {
+  Activation output = pass.activation(input.view.cols / 3);
+  const Activation log_sum_exp = pass.activation(heads_, DType::fp32);
+  pass.ops.attention({pass.batch.seq_len, heads_, input.view, output.view, log_sum_exp.view},
+                     pass.stream);
+  qkv_ = pass.keep(input);
+  output_ = pass.keep(output);
+  log_sum_exp_ = pass.keep(log_sum_exp);
+  return output;
+}
+
+Activation CausalAttention::backward(const Pass& pass, Activation output_grad) {
+  const Activation qkv = release(qkv_);
+  const Activation output = release(output_);
+  const Activation log_sum_exp = release(log_sum_exp_);
+  Activation qkv_grad = pass.activation(qkv.view.cols);
+  pass.ops.attention_backward(
+      {.forward = {pass.batch.seq_len, heads_, qkv.view, output.view, log_sum_exp.view},
+       .output_grad = output_grad.view,
+       .qkv_grad = qkv_grad.view},
+      pass.stream);
+  return qkv_grad;
+}
+
+}  // namespace lockstep

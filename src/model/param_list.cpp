@@ -1,0 +1,27 @@
+#include "model/param_list.hpp"
+
+#include <utility>
+
+namespace lockstep {
+
+ParamId ParamList::declare(std::string name, Shape shape, Init init) {
+  const bool decay = shape.size() >= 2;
+  specs_.push_back({.name = std::move(name), .shape = std::move(shape), .decay = decay});
+  inits_.push_back(init);
+  return static_cast<ParamId>(specs_.size() - 1);
+}
+
+ParamId ParamList::tie(ParamId id) {
+  ++specs_.at(id).uses;
+  return id;
+}
+
+std::vector<float> ParamList::fresh_values(ParamId id, const Random& random) const {
+  const Init init = inits_[id];
+  std::vector<float> values(specs_[id].size());
+  if (init.deviation > 0) random.fork(specs_[id].name).fill_normal(values, init.deviation);
+  for (float& value : values) value += init.mean;
+  return values;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/parameters.hpp"
+#include "core/random.hpp"
+
+namespace lockstep {
+
+/// Fresh values are normal, with this mean and deviation.
+struct Init {
+  float mean = 0;
+  double deviation = 0;
+};
+
+/// The parameters that a model's layers declare as they are built, in forward order.
+class ParamList {
+ public:
+  /// Tensors of two or more dimensions decay.
+  ParamId declare(std::string name, Shape shape, Init init = {});
+  /// Declares one more use of a parameter.
+  ParamId tie(ParamId id);
+
+  const std::vector<ParamSpec>& specs() const { return specs_; }
+  /// A function of the generator and the tensor's name alone.
+  std::vector<float> fresh_values(ParamId id, const Random& random) const;
+
+ private:
+  std::vector<ParamSpec> specs_;
+  std::vector<Init> inits_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/error.hpp"
+#include "model/model_source.hpp"
+#include "train/runtime.hpp"
+#include "train/windows.hpp"
+
+// Opens what the commands' options name. Each fault is an InputError that names the option.
+
+namespace lockstep {
+
+/// Runs `work`, and puts the option's name before the message of any InputError.
+template <class Work>
+auto for_option(std::string_view option, const Work& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}: {}", option, error.what()), error.reach());
+  }
+}
+
+ModelSource open_model(const std::string& name);
+/// As open_model(), but only for a folder with weights, and if they fit in memory.
+ModelSource open_trained_model(const std::string& name, const Runtime& runtime);
+
+/// Tells `notify` if the model has a tokenizer, which reading bytes ignores.
+void note_tokenizer(const ModelSource& source, const Notify& notify);
+
+/// The model's context, unless a length is given.
+Index choose_seq_len(std::optional<Index> seq_len, const Gpt2Config& config);
+
+std::shared_ptr<const Corpus> open_corpus(std::string_view option,
+                                          const std::vector<std::string>& paths,
+                                          const Gpt2Config& config);
+
+/// Throws unless `tokens` make at least one window. `what` says whose they are.
+void require_a_window(const std::string& what, Index tokens, Index seq_len);
+
+/// Sequences per pass: enough for full speed, and few enough to bound the activations.
+Index comfortable_batch(Index seq_len);
+
+}  // namespace lockstep

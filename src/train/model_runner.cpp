@@ -1,0 +1,49 @@
+#include "train/model_runner.hpp"
+
+namespace lockstep {
+
+ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model, Parameters& parameters,
+                         DType dtype, Index most_tokens)
+    : runtime_(runtime),
+      model_(model),
+      parameters_(parameters),
+      dtype_(dtype),
+      pool_(runtime.device(), most_tokens),
+      feeder_(runtime.device(), runtime.stream(), most_tokens),
+      tally_(runtime.device(), runtime.stream(), {LossTally{}}) {}
+
+Pass ModelRunner::pass_over(const Batch& batch, const Objective& objective) {
+  return {runtime_.stream(), runtime_.model_ops(), parameters_, pool_, dtype_, batch, objective};
+}
+
+void ModelRunner::train(const Windows& windows, Range positions, const Objective& objective) {
+  const Pass pass = pass_over(feeder_.feed(windows, positions), objective);
+  model_.forward(pass);
+  model_.backward(pass);
+}
+
+LossTally ModelRunner::evaluate(const Windows& windows) {
+  const World& world = runtime_.world();
+  const Index batch = pool_.most_tokens() / windows.seq_len();
+  tally_.upload(runtime_.stream(), {LossTally{}});
+  for (Index index = world.rank(); index < ceil_div(windows.count(), batch);
+       index += world.size()) {
+    const Range positions = piece_of({0, windows.count()}, batch, index);
+    model_.forward(pass_over(feeder_.feed(windows, positions), {.tally = tally_.data()}));
+  }
+
+  LossTally total;
+  for (const LossTally& part : world.all_gather(tally_.download(runtime_.stream()).front())) {
+    total.loss += part.loss;
+    total.tokens += part.tokens;
+  }
+  return total;
+}
+
+std::vector<float> ModelRunner::next_logits(std::span<const Token> context) {
+  require(dtype_ == DType::fp32, "logits can be read from an fp32 model only");
+  const Activation logits = model_.next_logits(pass_over(feeder_.feed(context), {}));
+  return download(runtime_.stream(), logits.view.as<float>(), logits.view.size());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/device_array.hpp"
+#include "model/language_model.hpp"
+#include "train/batch_feeder.hpp"
+#include "train/runtime.hpp"
+
+namespace lockstep {
+
+/// Runs a model's passes on this rank's device.
+class ModelRunner {
+ public:
+  /// No pass will have more than `most_tokens`.
+  ModelRunner(const Runtime& runtime, const LanguageModel& model, Parameters& parameters,
+              DType dtype, Index most_tokens);
+
+  /// Forward and backward over some windows.
+  void train(const Windows& windows, Range positions, const Objective& objective);
+  /// The loss over one epoch, shared out among the ranks. Collective.
+  LossTally evaluate(const Windows& windows);
+  /// For the token that follows `context`. The model must be in fp32.
+  std::vector<float> next_logits(std::span<const Token> context);
+
+ private:
+  Pass pass_over(const Batch& batch, const Objective& objective);
+
+  const Runtime& runtime_;
+  const LanguageModel& model_;
+  Parameters& parameters_;
+  DType dtype_;
+  ActivationPool pool_;
+  BatchFeeder feeder_;
+  DeviceArray<LossTally> tally_;
+  StreamGuard guard_{runtime_.stream()};
+};
+
+}  // namespace lockstep

@@ -1,0 +1,137 @@
+#include "train/train_plan.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "optim/sharded_adamw.hpp"
+#include "train/inputs.hpp"
+
+namespace lockstep {
+namespace {
+
+void require_count(std::string_view option, Index value, Index least, Index most) {
+  require(value >= least, "{} must be at least {}, not {}", option, least, value);
+  require(value <= most, "{} must be at most {}, not {}", option, most, value);
+}
+
+void check_counts(const TrainSettings& settings) {
+  // Their product, a position in the series of windows, must fit an Index.
+  constexpr Index kMostSteps = Index{1} << 38;
+  constexpr Index kLargestBatch = Index{1} << 24;
+  require_count("--steps", settings.steps, 1, kMostSteps);
+  require_count("--global-batch", settings.global_batch, 1, kLargestBatch);
+  require_count("--micro-batch", settings.micro_batch.value_or(1), 1, kLargestBatch);
+  require_count("--eval-every", settings.eval_every, 0, kMostSteps);
+  require_count("--max-skips", settings.max_skips, 1, kMostSteps);
+  require(settings.val_fraction >= 0 && settings.val_fraction < 1,
+          "--val-fraction must be at least 0 and below 1, not {}", settings.val_fraction);
+}
+
+/// By default, the fewest passes per rank that keep each comfortable, and those as even as can be.
+Index choose_micro_batch(const TrainSettings& settings, Index seq_len, int ranks) {
+  if (settings.micro_batch) return std::min(*settings.micro_batch, settings.global_batch);
+  const Index rounds = ceil_div(settings.global_batch, ranks * comfortable_batch(seq_len));
+  return ceil_div(settings.global_batch, ranks * rounds);
+}
+
+LossScaling loss_scaling_of(const TrainSettings& settings) {
+  LossScaling scaling;
+  scaling.dynamic = settings.dtype == DType::fp16 || settings.grad_dtype == DType::fp16;
+  scaling.initial = settings.loss_scale.value_or(scaling.dynamic ? 65536 : 1);
+  scaling.floor = std::min(scaling.floor, scaling.initial);
+  scaling.ceiling = std::max(scaling.ceiling, scaling.initial);
+  return scaling;
+}
+
+StepOptions step_options_of(const TrainSettings& settings, Index seq_len, Index micro_batch) {
+  const StepOptions options{
+      .adamw = {.schedule = {.kind = settings.schedule,
+                             .lr = settings.lr,
+                             .min_lr = settings.min_lr.value_or(settings.lr / 10),
+                             .warmup = settings.warmup,
+                             .steps = settings.steps},
+                .beta1 = settings.beta1,
+                .beta2 = settings.beta2,
+                .eps = settings.eps,
+                .weight_decay = settings.weight_decay,
+                .max_norm = settings.clip,
+                .loss_scaling = loss_scaling_of(settings)},
+      .weight_dtype = settings.dtype,
+      .gradient_dtype = settings.grad_dtype,
+      .reduction = settings.reduce,
+      .sharded = settings.zero,
+      .bucket_elements = settings.bucket_size,
+      .overlap = !settings.no_overlap,
+      .defer_gather = true,
+      .nominal_tokens = static_cast<double>(settings.global_batch * seq_len),
+      .micro_batches = ceil_div(settings.global_batch, micro_batch),
+      .check_every = settings.check_every};
+  validate(options);
+  return options;
+}
+
+double memory_bytes(const ModelSource& source, const StepOptions& step, Index tokens, int ranks) {
+  const ParamLayout layout = for_option("--model", [&] {
+    return ParamLayout(source.model().params.specs(), ranks, step.bucket_elements);
+  });
+  return static_cast<double>(ShardedAdamW::state_bytes(layout, step) +
+                             ReferenceCheck::snapshot_bytes(layout, step)) +
+         activation_bytes(source.config(), step.weight_dtype, tokens, true);
+}
+
+std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,
+                                                     const Gpt2Config& config, Index seq_len) {
+  const auto corpus = open_corpus("--data", settings.data, config);
+  const std::string name = "--data: " + corpus->name();
+  require_a_window(name, corpus->size(), seq_len);
+
+  Range training{0, corpus->size()};
+  std::optional<Windows> validation;
+  if (!settings.val_data.empty()) {
+    const auto held_out = open_corpus("--val-data", settings.val_data, config);
+    require_a_window("--val-data: " + held_out->name(), held_out->size(), seq_len);
+    validation.emplace(held_out, Range{0, held_out->size()}, seq_len);
+  } else if (settings.val_fraction > 0) {
+    training.end =
+        static_cast<Index>(static_cast<double>(corpus->size()) * (1 - settings.val_fraction));
+    const Range rest{training.end, corpus->size()};
+    require_a_window(fmt::format("{}, less --val-fraction {},", name, settings.val_fraction),
+                     training.size(), seq_len);
+    require_a_window(fmt::format("--val-fraction {} of {}", settings.val_fraction, corpus->name()),
+                     rest.size(), seq_len);
+    validation.emplace(corpus, rest, seq_len);
+  }
+
+  std::optional<Random> shuffle;
+  if (!settings.no_shuffle) shuffle = Random(settings.seed).fork("data");
+  return {Windows(corpus, training, seq_len, shuffle), std::move(validation)};
+}
+
+}  // namespace
+
+TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
+                        const Notify& notify) {
+  const int ranks = runtime.world().size();
+  check_counts(settings);
+  ModelSource source = open_model(settings.model);
+  const Index seq_len = choose_seq_len(settings.seq_len, source.config());
+  const Index micro_batch = choose_micro_batch(settings, seq_len, ranks);
+  const StepOptions step = step_options_of(settings, seq_len, micro_batch);
+
+  const double memory = memory_bytes(source, step, micro_batch * seq_len, ranks);
+  runtime.require_memory(memory,
+                         fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
+                         "lower --micro-batch or --seq-len, spread the ranks over more hosts, or "
+                         "take a smaller model");
+  auto [training, validation] = open_data(settings, source.config(), seq_len);
+
+  if (source.config_file().asks_for_dropout) {
+    notify("the model's config asks for dropout, which is not applied");
+  }
+  note_tokenizer(source, notify);
+  return {
+      settings, std::move(source), std::move(training), std::move(validation), micro_batch, step,
+      memory};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+
+#include "model/model_source.hpp"
+#include "train/runtime.hpp"
+#include "train/train_settings.hpp"
+#include "train/windows.hpp"
+
+namespace lockstep {
+
+/// Settings that have been checked, with every default filled in and the inputs open.
+struct TrainPlan {
+  TrainSettings settings;
+  ModelSource source;
+  Windows training;
+  std::optional<Windows> validation;
+  Index micro_batch;
+  StepOptions step;
+  /// The most that a rank will need.
+  double memory_bytes;
+
+  Index tokens_per_step() const { return settings.global_batch * training.seq_len(); }
+};
+
+/// Throws InputError for whatever can be known to be wrong before the run. Writes nothing, and
+/// does not communicate.
+TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
+                        const Notify& notify);
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "optim/options.hpp"
+
+namespace lockstep {
+
+/// What a user asks of a run. The defaults are nanoGPT's recipe for a CPU; docs/command-line.md
+/// says what each setting means, and what fills those left empty.
+struct TrainSettings {
+  std::vector<std::string> data;
+  std::vector<std::string> val_data;
+  double val_fraction = 0.1;
+  std::string model = "nano";
+  std::string out;
+
+  Index steps = 2000;
+  std::optional<Index> seq_len;
+  Index global_batch = 12;
+  std::optional<Index> micro_batch;
+  Index seed = 0;
+  bool no_shuffle = false;
+
+  double lr = 1e-3;
+  std::optional<double> min_lr;
+  Index warmup = 100;
+  ScheduleKind schedule = ScheduleKind::cosine;
+  double beta1 = 0.9;
+  double beta2 = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0.1;
+  double clip = 1;
+
+  DType dtype = DType::fp32;
+  DType grad_dtype = DType::fp32;
+  std::optional<double> loss_scale;
+  Index max_skips = 50;
+
+  Reduction reduce = Reduction::scatter;
+  bool zero = true;
+  Index bucket_size = StepOptions{}.bucket_elements;
+  bool no_overlap = false;
+
+  Index check_every = StepOptions{}.check_every;
+  Index eval_every = 500;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "optim/sharded_adamw.hpp"
+#include "train/model_runner.hpp"
+#include "train/train_plan.hpp"
+
+namespace lockstep {
+
+struct StepRecord {
+  /// From 1.
+  Index step = 0;
+  StepResult result;
+  double seconds = 0;
+  /// After the update, where it was measured.
+  std::optional<double> val_loss;
+  /// For a skipped step: why, and in which tensor.
+  std::string skip_cause;
+};
+
+struct RunTotals {
+  Index skipped_steps = 0;
+  std::optional<double> val_loss;
+  double seconds = 0;
+};
+
+/// The training loop. Its constructor and run() are collective.
+class Trainer {
+ public:
+  using Observer = std::function<void(const StepRecord&)>;
+
+  Trainer(const Runtime& runtime, const TrainPlan& plan);
+
+  /// Tells `observe` of every step, once and in order, on every rank.
+  RunTotals run(const Observer& observe);
+
+  const ShardedAdamW& optimizer() const { return optimizer_; }
+
+ private:
+  /// A step whose work is queued, and whose result has not been read.
+  struct Launched {
+    Index step;
+    StepReport report;
+    double seconds = 0;
+  };
+
+  StepReport launch_step(Index step);
+  bool is_validation_due(Index step) const;
+  void conclude(const Launched& launched, std::optional<double> val_loss, const Observer& observe);
+  void require_progress(const StepRecord& record) const;
+
+  const Runtime& runtime_;
+  const TrainPlan& plan_;
+  ShardedAdamW optimizer_;
+  ModelRunner runner_;
+  RunTotals totals_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "core/random.hpp"
+#include "io/corpus.hpp"
+#include "kernels/model_ops.hpp"
+
+namespace lockstep {
+
+/// An endless series of sequences from part of a corpus, the same at any rank count. Window i has
+/// tokens iT to iT + T: T inputs, and the same shifted by one as targets. Each epoch of the series
+/// visits every window once.
+class Windows {
+ public:
+  /// With `shuffle`, each epoch has an order of its own.
+  Windows(std::shared_ptr<const Corpus> corpus, Range tokens, Index seq_len,
+          std::optional<Random> shuffle = std::nullopt);
+
+  /// In one epoch.
+  Index count() const { return tokens_.empty() ? 0 : (tokens_.size() - 1) / seq_len_; }
+  Index seq_len() const { return seq_len_; }
+
+  /// The window at `position` of the series.
+  void read(Index position, std::span<Token> inputs, std::span<Token> targets) const;
+
+ private:
+  std::shared_ptr<const Corpus> corpus_;
+  Range tokens_;
+  Index seq_len_;
+  std::optional<Random> shuffle_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,217 @@
+// Each layer's backward against finite differences of its forward.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/backend.hpp"
+#include "model/gpt2.hpp"
+#include "model/layers.hpp"
+#include "support/files.hpp"
+#include "support/values.hpp"
+
+namespace lockstep::test {
+namespace {
+
+constexpr Index kSeqLen = 5;
+constexpr Index kTokens = 2 * kSeqLen;
+constexpr Index kVocabulary = 11;
+constexpr Index kWidth = 12;
+
+class PlainParameters final : public Parameters {
+ public:
+  explicit PlainParameters(const std::vector<ParamSpec>& specs)
+      : finished(specs.size()), written_(specs.size()) {
+    for (const ParamSpec& spec : specs) {
+      const TensorView shape = spec.view(nullptr, DType::fp32);
+      weights.emplace_back(DType::fp32, shape.rows, shape.cols,
+                           random_values(spec.size(), std::ssize(weights), DType::fp32, 0.5));
+      gradients.emplace_back(DType::fp32, shape.rows, shape.cols);
+    }
+  }
+
+  TensorView weight(ParamId id) override { return weights[id].view(); }
+  GradientSlot gradient(ParamId id) override { return {gradients[id].view(), written_[id]++ > 0}; }
+  void finish_gradient(ParamId id) override { ++finished[id]; }
+
+  std::vector<HostTensor> weights;
+  std::vector<HostTensor> gradients;
+  std::vector<int> finished;
+
+ private:
+  std::vector<int> written_;
+};
+
+class LayerTest : public testing::Test {
+ protected:
+  Pass pass(Parameters& parameters, bool training) {
+    tally = {};
+    return {backend.device->main_stream(),
+            *backend.model_ops,
+            parameters,
+            pool,
+            DType::fp32,
+            {tokens.data(), targets.data(), 2, kSeqLen},
+            {&tally, training ? &unit_scale : nullptr}};
+  }
+
+  Activation random_activation(Index cols, Index seed) {
+    if (cols == 0) return {};
+    Activation value = pool.take(DType::fp32, kTokens, cols, kTokens);
+    std::memcpy(value.view.data, encode(random_values(value.view.size(), seed), DType::fp32).data(),
+                value.view.bytes());
+    return value;
+  }
+
+  /// The objective is the tallied loss, plus the output dotted with a random gradient.
+  void check_gradients(Layer& layer, Index input_cols, Index output_cols) {
+    PlainParameters parameters(params.specs());
+    const Activation input = random_activation(input_cols, 100);
+    const Activation output_grad = random_activation(output_cols, 101);
+    const Pass training = pass(parameters, true);
+    layer.forward(training, input);
+    const Activation input_grad = layer.backward(training, output_grad);
+
+    const auto objective = [&] {
+      const Activation output = layer.forward(pass(parameters, false), input);
+      double sum = tally.loss;
+      for (Index i = 0; i < output.view.size(); ++i) {
+        sum += static_cast<double>(output.view.as<float>()[i]) * output_grad.view.as<float>()[i];
+      }
+      return sum;
+    };
+    if (input_cols > 0) {
+      EXPECT_LT(relative_distance(values_of(input_grad.view), slopes(input.view, objective)), 1e-3);
+    }
+    for (ParamId id = 0; id < std::ssize(params.specs()); ++id) {
+      SCOPED_TRACE(params.specs()[id].name);
+      EXPECT_LT(relative_distance(parameters.gradients[id].values(),
+                                  slopes(parameters.weight(id), objective)),
+                1e-3);
+      EXPECT_EQ(parameters.finished[id], params.specs()[id].uses);
+    }
+  }
+
+  /// By a five-point stencil, whose step can be long enough to rise above fp32's noise.
+  static Values slopes(TensorView variable, const std::function<double()>& objective) {
+    constexpr float kStep = 0x1p-5F;
+    Values result;
+    for (float& value : std::span(variable.as<float>(), variable.size())) {
+      const float centre = value;
+      const auto at = [&](float steps) {
+        value = centre + steps * kStep;
+        return objective();
+      };
+      result.push_back((8 * (at(1) - at(-1)) - (at(2) - at(-2))) / (12 * kStep));
+      value = centre;
+    }
+    return result;
+  }
+
+  Backend backend = make_cpu_backend(1);
+  ActivationPool pool{*backend.device, kTokens};
+  ParamList params;
+  std::array<Token, kTokens> tokens{3, 3, 0, 10, 7, 1, 3, 9, 9, 2};
+  std::array<Token, kTokens> targets{3, 0, kIgnoredTarget, 7, 1, 3, 9, kIgnoredTarget, 2, 10};
+  LossTally tally;
+  float unit_scale = 1;
+};
+
+TEST_F(LayerTest, Embedding) {
+  const ParamId table = params.declare("tokens", {kVocabulary, kWidth});
+  Embedding layer(table, params.declare("positions", {kSeqLen + 2, kWidth}));
+  check_gradients(layer, 0, kWidth);
+}
+
+TEST_F(LayerTest, Linear) {
+  Linear layer(params, "linear", kWidth, 7, {});
+  check_gradients(layer, kWidth, 7);
+}
+
+TEST_F(LayerTest, LayerNorm) {
+  LayerNorm layer(params, "norm", kWidth, 1e-5F);
+  check_gradients(layer, kWidth, kWidth);
+}
+
+TEST_F(LayerTest, Gelu) {
+  Gelu layer;
+  check_gradients(layer, kWidth, kWidth);
+}
+
+TEST_F(LayerTest, CausalAttention) {
+  CausalAttention layer(3);
+  check_gradients(layer, 3 * kWidth, kWidth);
+}
+
+TEST_F(LayerTest, CrossEntropyHeadInChunks) {
+  CrossEntropyHead layer(params.declare("table", {kVocabulary, kWidth}), 3 * kVocabulary);
+  check_gradients(layer, kWidth, 0);
+  EXPECT_EQ(tally.tokens, 8);
+}
+
+TEST_F(LayerTest, ResidualAroundLayersThatShareTheirTensors) {
+  Residual layer;
+  layer.branch().add<Linear>(params, "qkv", kWidth, 3 * kWidth, Init{});
+  layer.branch().add<CausalAttention>(2);  // Keeps its output, which the sum must not overwrite.
+  check_gradients(layer, kWidth, kWidth);
+
+  params = {};
+  Residual in_place;
+  in_place.branch().add<Gelu>();  // Would overwrite the gradient that the sum still needs.
+  check_gradients(in_place, kWidth, kWidth);
+}
+
+class WholeModel final : public Layer {
+ public:
+  explicit WholeModel(const LanguageModel& model) : model_(model) {}
+
+  Activation forward(const Pass& pass, Activation /*input*/) override {
+    model_.forward(pass);
+    return {};
+  }
+  Activation backward(const Pass& pass, Activation /*output_grad*/) override {
+    model_.backward(pass);
+    return {};
+  }
+
+ private:
+  const LanguageModel& model_;
+};
+
+constexpr Gpt2Config kTiny{
+    .layers = 2, .heads = 2, .width = 6, .context = kSeqLen, .vocabulary = kVocabulary};
+
+TEST_F(LayerTest, Gpt2WithItsTiedHead) {
+  const LanguageModel model = build_gpt2(kTiny);
+  params = model.params;
+  WholeModel layer(model);
+  check_gradients(layer, 0, 0);
+}
+
+TEST_F(LayerTest, BackwardNeedsATrainingForwardPass) {
+  Gelu layer;
+  PlainParameters none({});
+  layer.forward(pass(none, false), random_activation(kWidth, 1));
+  EXPECT_THAT(rejection_of([&] { layer.backward(pass(none, true), random_activation(kWidth, 2)); }),
+              testing::HasSubstr("training forward"));
+}
+
+TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
+  const LanguageModel model = build_gpt2(kTiny);
+  PlainParameters parameters(model.params.specs());
+  model.forward(pass(parameters, false));
+  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, false));
+
+  std::vector<Index> sizes;
+  for (int step = 0; step < 3; ++step) {
+    model.forward(pass(parameters, true));
+    model.backward(pass(parameters, true));
+    sizes.push_back(pool.bytes());
+  }
+  EXPECT_THAT(sizes, testing::Each(sizes.front()));
+  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, true));
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,57 @@
+#include <gtest/gtest.h>
+
+#include "kernels/step_decision.hpp"
+#include "optim/reference_math.hpp"
+
+namespace lockstep::test {
+namespace {
+
+Schedule schedule_of(ScheduleKind kind) {
+  return {.kind = kind, .lr = 1, .min_lr = 0.2, .warmup = 4, .steps = 104};
+}
+
+TEST(Schedule, HasTheDocumentedValues) {
+  using enum ScheduleKind;
+  struct Point {
+    ScheduleKind kind;
+    std::uint64_t updates;
+    double rate;
+  };
+  for (const Point point : std::vector<Point>{{constant, 0, 0.25},
+                                              {constant, 3, 1},
+                                              {constant, 500, 1},
+                                              {cosine, 1, 0.5},
+                                              {cosine, 4, 1},
+                                              {cosine, 29, 0.6 + 0.2 * std::numbers::sqrt2},
+                                              {cosine, 54, 0.6},
+                                              {cosine, 104, 0.2},
+                                              {cosine, 500, 0.2},
+                                              {linear, 29, 0.8},
+                                              {linear, 500, 0.2},
+                                              {wsd, 84, 1},
+                                              {wsd, 94, 0.6},
+                                              {wsd, 104, 0.2}}) {
+    SCOPED_TRACE(testing::Message() << static_cast<int>(point.kind) << " at " << point.updates);
+    EXPECT_NEAR(learning_rate(schedule_of(point.kind), point.updates), point.rate, 1e-14);
+    EXPECT_NEAR(reference::scheduled_rate(schedule_of(point.kind), point.updates), point.rate,
+                1e-14);
+  }
+}
+
+TEST(Schedule, WarmUpMayEqualOrExceedTheRun) {
+  Schedule schedule{.kind = ScheduleKind::cosine, .lr = 1, .min_lr = 0.1, .warmup = 10, .steps = 3};
+  EXPECT_DOUBLE_EQ(learning_rate(schedule, 2), 0.3);
+  schedule.steps = 10;
+  EXPECT_DOUBLE_EQ(learning_rate(schedule, 10), 0.1);
+}
+
+TEST(NormTree, SumsEveryLeafOnce) {
+  std::vector<BlockStats> stats;
+  for (Index count = 0; count < 70; ++count) {
+    EXPECT_EQ(total_sum_squares(stats.data(), count), count * (count + 1) / 2);
+    stats.push_back({.sum_squares = static_cast<double>(count + 1)});
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test

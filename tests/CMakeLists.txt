@@ -36,3 +36,27 @@ add_executable(unit_tests
   unit/schedule_test.cpp)
 target_link_libraries(unit_tests PRIVATE lockstep_test_support hwy::hwy GTest::gtest_main)
 lockstep_add_test(unit unit unit_tests)
+
+add_executable(rank_tests
+  ranks/communicator_test.cpp
+  ranks/main.cpp
+  ranks/overlap_test.cpp
+  ranks/reference_check_test.cpp
+  ranks/rig.cpp
+  ranks/step_test.cpp
+  ranks/trainer_test.cpp)
+target_link_libraries(rank_tests PRIVATE lockstep_test_support)
+foreach(ranks 1 2 3 4 5 8)
+  lockstep_add_test(ranks_${ranks} ranks
+    "${MPIEXEC_EXECUTABLE}" --oversubscribe --bind-to none -np ${ranks} $<TARGET_FILE:rank_tests>)
+endforeach()
+
+add_executable(program_tests
+  program/bad_input_test.cpp
+  program/commands_test.cpp
+  program/program.cpp)
+add_dependencies(program_tests lockstep_cli)
+target_compile_definitions(program_tests PRIVATE
+  LOCKSTEP_PROGRAM="$<TARGET_FILE:lockstep_cli>" LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
+target_link_libraries(program_tests PRIVATE lockstep_test_support GTest::gtest_main)
+lockstep_add_test(program program program_tests)

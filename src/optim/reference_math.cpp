@@ -167,10 +167,9 @@ Expected AdamW::v(double old_v, double gradient) const {
 
 Expected AdamW::master(double old_master, double new_m, double new_v) const {
   const double decayed = old_master - lr_ * decay_ * old_master;
-  const double direction = new_m / (std::sqrt(new_v / v_bias_) + options_.eps);
-  const double step_size = lr_ / m_bias_;
-  const double move = step_size * direction;
-  const double underflow = kUnderflow * (1 + step_size + std::abs(direction));
+  const double denominator = std::sqrt(new_v / v_bias_) + options_.eps;
+  const double move = lr_ * (new_m / m_bias_) / denominator;
+  const double underflow = kUnderflow * (1 + (1 + std::abs(new_m)) / denominator);
   const double value = decayed - move;
   // An update that overflows is as the definition has it. The next step finds it, and skips.
   if (std::abs(value) > FLT_MAX) return {kInfinity, 0};

@@ -91,9 +91,10 @@ void update_block(const UpdateArgs& args, Range elements, const UpdateCoefficien
     const Vec g = lanes.get(gradients + i) * splat(c.unscale) * splat(c.clip);
     const Vec m = hn::MulAdd(splat(c.beta1), lanes.get(ms + i), splat(c.rest1) * g);
     const Vec v = hn::MulAdd(splat(c.beta2), lanes.get(vs + i), splat(c.rest2) * g * g);
-    const Vec direction = m / hn::MulAdd(hn::Sqrt(v), splat(c.v_correction), splat(c.eps));
-    const Vec decayed = lanes.get(masters + i) * splat(c.decay);
-    const Vec master = hn::NegMulAdd(splat(c.step_size), direction, decayed);
+    const Vec denominator = hn::MulAdd(hn::Sqrt(v), splat(c.v_correction), splat(c.eps));
+    // The rate comes before the division, which a tiny eps could otherwise overflow.
+    const Vec move = splat(c.step_size) * m / denominator;
+    const Vec master = hn::MulSub(lanes.get(masters + i), splat(c.decay), move);
     lanes.put(m, ms + i);
     lanes.put(v, vs + i);
     lanes.put(master, masters + i);

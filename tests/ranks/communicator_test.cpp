@@ -1,0 +1,206 @@
+// The conformance suite: what every transport must do.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/cpu_device.hpp"
+#include "core/cpu_stream.hpp"
+#include "core/host.hpp"
+#include "ranks/rig.hpp"
+
+namespace lockstep::test {
+namespace {
+
+struct Transport {
+  const char* name;
+  HostTransport options;
+  /// Whether the data is in memory from the communicator.
+  bool own_memory = true;
+};
+
+void PrintTo(const Transport& transport, std::ostream* out) { *out << transport.name; }
+
+class Conformance : public testing::TestWithParam<Transport> {
+ protected:
+  static constexpr Index kMargin = 64;
+  static constexpr std::byte kUntouched{0x5a};
+
+  /// Runs a collective on `values`, which arrive late, and returns what it leaves.
+  Values run(void (Communicator::*collective)(TensorView, Stream&), DType dtype,
+             const Values& values) {
+    const std::vector<std::byte> input = encode(values, dtype);
+    const Index bytes = std::ssize(input) + 2 * kMargin;
+    const Buffer buffer =
+        GetParam().own_memory ? communicator->allocate(bytes) : device.allocate(bytes);
+    std::fill_n(buffer.as<std::byte>(), bytes, kUntouched);
+    const TensorView data = flat_view(buffer.as<std::byte>() + kMargin, dtype, std::ssize(values));
+    const HostTensor output(dtype, 1, data.size());
+
+    if (rank() == ++calls % ranks()) delay(*stream);
+    stream->copy(data.data, input.data(), data.bytes());
+    (*communicator.*collective)(data, *stream);
+    stream->copy(output.view().data, data.data, data.bytes());
+    stream->zero(data.data, data.bytes());  // No peer may still be reading it.
+    stream->synchronize();
+    EXPECT_EQ(std::count(buffer.as<std::byte>(), buffer.as<std::byte>() + bytes, kUntouched),
+              2 * kMargin);
+    return output.values();
+  }
+
+  template <class Check>
+  static void for_each_shape(const Check& check) {
+    for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16, DType::fp64}) {
+      for (const Index piece : {0, 1, 4097}) check(dtype, piece);
+    }
+    if (ranks() <= 3) check(DType::fp64, 150'001);  // More chunks than are in flight at once.
+  }
+
+  static Values sum_over_ranks(Index size) {
+    Values sum(size);
+    for (int source = 0; source < ranks(); ++source) {
+      std::ranges::transform(sum, small_integers(size, source), sum.begin(), std::plus{});
+    }
+    return sum;
+  }
+
+  static Values piece_at(const Values& values, int index) {
+    const Index size = std::ssize(values) / ranks();
+    return {values.begin() + index * size, values.begin() + (index + 1) * size};
+  }
+
+  CpuDevice device{1};
+  std::unique_ptr<Communicator> communicator =
+      make_host_communicator(world(), GetParam().options, [](const std::string&) {});
+  std::unique_ptr<Stream> stream = device.create_stream();
+  int calls = 0;
+};
+
+TEST_P(Conformance, ReduceScatter) {
+  for_each_shape([&](DType dtype, Index piece) {
+    const Values result =
+        run(&Communicator::reduce_scatter, dtype, small_integers(piece * ranks(), rank()));
+    EXPECT_TRUE(
+        are_close(piece_at(result, rank()), piece_at(sum_over_ranks(piece * ranks()), rank()), 0));
+  });
+}
+
+TEST_P(Conformance, AllReduce) {
+  for_each_shape([&](DType dtype, Index piece) {
+    const Values result =
+        run(&Communicator::all_reduce, dtype, small_integers(piece * ranks(), rank()));
+    EXPECT_TRUE(are_close(result, sum_over_ranks(piece * ranks()), 0));
+  });
+}
+
+TEST_P(Conformance, AllGather) {
+  for_each_shape([&](DType dtype, Index piece) {
+    const Values whole = small_integers(piece * ranks(), 99);
+    Values own(whole.size(), kNan);
+    std::ranges::copy(piece_at(whole, rank()), own.begin() + rank() * piece);
+    EXPECT_TRUE(are_close(run(&Communicator::all_gather, dtype, own), whole, 0));
+  });
+}
+
+TEST_P(Conformance, AddsInRankOrderAndRoundsOnce) {
+  const Index size = Index{500} * ranks();
+  for (const DType dtype : kAllDTypes) {
+    Values sum(size);
+    for (int source = 0; source < ranks(); ++source) {
+      const Values terms = random_values(size, source, dtype);
+      for (Index i = 0; i < size; ++i) sum[i] = static_cast<float>(sum[i] + terms[i]);
+    }
+    EXPECT_EQ(run(&Communicator::all_reduce, dtype, random_values(size, rank(), dtype)),
+              HostTensor(dtype, 1, size, sum).values());
+  }
+}
+
+TEST_P(Conformance, MakesProgressWhileTheHostDoesNothing) {
+  const Buffer buffer = communicator->allocate(bytes_of<float>(Index{100'000} * ranks()));
+  std::atomic<bool> done = false;
+  stream->zero(buffer.data(), buffer.bytes());
+  communicator->all_reduce(buffer.view(DType::fp32), *stream);
+  CpuStream::launch(*stream, [flag = &done] {
+    *flag = true;
+    flag->notify_one();
+  });
+  done.wait(false);
+  EXPECT_NO_THROW(stream->synchronize());
+}
+
+TEST_P(Conformance, RefusesASizeThatDoesNotDivide) {
+  if (ranks() == 1) GTEST_SKIP() << "every size divides";
+  float value = 0;
+  EXPECT_THROW(communicator->all_gather(flat_view(&value, DType::fp32, 1), *stream), InputError);
+}
+
+INSTANTIATE_TEST_SUITE_P(Host, Conformance,
+                         testing::Values(Transport{"shared_memory", {}},
+                                         Transport{"messages", {.group_size = 1}},
+                                         Transport{"both", {.group_size = 2}},
+                                         Transport{"foreign_memory", {}, false}),
+                         testing::PrintToStringParamName());
+
+TEST(Transport, SaysWhatItUses) {
+  if (ranks() < 3) GTEST_SKIP() << "needs two groups";
+  EXPECT_EQ(TappedCommunicator({}).transport(), "shared memory");
+  EXPECT_EQ(TappedCommunicator({.group_size = 1}).transport(), "messages");
+  EXPECT_EQ(TappedCommunicator({.group_size = 2}).transport(), "shared memory and messages");
+}
+
+TEST(Transport, AnAbsentRankIsNamedAtTheDeadline) {
+  if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
+  World impatient;
+  const auto communicator = make_host_communicator(impatient, {}, [](const std::string&) {});
+  const Buffer buffer = communicator->allocate(8);
+  impatient.set_timeout(0.05);
+  if (rank() == 0) {
+    EXPECT_THAT([&] { communicator->all_gather(buffer.view(DType::fp32), *make_inline_stream(1)); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr("rank 1 in an all-gather")));
+  }
+  world().barrier();
+}
+
+TEST(Transport, S12MovesMoreThanTwoGibibytes) {
+  if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
+  constexpr Index kBytes = (Index{1} << 31) + 8;
+  if (std::ranges::min(world().all_gather(available_memory())) < 5 * kBytes)
+    GTEST_SKIP() << "needs 10 GiB";
+  const Buffer buffer = allocate_host_memory(2 * kBytes);
+  const auto last_of = [&](int piece) -> double& {
+    return buffer.as<double>()[(piece + 1) * kBytes / 8 - 1];
+  };
+  last_of(rank()) = 7 + rank();
+  TappedCommunicator({.group_size = 1})
+      .all_gather(buffer.view(DType::bf16), *make_inline_stream(1));
+  EXPECT_EQ(last_of(1 - rank()), 8 - rank());
+
+  last_of(0) = 20 + rank();
+  rank() == 0 ? world().send(1, buffer.data(), kBytes) : world().receive(0, buffer.data(), kBytes);
+  EXPECT_EQ(last_of(0), 20);
+}
+
+TEST(World, GathersTextsOfAnyLength) {
+  const std::vector<std::string> texts = world().all_gather(std::string(rank(), 'x'));
+  for (int source = 0; source < ranks(); ++source)
+    EXPECT_EQ(texts[source], std::string(source, 'x'));
+}
+
+TEST(World, AnErrorOnOneRankReachesAll) {
+  const auto reaches_all = testing::Property(&Error::reach, Reach::all_ranks);
+  EXPECT_THAT([] { world().together([] { require(rank() + 1 < ranks(), "bad file"); }); },
+              testing::Throws<InputError>(testing::AllOf(
+                  reaches_all, testing::Property(&Error::what, testing::HasSubstr("bad file")))));
+  EXPECT_THAT(
+      [] {
+        world().together([] {
+          if (rank() == 0) throw std::bad_alloc();
+        });
+      },
+      testing::Throws<Error>(reaches_all));
+  EXPECT_EQ(world().together([] { return rank(); }), rank());
+}
+
+}  // namespace
+}  // namespace lockstep::test

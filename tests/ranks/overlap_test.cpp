@@ -1,0 +1,173 @@
+// When the step does its work: early where it can, and never too early.
+
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "ranks/rig.hpp"
+
+namespace {
+std::atomic<long> allocations = 0;
+}
+
+// AddressSanitizer needs these operators for itself.
+#ifndef __SANITIZE_ADDRESS__
+[[gnu::noinline]] void* operator new(std::size_t bytes, std::align_val_t alignment) {
+  ++allocations;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, static_cast<std::size_t>(alignment), bytes) != 0)
+    throw std::bad_alloc();
+  return memory;
+}
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  return operator new(bytes, std::align_val_t{16});
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept {
+  std::free(memory);
+}
+[[gnu::noinline]] void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept {
+  std::free(memory);
+}
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/,
+                                       std::align_val_t /*alignment*/) noexcept {
+  std::free(memory);
+}
+#endif
+
+namespace lockstep::test {
+namespace {
+
+constexpr ParamId kTensors = 3;
+
+/// Each tensor is a bucket and a half.
+std::vector<ParamSpec> straddling_tensors() {
+  const Index size = kBlockSize * ranks() * 3 / 2;
+  return {{"a", {size}}, {"b", {size}}, {"c", {size}}};
+}
+
+enum class Laggard : std::uint8_t { nobody, gradients, reduction, update, gather };
+
+/// Trains with gradients that depend on the weights, which another stream writes, and late.
+std::string train(bool overlap, Laggard laggard) {
+  StepOptions options = test_options();
+  options.adamw.max_norm = 1;
+  options.check_every = 0;
+  options.overlap = options.defer_gather = overlap;
+  Rig rig(straddling_tensors(), options);
+  const auto lag = [&](Laggard who, Stream& stream) {
+    if (who == laggard) delay(stream);
+  };
+  rig.communicator.on_reduce_scatter = [&](TensorView data, Stream& stream) {
+    lag(Laggard::reduction, stream);
+    rig.communicator.real->reduce_scatter(data, stream);
+  };
+  rig.communicator.on_all_gather = [&](TensorView data, Stream& stream) {
+    lag(Laggard::gather, stream);
+    rig.communicator.real->all_gather(data, stream);
+  };
+  rig.ops.on_update = [&](const UpdateArgs& args, Stream& stream) {
+    lag(Laggard::update, stream);
+    rig.ops.real.update(args, stream);
+  };
+
+  const auto writer = rig.backend.device->create_stream();
+  const auto event = rig.backend.device->create_event();
+  for (int step = 0; step < 3; ++step) {
+    rig.optimizer.begin_micro_batch(MicroBatch::last);
+    for (ParamId turn = 0; turn < kTensors; ++turn) {
+      const ParamId id = (turn + rank()) % kTensors;  // Ranks finish tensors in different orders.
+      const TensorView weight = rig.optimizer.weight(id);
+      rig.stream->record(*event);
+      writer->wait(*event);
+      lag(Laggard::gradients, *writer);
+      rig.backend.model_ops->gelu(weight, rig.optimizer.gradient(id).view, *writer);
+      writer->record(*event);
+      rig.stream->wait(*event);
+      rig.optimizer.finish_gradient(id);
+    }
+    rig.optimizer.step();
+  }
+  return rig.local_bits();
+}
+
+TEST(Overlap, S18ChangesNoBitWhicheverStreamIsLate) {
+  const std::string expected = train(false, Laggard::nobody);
+  for (const Laggard laggard :
+       {Laggard::gradients, Laggard::reduction, Laggard::update, Laggard::gather}) {
+    EXPECT_TRUE(train(true, laggard) == expected) << static_cast<int>(laggard);
+  }
+}
+
+TEST(Overlap, ABucketLeavesAsSoonAsItIsFinishedInTheLastMicroBatch) {
+  StepOptions options = test_options();
+  options.check_every = 0;
+  const Index size = kBlockSize * ranks();
+  Rig rig({{"a", {size}}, {"b", {size}}, {"c", {size}}}, options);
+  int launched = 0;
+  rig.communicator.on_reduce_scatter = [&](TensorView data, Stream& stream) {
+    ++launched;
+    rig.communicator.real->reduce_scatter(data, stream);
+  };
+  std::vector<int> counts;
+  for (const MicroBatch position : {MicroBatch::more_follow, MicroBatch::last}) {
+    rig.optimizer.begin_micro_batch(position);
+    for (const ParamId id : {2, 0, 1}) {
+      rig.add_gradient(id, Values(size, 1));
+      rig.optimizer.finish_gradient(id);
+      counts.push_back(launched);
+    }
+  }
+  EXPECT_THAT(counts, testing::ElementsAre(0, 0, 0, 1, 1, 3));
+  EXPECT_FALSE(rig.step().skipped());
+}
+
+TEST(Overlap, ByDefaultTheStreamHasAllWeightsAfterAStep) {
+  StepOptions options = test_options();
+  options.check_every = 0;
+  Rig rig({{"w", {2 * kBlockSize * ranks()}}}, options, 1);
+  const TensorView weights = rig.optimizer.weight(0);
+  rig.communicator.on_all_gather = [&](TensorView data, Stream& stream) {
+    delay(stream);
+    rig.communicator.real->all_gather(data, stream);
+  };
+  rig.step({Values(weights.size(), 1)});
+  rig.stream->synchronize();
+  EXPECT_THAT(values_of(weights), testing::Each(testing::Lt(1)));
+}
+
+TEST(Overlap, AReportCanBeReadLateButNotForever) {
+  Rig rig({{"w", {1}}}, {.check_every = 0});
+  std::vector<StepReport> reports;
+  for (int step = 0; step <= ResultRing::kLength; ++step) {
+    rig.add_gradient(0, {static_cast<double>(step)});
+    reports.push_back(rig.optimizer.step());
+  }
+  EXPECT_THROW(reports[0].get(), InputError);
+  for (int step = 1; step <= ResultRing::kLength; ++step)
+    EXPECT_DOUBLE_EQ(reports[step].get().grad_norm, step);
+}
+
+TEST(Overlap, ASteadyStepAllocatesNothing) {
+  if (allocations == 0) GTEST_SKIP() << "allocations cannot be counted under a sanitizer";
+  for (const int group_size : {0, 1}) {
+    Rig rig(straddling_tensors(), {.bucket_elements = 1}, std::nullopt, {group_size});
+    long before = 0;
+    for (int step = 0; step < 5; ++step) {
+      if (step == 2) before = allocations;
+      rig.optimizer.begin_micro_batch(MicroBatch::last);
+      for (ParamId id = kTensors - 1; id > 0; --id) {
+        rig.backend.model_ops->gelu(rig.optimizer.weight(id), rig.optimizer.gradient(id).view,
+                                    *rig.stream);
+        rig.optimizer.finish_gradient(id);
+      }
+      rig.step();
+    }
+    EXPECT_EQ(allocations - before, 0);
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test

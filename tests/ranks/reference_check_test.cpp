@@ -1,0 +1,188 @@
+// Faults planted between the optimizer and its back end, each of which the check must name.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <random>
+
+#include "core/cpu_stream.hpp"
+#include "ranks/rig.hpp"
+
+namespace lockstep::test {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+/// The faults are on the last rank, so that the check has to look beyond rank 0.
+bool is_faulty() { return rank() + 1 == ranks(); }
+std::string faulty_rank() { return fmt::format("on rank {} ", ranks() - 1); }
+
+class PlantedFault : public testing::TestWithParam<DType> {
+ protected:
+  static StepOptions options() {
+    StepOptions options = test_options();
+    options.adamw = {
+        .weight_decay = 0.1, .max_norm = 1, .loss_scaling = {.initial = 8, .dynamic = true}};
+    options.weight_dtype = GetParam();
+    return options;
+  }
+
+  /// What all ranks are told of the fault.
+  std::string verdict() {
+    try {
+      rig.step({random_values(size, rank()), random_values(size, 10 + rank())});
+    } catch (const Error& error) {
+      EXPECT_EQ(error.reach(), Reach::all_ranks);
+      return error.what();
+    }
+    return "(not caught)";
+  }
+
+  /// Runs `edit` on the faulty rank's device, once it has decided.
+  void after_decision(void (*edit)(const DecideArgs&)) {
+    rig.ops.on_decide = [this, edit](const DecideArgs& args, Stream& stream) {
+      rig.ops.real.decide(args, stream);
+      if (is_faulty()) CpuStream::launch(stream, [=] { edit(args); });
+    };
+  }
+
+  /// Each rank owns one block of each tensor.
+  const Index size = kBlockSize * ranks();
+  Rig rig{{{"matrix", {size}}, {"bias", {size}, false}}, options()};
+};
+
+TEST_P(PlantedFault, NoneIsFoundWhereThereIsNone) { EXPECT_EQ(verdict(), "(not caught)"); }
+
+TEST_P(PlantedFault, ARanksGradientDropped) {
+  rig.communicator.on_reduce_scatter = [&](TensorView data, Stream& stream) {
+    if (is_faulty()) stream.zero(data.data, data.bytes());
+    rig.communicator.real->reduce_scatter(data, stream);
+  };
+  EXPECT_THAT(verdict(),
+              HasSubstr("step 1: the reduced gradient of matrix, element 0, on rank 0 "));
+}
+
+TEST_P(PlantedFault, ASumNotDivided) {
+  if (ranks() == 1) GTEST_SKIP() << "there is nothing to divide by";
+  rig.ops.on_decide = [&](DecideArgs args, Stream& stream) {
+    args.ranks = 1;
+    rig.ops.real.decide(args, stream);
+  };
+  EXPECT_THAT(verdict(), HasSubstr("the gradient norm on rank 0 "));
+}
+
+TEST_P(PlantedFault, ClippingByTheSquaredNorm) {
+  after_decision([](const DecideArgs& args) {
+    for (const int id : {0, 1})
+      args.coefficients[id].clip /= static_cast<float>(args.result->grad_norm);
+    args.result->clip_factor /= args.result->grad_norm;
+  });
+  EXPECT_THAT(verdict(), HasSubstr("the clip factor " + faulty_rank()));
+}
+
+TEST_P(PlantedFault, AClipFactorReportedButNotApplied) {
+  after_decision([](const DecideArgs& args) {
+    args.coefficients[1].clip /= static_cast<float>(args.result->clip_factor);
+  });
+  EXPECT_THAT(verdict(), AllOf(HasSubstr("the first moment m of bias"), HasSubstr(faulty_rank())));
+}
+
+TEST_P(PlantedFault, DecayOnABias) {
+  after_decision(
+      [](const DecideArgs& args) { args.coefficients[1].decay = args.coefficients[0].decay; });
+  EXPECT_THAT(verdict(), HasSubstr(fmt::format("the master weight of bias, element {}, {}",
+                                               size - kBlockSize, faulty_rank())));
+}
+
+TEST_P(PlantedFault, AWrongBiasCorrection) {
+  EXPECT_EQ(verdict(), "(not caught)");
+  after_decision([](const DecideArgs& args) {  // That of the step before.
+    args.coefficients[0].v_correction = static_cast<float>(1 / std::sqrt(1 - args.options.beta2));
+  });
+  EXPECT_THAT(verdict(),
+              AllOf(HasSubstr("step 2: the master weight of matrix"), HasSubstr(faulty_rank())));
+}
+
+TEST_P(PlantedFault, AWrongBeta2) {
+  after_decision([](const DecideArgs& args) { args.coefficients[0].rest2 *= 1.0001F; });
+  EXPECT_THAT(verdict(), HasSubstr("the second moment v of matrix"));
+}
+
+TEST_P(PlantedFault, AShardNotGathered) {
+  if (ranks() == 1) GTEST_SKIP() << "there is nothing to gather";
+  const HostTensor stale(GetParam(), 1, kBlockSize);
+  rig.communicator.on_all_gather = [&](TensorView data, Stream& stream) {
+    stream.copy(stale.view().data, data.data, stale.view().bytes());
+    rig.communicator.real->all_gather(data, stream);
+    if (is_faulty()) stream.copy(data.data, stale.view().data, stale.view().bytes());
+  };
+  EXPECT_THAT(verdict(),
+              AllOf(HasSubstr("the gathered weight of matrix, element"), HasSubstr(faulty_rank())));
+}
+
+TEST_P(PlantedFault, TheLastElementNotUpdated) {
+  std::array<Block, 1> shortened{{{1, kBlockSize - 1}}};
+  rig.ops.on_update = [&](UpdateArgs args, Stream& stream) {
+    if (is_faulty() && args.blocks->tensor == 1) args.blocks = shortened.data();
+    rig.ops.real.update(args, stream);
+  };
+  EXPECT_THAT(verdict(),
+              HasSubstr(fmt::format("m of bias, element {}, {}", size - 1, faulty_rank())));
+}
+
+TEST_P(PlantedFault, OneRankSkips) {
+  after_decision([](const DecideArgs& args) { args.result->skip = SkipReason::not_finite; });
+  EXPECT_THAT(verdict(), HasSubstr("the decision " + faulty_rank()));
+}
+
+TEST_P(PlantedFault, ALossScaleThatDrifts) {
+  after_decision([](const DecideArgs& args) { args.counters->loss_scale *= 2; });
+  EXPECT_THAT(verdict(), HasSubstr("the next loss scale " + faulty_rank()));
+}
+
+INSTANTIATE_TEST_SUITE_P(Weights, PlantedFault, testing::Values(DType::fp32, DType::bf16),
+                         [](const auto& test) { return std::string(name_of(test.param)); });
+
+TEST(ReferenceCheck, RunsOnTheFirstAppliedStepAndEveryNth) {
+  Rig rig({{"w", {1}}}, {.check_every = 4});
+  std::vector<Index> passed;
+  for (const double gradient : {kNan, 1.0, 1.0, kNan, 1.0, 1.0, 1.0, 1.0}) {
+    rig.step({{gradient}});
+    passed.push_back(rig.optimizer.reference_checks());
+  }
+  EXPECT_THAT(passed, testing::ElementsAre(1, 2, 2, 3, 4, 4, 4, 5));
+}
+
+TEST(ReferenceCheck, RaisesNoFalseAlarmOnGradientsThatCancelOrSpanTheRange) {
+  constexpr Index kSize = 3000;
+  std::mt19937 engine(7);  // The same on all ranks.
+  const auto pick = [&](const Values& choices) { return choices[engine() % choices.size()]; };
+  for (int trial = 0; trial < 30; ++trial) {
+    StepOptions options = test_options();
+    options.weight_dtype = kAllDTypes[trial % 3];
+    options.gradient_dtype = trial % 2 == 0 ? DType::fp32 : options.weight_dtype;
+    options.adamw = {.schedule = {.lr = pick({0, 1e-8, 1e-3, 1})},
+                     .beta1 = pick({0, 0.9, 0.999999}),
+                     .beta2 = pick({0, 0.999, 1 - 1e-12}),
+                     .eps = pick({1e-37, 1e-8, 10}),
+                     .weight_decay = pick({0, 0.1, 1}),
+                     .max_norm = pick({0, 1e-20, 1}),
+                     .loss_scaling = {.initial = pick({1e-3, 1, 3e4, 3e38})}};
+    Rig rig({{"w", {kSize}}}, options, std::nullopt, {.group_size = 1});
+    for (int step = 0; step < 4; ++step) {
+      const double top = pick({-30, 0, 4, 18, 38});
+      const double sign = (rank() + step) % 2 == 0 ? 1 : -1;
+      Values gradient = random_values(kSize, trial);
+      const Values noise = random_values(kSize, 100 * step + rank());
+      for (Index i = 0; i < kSize; ++i) {
+        gradient[i] = (sign * gradient[i] + 1e-6 * noise[i]) *
+                      std::pow(10, top - static_cast<double>(i % 50)) / 4;
+      }
+      EXPECT_NO_THROW(rig.step({gradient})) << "trial " << trial << ", step " << step;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test

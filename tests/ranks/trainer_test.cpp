@@ -1,0 +1,166 @@
+#include "train/trainer.hpp"
+
+#include <gmock/gmock.h>
+
+#include "io/json.hpp"
+#include "ranks/rig.hpp"
+#include "support/files.hpp"
+#include "train/state_export.hpp"
+
+namespace lockstep::test {
+namespace {
+
+void ignore(const std::string& /*notice*/) {}
+
+struct TrainingRun {
+  TrainingRun(const TrainSettings& settings, const RuntimeOptions& hardware)
+      : runtime(world(), hardware, ignore),
+        plan(plan_training(settings, runtime, ignore)),
+        trainer(runtime, plan) {}
+
+  void finish() {
+    trainer.run([&](const StepRecord& record) {
+      losses.push_back(record.result.loss);
+      norms.push_back(record.result.grad_norm);
+      EXPECT_EQ(record.step, std::ssize(losses));
+    });
+  }
+
+  Runtime runtime;
+  TrainPlan plan;
+  Trainer trainer;
+  Values losses;
+  Values norms;
+};
+
+RuntimeOptions hardware(Index threads, TransportChoice transport = TransportChoice::automatic) {
+  return {.transport = transport, .threads = threads, .timeout = world().timeout()};
+}
+
+class PyTorchParity : public testing::Test {
+ protected:
+  PyTorchParity() {
+    settings.data = {fixture("parity/text.txt")};
+    settings.model = fixture("parity/start");
+    settings.val_fraction = 0;
+    settings.no_shuffle = true;
+    settings.check_every = 3;
+    settings.bucket_size = 1;
+    settings.steps = expected["steps"];
+    settings.seq_len = expected["seq_len"].get<Index>();
+    settings.global_batch = expected["global_batch"];
+    settings.lr = expected["lr"];
+    settings.min_lr = expected["min_lr"].get<double>();
+    settings.warmup = expected["warmup"];
+    settings.beta2 = expected["beta2"];
+    settings.eps = expected["eps"];
+    settings.weight_decay = expected["weight_decay"];
+    settings.clip = expected["clip"];
+  }
+
+  void check(double loss_tolerance, double norm_tolerance, std::optional<double> tensor_tolerance) {
+    TrainingRun run(settings, hardware(1));
+    run.finish();
+    EXPECT_THAT(run.norms, testing::Each(testing::Gt(settings.clip)));
+    EXPECT_TRUE(are_close(run.losses, expected["losses"].get<Values>(), loss_tolerance));
+    EXPECT_TRUE(are_close(run.norms, expected["norms"].get<Values>(), norm_tolerance));
+    if (!tensor_tolerance) return;
+
+    const SafetensorsReader end(fixture("parity/end.safetensors"));
+    const ShardedAdamW& optimizer = run.trainer.optimizer();
+    for (ParamId id = 0; id < optimizer.layout().tensor_count(); ++id) {
+      const std::vector<float> start = run.plan.source.values_of(id, Random(0));
+      for (const auto& [quantity, prefix] :
+           {std::pair{Quantity::master, "master/"}, {Quantity::m, "m/"}, {Quantity::v, "v/"}}) {
+        // Weights are compared by how far they have moved.
+        const auto change = [&, is_weight = quantity ==
+                                            Quantity::master](const std::vector<float>& values) {
+          Values moved(values.begin(), values.end());
+          for (std::size_t i = 0; is_weight && i < moved.size(); ++i) moved[i] -= start[i];
+          return moved;
+        };
+        const std::string name = prefix + optimizer.layout().tensors()[id].name;
+        const Values ours = change(optimizer.state().collect(quantity, id));
+        if (rank() != 0) continue;
+        EXPECT_LT(relative_distance(ours, change(end.read(name))), *tensor_tolerance) << name;
+      }
+    }
+  }
+
+  void check_closely() { check(1e-4, 1e-3, 0.005); }
+
+  const Json expected = Json::parse(read_file(fixture("parity/expected.json")));
+  TrainSettings settings;
+};
+
+TEST_F(PyTorchParity, WithTheDefaults) { check_closely(); }
+
+TEST_F(PyTorchParity, WithUnevenMicroBatchesAndAllReduce) {
+  settings.micro_batch = 2;
+  settings.reduce = Reduction::allreduce;
+  check_closely();
+}
+
+TEST_F(PyTorchParity, WithIdleRanksAndReplicatedState) {
+  settings.micro_batch = 7;
+  settings.zero = false;
+  check_closely();
+}
+
+TEST_F(PyTorchParity, InSixteenBitsWithinTheirRounding) {
+  for (const DType dtype : {DType::bf16, DType::fp16}) {
+    for (const DType gradients : {DType::fp32, dtype}) {
+      settings.dtype = dtype;
+      settings.grad_dtype = gradients;
+      settings.loss_scale = 1024;
+      check(rounding_of(dtype), 4 * rounding_of(dtype), std::nullopt);
+    }
+  }
+}
+
+TrainSettings short_run(const std::string& model) {
+  TrainSettings settings;
+  settings.data = {fixture("parity/text.txt")};
+  settings.model = model;
+  settings.val_fraction = 0;
+  settings.steps = 2;
+  return settings;
+}
+
+TEST(Trainer, TheSameBitsAtAnyThreadCountAndOnAnyTransport) {
+  if (ranks() > 2) GTEST_SKIP() << "runs on one and two ranks";
+  // Wide and long enough for several tiles in each direction of the products.
+  const TempFolder folder;
+  const Gpt2Config config{.layers = 1, .heads = 4, .width = 200, .context = 100, .vocabulary = 256};
+  TrainSettings settings = short_run(folder.write("config.json", describe_gpt2(config).text));
+  settings.global_batch = Index{4} * ranks();
+  for (const DType dtype : kAllDTypes) {
+    settings.dtype = dtype;
+    settings.loss_scale = 256;
+    std::vector<std::pair<Values, std::string>> outcomes;
+    for (const RuntimeOptions& options :
+         {hardware(1), hardware(4), hardware(16, TransportChoice::messages)}) {
+      TrainingRun run(settings, options);
+      run.finish();
+      outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer()));
+    }
+    EXPECT_THAT(outcomes, testing::Each(outcomes.front()));
+  }
+}
+
+TEST(Trainer, StateStaysWithinATenthOfTheFormulaOnMini) {
+  const Runtime runtime(world(), hardware(1), ignore);
+  TrainSettings settings = short_run("mini");
+  settings.seq_len = 8;
+  for (const DType dtype : kAllDTypes) {
+    settings.dtype = dtype;
+    const TrainPlan plan = plan_training(settings, runtime, ignore);
+    const ParamLayout layout(plan.source.model().params.specs(), ranks(),
+                             plan.step.bucket_elements);
+    const double formula = dtype == DType::fp32 ? 8 + 8.0 / ranks() : 6 + 12.0 / ranks();
+    EXPECT_LE(ShardedAdamW::state_bytes(layout, plan.step), 1.1 * formula * 10'844'160);
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test

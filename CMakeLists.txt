@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.22)
 project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests, if GoogleTest is installed" ${PROJECT_IS_TOP_LEVEL})
-option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
 option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 include(cmake/BuildSettings.cmake)

@@ -19,10 +19,6 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow)
 # Where the compiler fuses a multiply and an add by itself, two copies of one loop can round apart.
 add_compile_options(-ffp-contract=off)
 
-if(LOCKSTEP_WERROR)
-  add_compile_options(-Werror)
-endif()
-
 if(LOCKSTEP_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)

@@ -1,4 +1,4 @@
-# Everything comes from the system: launch/install-deps names the packages.
+# Everything comes from the system: launch/setup.sh names the packages.
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI 3.1 REQUIRED COMPONENTS CXX)

@@ -14,7 +14,6 @@ set(test_environment
   OMPI_MCA_btl=self,vader
   OMPI_MCA_btl_vader_single_copy_mechanism=none
   OMPI_MCA_oob_tcp_if_include=lo
-  OMPI_MCA_plm=isolated
   OMPI_MCA_mpi_yield_when_idle=1
   OMP_WAIT_POLICY=passive)
 
@@ -49,6 +48,8 @@ target_link_libraries(rank_tests PRIVATE lockstep_test_support)
 foreach(ranks 1 2 3 4 5 8)
   lockstep_add_test(ranks_${ranks} ranks
     "${MPIEXEC_EXECUTABLE}" --oversubscribe --bind-to none -np ${ranks} $<TARGET_FILE:rank_tests>)
+  # Open MPI leaks from plug-ins that it has unloaded by then, which no suppression can name.
+  set_property(TEST ranks_${ranks} APPEND PROPERTY ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 endforeach()
 
 add_executable(program_tests

@@ -12,7 +12,7 @@
 
 #include "core/index.hpp"
 
-namespace CLI {  // NOLINT(readability-identifier-naming)
+namespace CLI {
 class App;
 }
 

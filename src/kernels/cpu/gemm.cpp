@@ -5,6 +5,10 @@
 #include "core/error.hpp"
 #include "kernels/cpu/kernels.hpp"
 
+#if DNNL_CPU_THREADING_RUNTIME != DNNL_RUNTIME_OMP && DNNL_CPU_THREADING_RUNTIME != DNNL_RUNTIME_SEQ
+#error "oneDNN must use OpenMP or no threads: no other runtime can be kept to the calling thread"
+#endif
+
 namespace lockstep::cpu {
 
 void gemm(const GemmArgs& args) {

@@ -1,0 +1,19 @@
+# The toolchain and libraries for a machine without root. setup.sh names the same for apt.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake
+  - ninja
+  - ccache
+  - openmpi
+  - libhwy
+  - onednn=*=omp*
+  - fmt
+  - cli11
+  - nlohmann_json
+  - xxhash
+  - gtest
+  - gmock

@@ -1,0 +1,100 @@
+# shellcheck shell=bash
+# What quickstart, test and CI share: installing what is missing, and building. Source it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+conda_prefix=$root/build/conda
+
+# launch/environment.yml names the same for conda-forge.
+build_packages=(
+  g++ cmake ninja-build ccache openmpi-bin libopenmpi-dev libhwy-dev libdnnl-dev libfmt-dev
+  libcli11-dev nlohmann-json3-dev libxxhash-dev libgtest-dev libgmock-dev
+)
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 2
+}
+
+have() { command -v "$1" >/dev/null; }
+
+missing_of() {
+  local package
+  for package; do
+    # shellcheck disable=SC2016  # dpkg expands it.
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      echo "$package"
+  done
+}
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# sudo may ask for a password only where somebody can type it.
+can_use_apt() {
+  have apt-get || return 1
+  ((EUID == 0)) || { have sudo && { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; }
+}
+
+apt_update() {
+  # One broken source of the user's should not stop what the others can supply.
+  as_root apt-get update -qq || say "some package lists could not be updated"
+}
+
+apt_install() {
+  say "installing with apt: $*"
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+}
+
+apt_highway_is_recent() {
+  local version
+  version=$(LC_ALL=C apt-cache policy libhwy-dev | awk '$1 == "Candidate:" { print $2 }')
+  [[ $version == [0-9]* ]] && dpkg --compare-versions "$version" ge 1.0
+}
+
+conda_install() {
+  local tool
+  for tool in micromamba mamba conda; do
+    have "$tool" || continue
+    say "installing with $tool, into $conda_prefix, what launch/environment.yml lists"
+    "$tool" env create --yes --quiet --prefix "$conda_prefix" \
+      --file "$root/launch/environment.yml" >/dev/null || die "$tool failed"
+    touch "$conda_prefix/.complete"
+    return 0
+  done
+  return 1
+}
+
+install_missing() {
+  local missing
+  mapfile -t missing < <(missing_of "${build_packages[@]}")
+  if ((${#missing[@]} == 0)); then return; fi
+  say "missing: ${missing[*]}"
+
+  local cure="have an administrator run 'apt-get install ${missing[*]}'"
+  if can_use_apt; then
+    apt_update
+    if apt_highway_is_recent; then
+      apt_install "${missing[@]}"
+      return
+    fi
+    cure="move to Debian 12 or Ubuntu 24.04, whose Highway is recent enough"
+  fi
+  conda_install || die "cannot install these. Put micromamba, mamba or conda on PATH, or $cure"
+}
+
+install_dependencies() {
+  [[ -e $conda_prefix/.complete ]] || install_missing
+  if [[ -e $conda_prefix/.complete ]]; then
+    export PATH=$conda_prefix/bin:$PATH CMAKE_PREFIX_PATH=$conda_prefix
+  fi
+}
+
+# build PRESET [OPTIONS OF cmake --build]
+build() {
+  say "building in build/$1"
+  (cd "$root" && cmake --preset "$1" --log-level=WARNING >/dev/null && cmake --build --preset "$@")
+}

@@ -30,7 +30,9 @@ class Contest:
 
 def launch(ranks: int, *command: object) -> str:
     words = [*(["mpirun", "-np", ranks] if ranks > 1 else []), *command]
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True)
+    done = subprocess.run(
+        [str(word) for word in words], capture_output=True, text=True, timeout=600
+    )
     if done.returncode != 0:
         sys.exit(f"{' '.join(map(str, words))} failed:\n{done.stderr}")
     return done.stdout
@@ -94,7 +96,9 @@ def training_contest(program: Path, model: str, batch: int, steps: int, scratch:
     work = ("--config", config, "--batch", batch, "--steps", steps)
     return Contest(
         f"training {model}, batch {batch}, 2 ranks",
-        lockstep_training(program, 2, "--model", model, "--global-batch", batch, "--steps", steps + 2),
+        lockstep_training(
+            program, 2, "--model", model, "--global-batch", batch, "--steps", steps + 2
+        ),
         [pytorch(1, *work, "--threads", 2), pytorch(2, *work), pytorch(2, *work, "--zero")],
     )
 

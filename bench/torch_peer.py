@@ -116,9 +116,10 @@ def main() -> None:
         work = training_step(args.config, args.batch, args.zero)
     result = {"median_ms": median_ms(work, args.steps)}
     if RANK == 0:
-        print(json.dumps(result))
+        print(json.dumps(result), flush=True)
     if RANKS > 1:
-        dist.destroy_process_group()
+        dist.barrier()
+        os._exit(0)  # Tearing gloo down after ZeroRedundancyOptimizer can hang.
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ find_package(Threads REQUIRED)
 find_package(fmt 8 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
+find_package(tomlplusplus 3 REQUIRED)
 find_package(hwy 1.0 REQUIRED)
 
 # For libraries that ship no CMake package, or, like Debian's oneDNN, one that demands OpenCL.

@@ -13,6 +13,7 @@ dependencies:
   - onednn=*=omp*
   - fmt
   - cli11
+  - tomlplusplus
   - nlohmann_json
   - xxhash
   - gtest

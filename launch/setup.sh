@@ -6,9 +6,11 @@ conda_prefix=$root/build/conda
 
 # launch/environment.yml names the same for conda-forge.
 build_packages=(
-  g++ cmake ninja-build ccache openmpi-bin libopenmpi-dev libhwy-dev libdnnl-dev libfmt-dev
-  libcli11-dev nlohmann-json3-dev libxxhash-dev libgtest-dev libgmock-dev
+  g++ cmake ninja-build openmpi-bin libopenmpi-dev libhwy-dev libdnnl-dev libfmt-dev libcli11-dev
+  libtomlplusplus-dev nlohmann-json3-dev libxxhash-dev
 )
+# shellcheck disable=SC2034  # For the scripts that run tests.
+test_packages=(libgtest-dev libgmock-dev)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -70,7 +72,7 @@ conda_install() {
 
 install_missing() {
   local missing
-  mapfile -t missing < <(missing_of "${build_packages[@]}")
+  mapfile -t missing < <(missing_of "$@")
   if ((${#missing[@]} == 0)); then return; fi
   say "missing: ${missing[*]}"
 
@@ -78,7 +80,7 @@ install_missing() {
   if can_use_apt; then
     apt_update
     if apt_highway_is_recent; then
-      apt_install "${missing[@]}"
+      apt_install "${missing[@]}" ccache
       return
     fi
     cure="move to Debian 12 or Ubuntu 24.04, whose Highway is recent enough"
@@ -86,8 +88,9 @@ install_missing() {
   conda_install || die "cannot install these. Put micromamba, mamba or conda on PATH, or $cure"
 }
 
+# install_dependencies [MORE APT PACKAGES]
 install_dependencies() {
-  [[ -e $conda_prefix/.complete ]] || install_missing
+  [[ -e $conda_prefix/.complete ]] || install_missing "${build_packages[@]}" "$@"
   if [[ -e $conda_prefix/.complete ]]; then
     export PATH=$conda_prefix/bin:$PATH CMAKE_PREFIX_PATH=$conda_prefix
   fi

@@ -35,6 +35,7 @@ std::vector<ParamSpec> plan_tensors(const BenchSettings& settings, const Runtime
 
   std::vector<ParamSpec> tensors;
   const Index size = ceil_div(settings.params, settings.tensors);
+  tensors.reserve(settings.tensors);
   for (Index index = 0; index < ceil_div(settings.params, size); ++index) {
     tensors.push_back({.name = fmt::format("tensor.{}", index),
                        .shape = {piece_of({0, settings.params}, size, index).size()}});

@@ -5,9 +5,8 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
-#include <iterator>
-#include <sstream>
 
+#include "cli/option_file.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {
@@ -16,8 +15,7 @@ namespace {
 /// Stricter than CLI11, which reads 010 as 8 and lets large numbers saturate.
 template <class Number>
 Number parse_number(const std::string& option, const std::string& text) {
-  std::string digits = text.starts_with('+') ? text.substr(1) : text;
-  std::erase(digits, '_');  // TOML's 1_000.
+  const std::string_view digits = std::string_view(text).substr(text.starts_with('+') ? 1 : 0);
   Number value{};
   const char* end = digits.data() + digits.size();
   const auto [stop, error] = std::from_chars(digits.data(), end, value);
@@ -27,39 +25,29 @@ Number parse_number(const std::string& option, const std::string& text) {
   return value;
 }
 
-/// TOML whose keys may have _ for -, and stand at the top or in a table named for the command.
-class OptionFile final : public CLI::ConfigTOML {
- public:
-  explicit OptionFile(std::string table) : table_(std::move(table)) {}
+std::string_view option_of(std::string_view argument) {
+  return argument.substr(0, argument.find('='));
+}
 
-  std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
-    constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-    std::string text(std::istreambuf_iterator<char>(input), {});
-    if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-    require(text.find('\0') == std::string::npos, "--config: the file is not UTF-8 text");
-    std::istringstream lines(text);
-    std::vector<CLI::ConfigItem> entries = CLI::ConfigTOML::from_config(lines);
-
-    // CLI11 marks where a table opens and closes with these names.
-    std::erase_if(entries, [](const auto& item) { return item.name == "++" || item.name == "--"; });
-    for (CLI::ConfigItem& item : entries) {
-      if (item.parents == std::vector{table_}) item.parents.clear();
-      std::ranges::replace(item.name, '_', '-');
-    }
-    return entries;
+/// The file that the last --config names, if any.
+std::optional<std::string> config_path(std::span<const std::string> arguments) {
+  std::optional<std::string> path;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].starts_with("--config="))
+      path = arguments[i].substr(arguments[i].find('=') + 1);
+    if (arguments[i] == "--config" && i + 1 < arguments.size()) path = arguments[i + 1];
   }
-
- private:
-  std::string table_;
-};
+  return path;
+}
 
 }  // namespace
 
 CommandLine::CommandLine(const std::string& command, const std::string& description)
-    : app_(std::make_unique<CLI::App>(description, "lockstep " + command)) {
-  app_->set_config("--config", "", "Take options from a TOML file; the command line overrides it");
-  app_->config_formatter(std::make_shared<OptionFile>(command.substr(0, command.find(' '))));
-  app_->allow_config_extras(CLI::config_extras_mode::error);
+    : app_(std::make_unique<CLI::App>(description, "lockstep " + command)),
+      table_(command.substr(0, command.find(' '))) {
+  app_->add_option("--config", "Take options from a TOML file; the command line overrides it")
+      ->type_name("FILE")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   app_->get_formatter()->column_width(34);
 }
 
@@ -99,7 +87,12 @@ void CommandLine::add(const std::string& name, std::optional<double>& value,
 }
 
 void CommandLine::add(const std::string& name, std::string& value, const std::string& help) {
-  add_value(name, "TEXT", value, help, [&value](const std::string& text) { value = text; });
+  add_value(name, "TEXT", value, help, [this, &value, name](const std::string& text) {
+    // As when a shell variable that should have stood between the two is empty.
+    require(!text.starts_with("--") || app_->get_option_no_throw(text) == nullptr,
+            "{} needs a value, and {} is an option", name, text);
+    value = text;
+  });
 }
 
 void CommandLine::add(const std::string& name, std::vector<std::string>& paths,
@@ -124,19 +117,38 @@ void CommandLine::add_choice(const std::string& name, const std::vector<std::str
 
 void CommandLine::make_required(const std::string& name) { app_->get_option(name)->required(); }
 
+std::vector<std::string> CommandLine::arguments_from(const std::string& path,
+                                                     std::span<const std::string> given) const {
+  std::vector<std::string> arguments;
+  for (const auto& [key, values, is_list] : read_option_file(path, table_)) {
+    std::string name = "--" + key;
+    std::ranges::replace(name, '_', '-');
+    const CLI::Option* option = app_->get_option_no_throw(name);
+    require(option != nullptr && name != "--config", "{} sets '{}', which is not an option of `{}`",
+            path, key, app_->get_name());
+    require(!is_list || option->get_expected_max() > 1, "{}: {} takes one value, not a list", path,
+            key);
+    if (std::ranges::find(given, name, option_of) != given.end()) continue;
+    for (const std::string& value : values) {
+      // CLI11 would take the next argument as the value of "--name=".
+      if (!value.empty()) arguments.push_back(fmt::format("{}={}", name, value));
+    }
+  }
+  return arguments;
+}
+
 std::optional<std::string> CommandLine::parse(std::span<const std::string> arguments) {
+  std::vector<std::string> all;
+  if (const auto path = config_path(arguments)) {
+    all = for_option("--config", [&] { return arguments_from(*path, arguments); });
+  }
+  all.insert(all.end(), arguments.begin(), arguments.end());
+  std::ranges::reverse(all);  // As CLI11 wants them.
   try {
-    app_->parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+    app_->parse(all);
     return std::nullopt;
   } catch (const CLI::CallForHelp&) {
     return app_->help();
-  } catch (const CLI::ConfigError& error) {
-    const std::string_view cause = error.what();  // It ends with the key.
-    reject("--config: {} sets '{}', which is not an option of `{}`",
-           app_->get_config_ptr()->as<std::string>(), cause.substr(cause.find("parse ") + 6),
-           app_->get_name());
-  } catch (const CLI::FileError& error) {
-    reject("--config: {}", error.what());
   } catch (const CLI::ParseError& error) {
     reject("{}; see `{} --help`", error.what(), app_->get_name());
   }

@@ -74,7 +74,12 @@ class CommandLine {
                   const std::string& fallback, const std::string& help,
                   const std::function<void(Index)>& choose);
 
+  /// What the file says of the options that are not `given`.
+  std::vector<std::string> arguments_from(const std::string& path,
+                                          std::span<const std::string> given) const;
+
   std::unique_ptr<CLI::App> app_;
+  std::string table_;
   std::string section_ = "Options";
 };
 

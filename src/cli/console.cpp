@@ -4,12 +4,14 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
 #include "core/file_descriptor.hpp"
+#include "core/host.hpp"
 
 namespace lockstep {
 namespace {
@@ -58,10 +60,10 @@ int terminal_columns() {
   return known && size.ws_col > 0 ? size.ws_col : 80;
 }
 
-/// A closed or full console is no reason to end a run.
-void put(std::FILE* stream, std::string_view text) {
-  static_cast<void>(std::fwrite(text.data(), 1, text.size(), stream));
-  static_cast<void>(std::fflush(stream));
+/// Only a result is worth failing for: a closed or full console is no reason to end a run.
+bool put(std::FILE* stream, std::string_view text) {
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
+         std::fflush(stream) == 0;
 }
 
 }  // namespace
@@ -75,7 +77,8 @@ void Console::reserve_stdout() {
 }
 
 void Console::result(std::string_view text) const {
-  if (speaks_) put(stdout, text);
+  if (speaks_ && !put(stdout, text))
+    throw Error("cannot write to stdout: " + describe_errno(errno));
 }
 
 void Console::line(std::string_view text) const {

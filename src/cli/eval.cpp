@@ -42,6 +42,8 @@ void run_eval(const Invocation& call) {
                      comfortable_batch(windows.seq_len()) * windows.seq_len());
   const LossTally tally = runner.evaluate(windows);
   const double loss = tally.loss / tally.tokens;
+  if (!std::isfinite(loss))
+    throw Error("the loss of " + model + " is not finite", Reach::all_ranks);
   const Index tokens = std::llround(tally.tokens);
   call.console.result(json
                           ? to_text(Json{{"loss", loss}, {"tokens", tokens}})

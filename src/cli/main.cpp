@@ -1,6 +1,9 @@
+#include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <exception>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "cli/commands.hpp"
@@ -49,6 +52,7 @@ void dispatch(World& world, Console& console, std::span<const std::string> argum
 }
 
 int run(std::span<const std::string> arguments) {
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));  // So that `| head` does not end a run.
   const MpiSession session;
   World world;
   Console console(world);
@@ -62,7 +66,9 @@ int run(std::span<const std::string> arguments) {
       console.notice(fmt::format("error: {}", exception.what()));
       return status;
     }
-    // The others do not know, and would wait for this rank until their time is up.
+    // The others do not know, and would wait for this rank until their time is up. If rank 0
+    // has met the same fault, the pause lets it end the job with a single message.
+    if (!world.is_root()) std::this_thread::sleep_for(std::chrono::seconds(1));
     fmt::print(stderr, "lockstep: error on rank {}: {}\n", world.rank(), exception.what());
     MPI_Abort(MPI_COMM_WORLD, status);
     return status;

@@ -39,17 +39,16 @@ std::vector<Token> tokens_of(const std::string& prompt, Index vocabulary) {
   return tokens;
 }
 
-void write_sample(const SampleSettings& settings, const Runtime& runtime, const Console& console) {
-  check(settings);
-  const ModelSource source = open_trained_model(settings.model, runtime);
+ModelSource open_byte_model(const std::string& name, const Runtime& runtime) {
+  ModelSource source = open_trained_model(name, runtime);
   require(!source.has_tokenizer(),
           "--model: {} has a tokenizer of its own, and only byte-level models can be sampled",
-          settings.model);
-  const Gpt2Config& config = source.config();
-  std::vector<Token> text = tokens_of(settings.prompt, config.vocabulary);
-  FrozenWeights weights(runtime.device(), runtime.stream(), source);
-  ModelRunner runner(runtime, source.model(), weights, DType::fp32, config.context);
+          name);
+  return source;
+}
 
+void write_sample(const SampleSettings& settings, const Gpt2Config& config, ModelRunner& runner,
+                  std::vector<Token> text, const Console& console) {
   const Random random = Random(settings.seed).fork("sample");
   console.result(settings.prompt);
   for (Index count = 0; count < settings.tokens; ++count) {
@@ -79,9 +78,18 @@ void run_sample(const Invocation& call) {
   if (!call.parse(options)) return;
 
   const Runtime runtime(call.world, hardware, call.console.notifier());
-  call.world.together([&] {
-    if (call.world.is_root()) write_sample(settings, runtime, call.console);
-  });
+  const World& world = call.world;
+  world.together([&] { check(settings); });
+  const ModelSource source =
+      world.together([&] { return open_byte_model(settings.model, runtime); });
+  const Gpt2Config& config = source.config();
+  const auto prompt = world.together([&] { return tokens_of(settings.prompt, config.vocabulary); });
+  const auto weights = world.together(
+      [&] { return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source); });
+  if (!world.is_root()) return;
+
+  ModelRunner runner(runtime, source.model(), *weights, DType::fp32, config.context);
+  write_sample(settings, config, runner, prompt, call.console);
 }
 
 }  // namespace lockstep

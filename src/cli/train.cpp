@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "cli/commands.hpp"
@@ -132,8 +133,16 @@ void run_train(const Invocation& call) {
     if (folder) folder->write_summary(summary);
   });
 
-  if (totals.skipped_steps == settings.steps)
-    console.notice("every step was skipped, so the model is unchanged");
+  if (totals.val_loss && !std::isfinite(*totals.val_loss)) {
+    throw Error(
+        fmt::format("the run diverged: the validation loss of {} is not finite; try a lower --lr",
+                    model.string()),
+        Reach::all_ranks);
+  }
+  if (totals.final_skips > 0) {
+    console.notice(
+        fmt::format("the run ended with {} skipped step(s) in a row", totals.final_skips));
+  }
   console.line(fmt::format("done in {}; steps skipped: {}; reference checks passed: {}; model: {}",
                            format_duration(totals.seconds), totals.skipped_steps,
                            trainer.optimizer().reference_checks(), model.string()));

@@ -44,14 +44,16 @@ class HostCommunicator final : public Communicator {
   }
 
   Buffer allocate(Index bytes) override {
+    const Index offset = stagger_of(std::ssize(windows_));
     std::shared_ptr<SharedWindow> window;
     if (barrier_ && bytes > 0) {
-      try_sharing([&] { window = std::make_shared<SharedWindow>(world_, group_, bytes); });
+      try_sharing([&] { window = std::make_shared<SharedWindow>(world_, group_, offset + bytes); });
     }
     if (!window) return allocate_host_memory(bytes);
     std::erase_if(windows_, [](const auto& old) { return old.expired(); });
     windows_.push_back(window);
-    return {window->segment(world_.rank()), bytes, [window](void*) mutable { window.reset(); }};
+    return {window->segment(world_.rank()) + offset, bytes,
+            [window](void*) mutable { window.reset(); }};
   }
 
   void reduce_scatter(TensorView data, Stream& stream) override {

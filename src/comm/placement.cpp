@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/cpu/kernels.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -31,6 +33,11 @@ ThreadPlan plan_threads(const HostCores& cores, Index index, int requested) {
   const int usable = std::min(permitted, cores.quota.value_or(permitted));
 
   ThreadPlan plan{.threads = requested > 0 ? requested : fair_share(cores, index), .warning = {}};
+  if (cores.pinned && std::ranges::count(cores.bound, cores.bound[index]) > 1) {
+    plan.warning =
+        "OpenMP pins several ranks to the same cores; unset OMP_PROC_BIND and OMP_PLACES";
+    return plan;
+  }
   if (used >= usable) return plan;
   if (requested > own) {
     plan.warning = fmt::format("{} threads are bound to {} of this host's {} cores; {}", requested,
@@ -43,14 +50,16 @@ ThreadPlan plan_threads(const HostCores& cores, Index index, int requested) {
 }
 
 int choose_threads(const World& world, int requested, const Notify& notify) {
-  const std::vector<CoreSet> masks = world.all_gather(bound_cores());
+  // Where OpenMP pins threads, it has cut this thread's mask down to one place already.
+  const CoreSet pinned = cpu::pinned_cores();
+  const std::vector<CoreSet> masks = world.all_gather(bound_cores() | pinned);
   std::vector<CoreSet> host_masks;
   for (const int rank : world.host_ranks()) host_masks.push_back(masks[rank]);
   const Index index =
       std::ranges::find(world.host_ranks(), world.rank()) - world.host_ranks().begin();
 
   const ThreadPlan plan =
-      plan_threads({host_masks, permitted_cores(), core_quota()}, index, requested);
+      plan_threads({host_masks, permitted_cores(), core_quota(), pinned.any()}, index, requested);
   for (const std::string& warning : world.all_gather(plan.warning)) {
     if (warning.empty()) continue;
     notify(warning);

@@ -15,6 +15,8 @@ struct HostCores {
   std::span<const CoreSet> bound;
   CoreSet permitted;
   std::optional<int> quota;
+  /// OpenMP pins each rank's threads, starting from the first core of its mask.
+  bool pinned = false;
 };
 
 struct ThreadPlan {

@@ -7,6 +7,10 @@
 
 namespace lockstep {
 
+/// How far past an aligned address the nth large array should start. Arrays that lie a power of two
+/// apart evict each other from the first-level cache, which can halve the speed of the update.
+constexpr Index stagger_of(Index n) { return n % 16 * (4096 + 1280); }
+
 /// Aligned host memory, on huge pages if it is large enough to gain from them.
 Buffer allocate_host_memory(Index bytes);
 
@@ -20,6 +24,7 @@ class CpuDevice final : public Device {
   Stream& main_stream() override { return *main_stream_; }
   std::unique_ptr<Stream> create_stream() override;
   std::unique_ptr<Event> create_event() override;
+  std::unique_ptr<Timer> create_timer() override;
 
  private:
   int threads_;

@@ -50,9 +50,10 @@ class CpuStream : public Stream {
 
  protected:
   explicit CpuStream(int threads) : threads_(threads) {}
-  virtual void submit(const CpuTask& task) = 0;
 
  private:
+  virtual void submit(const CpuTask& task) = 0;
+
   int threads_;
 };
 

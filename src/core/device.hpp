@@ -85,6 +85,15 @@ class StreamGuard {
   Stream& stream_;
 };
 
+/// Measures a stretch of a stream's work, by the device's own clock.
+class Timer : public Interface {
+ public:
+  virtual void start(Stream& stream) = 0;
+  virtual void stop(Stream& stream) = 0;
+  /// Blocks the host until the stream has reached the stop.
+  virtual double seconds() const = 0;
+};
+
 /// Where one rank computes.
 class Device : public Interface {
  public:
@@ -99,6 +108,7 @@ class Device : public Interface {
   /// A stream whose work runs beside the main one's.
   virtual std::unique_ptr<Stream> create_stream() = 0;
   virtual std::unique_ptr<Event> create_event() = 0;
+  virtual std::unique_ptr<Timer> create_timer() = 0;
 };
 
 }  // namespace lockstep

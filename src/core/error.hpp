@@ -5,6 +5,7 @@
 #include <functional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace lockstep {
@@ -38,6 +39,16 @@ template <class... Args>
 template <class... Args>
 void require(bool holds, fmt::format_string<Args...> message, Args&&... args) {
   if (!holds) reject(message, std::forward<Args>(args)...);
+}
+
+/// Runs `work`, and puts the option's name before the message of any InputError.
+template <class Work>
+auto for_option(std::string_view option, const Work& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}: {}", option, error.what()), error.reach());
+  }
 }
 
 /// Receives what the user should know but need not act on. The library itself never prints.

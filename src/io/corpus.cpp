@@ -4,7 +4,9 @@
 #include <glob.h>
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
+#include <set>
 
 #include "core/error.hpp"
 
@@ -28,17 +30,28 @@ std::vector<fs::path> matches_of(const std::string& pattern) {
   return matches;
 }
 
-void add_files(const fs::path& path, std::vector<fs::path>& files) {
+std::vector<fs::path> files_under(const fs::path& path) {
   std::error_code error;
-  if (!fs::is_directory(path, error)) return files.push_back(path);
+  if (!fs::is_directory(path, error)) return {path};
 
-  std::vector<fs::path> children;
-  for (const fs::directory_entry& child : fs::directory_iterator(path, error)) {
-    if (!child.path().filename().string().starts_with('.')) children.push_back(child.path());
+  std::vector<fs::path> files;
+  try {
+    std::set<fs::path> visited{fs::canonical(path)};  // Links can lead in a circle.
+    for (fs::recursive_directory_iterator entry(path,
+                                                fs::directory_options::follow_directory_symlink);
+         entry != fs::end(entry); ++entry) {
+      const bool hidden = entry->path().filename().string().starts_with('.');
+      if (!entry->is_directory()) {
+        if (!hidden) files.push_back(entry->path());
+      } else if (hidden || !visited.insert(fs::canonical(entry->path())).second) {
+        entry.disable_recursion_pending();
+      }
+    }
+  } catch (const fs::filesystem_error& failure) {
+    reject("cannot read all of {}: {}", path.string(), failure.code().message());
   }
-  require(!error, "cannot read {}: {}", path.string(), error.message());
-  std::ranges::sort(children);
-  for (const fs::path& child : children) add_files(child, files);
+  std::ranges::sort(files);
+  return files;
 }
 
 /// Training on the bytes of an archive or a token file would run well, and learn nothing of use.
@@ -70,7 +83,8 @@ Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary)
   std::vector<fs::path> files;
   for (const std::string& pattern : paths) {
     const std::size_t before = files.size();
-    for (const fs::path& match : matches_of(pattern)) add_files(match, files);
+    for (const fs::path& match : matches_of(pattern))
+      std::ranges::move(files_under(match), std::back_inserter(files));
     require(files.size() > before, "{} holds no files", pattern);
   }
   for (const fs::path& path : files) {

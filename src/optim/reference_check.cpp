@@ -36,6 +36,11 @@ class ReferenceCheck::Audit {
     for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
       std::ranges::copy(layout_.pieces_of(id, kLongestPiece), std::back_inserter(pieces_));
     }
+    world_.together([&] {
+      gradients_before_ = allocate_host_memory(subject.reducer.gradients().bytes());
+      state_before_ =
+          allocate_host_memory(bytes_of<float>(3 * AdamState::held_count(layout_, options())));
+    });
     copy_inputs();
     copy_state();
   }
@@ -55,7 +60,6 @@ class ReferenceCheck::Audit {
  private:
   void copy_inputs() {
     const TensorView gradients = subject_.reducer.gradients();
-    gradients_before_ = allocate_host_memory(gradients.bytes());
     stream_.copy_now(gradients_before_.data(), gradients.data, gradients.bytes());
 
     std::string written;
@@ -77,8 +81,6 @@ class ReferenceCheck::Audit {
   void copy_state() {
     counters_before_ = subject_.state.counters().download(stream_).front();
     update_counts_before_ = subject_.state.update_counts().download(stream_);
-    state_before_ =
-        allocate_host_memory(bytes_of<float>(3 * AdamState::held_count(layout_, options())));
     for (const Quantity quantity : kQuantities) {
       for (Index bucket = 0; bucket < layout_.bucket_count(); ++bucket) {
         const Range held = subject_.state.held(bucket);

@@ -170,10 +170,12 @@ Expected AdamW::master(double old_master, double new_m, double new_v) const {
   const double denominator = std::sqrt(new_v / v_bias_) + options_.eps;
   const double move = lr_ * (new_m / m_bias_) / denominator;
   const double underflow = kUnderflow * (1 + (1 + std::abs(new_m)) / denominator);
+  const double cancellation = 2 * DBL_EPSILON * std::abs(old_master);  // In `decayed`, here.
   const double value = decayed - move;
   // An update that overflows is as the definition has it. The next step finds it, and skips.
   if (std::abs(value) > FLT_MAX) return {kInfinity, 0};
-  return {value, kRounding * (4 * std::abs(decayed) + 12 * std::abs(move)) + underflow};
+  return {value,
+          kRounding * (4 * std::abs(decayed) + 12 * std::abs(move)) + underflow + cancellation};
 }
 
 }  // namespace lockstep::reference

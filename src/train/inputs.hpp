@@ -15,16 +15,6 @@
 
 namespace lockstep {
 
-/// Runs `work`, and puts the option's name before the message of any InputError.
-template <class Work>
-auto for_option(std::string_view option, const Work& work) {
-  try {
-    return work();
-  } catch (const InputError& error) {
-    throw InputError(fmt::format("{}: {}", option, error.what()), error.reach());
-  }
-}
-
 ModelSource open_model(const std::string& name);
 /// As open_model(), but only for a folder with weights, and if they fit in memory.
 ModelSource open_trained_model(const std::string& name, const Runtime& runtime);

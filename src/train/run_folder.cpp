@@ -41,6 +41,11 @@ void RunFolder::require_unused(const fs::path& path) {
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(claim(path_)) {}
 
+RunFolder::~RunFolder() {
+  std::error_code ignored;
+  if (fs::is_empty(path_ / kMetricsFile, ignored)) fs::remove(path_ / kMetricsFile, ignored);
+}
+
 void RunFolder::log(const StepRecord& record) {
   // A number that is not finite is written as null.
   const StepResult& result = record.result;

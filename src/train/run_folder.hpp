@@ -19,6 +19,10 @@ class RunFolder {
 
   /// Claims the folder. Of two jobs that race for it, one gets an InputError.
   explicit RunFolder(std::filesystem::path path);
+  RunFolder(const RunFolder&) = delete;
+  RunFolder& operator=(const RunFolder&) = delete;
+  /// Gives the folder up if no step was logged, so that the same command can be tried again.
+  ~RunFolder();
 
   void log(const StepRecord& record);
   void write_summary(const std::string& json);

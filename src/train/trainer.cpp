@@ -9,6 +9,7 @@ namespace lockstep {
 Trainer::Trainer(const Runtime& runtime, const TrainPlan& plan)
     : runtime_(runtime),
       plan_(plan),
+      timers_{runtime.device().create_timer(), runtime.device().create_timer()},
       optimizer_(runtime.step_context(), plan.source.model().params.specs(), plan.step),
       runner_(runtime, plan.source.model(), optimizer_, plan.step.weight_dtype,
               plan.micro_batch * plan.training.seq_len()) {
@@ -22,10 +23,8 @@ RunTotals Trainer::run(const Observer& observe) {
   std::optional<Launched> unread;
   try {
     for (Index step = 1; step <= plan_.settings.steps; ++step) {
-      const Stopwatch clock;
-      Launched launched{step, launch_step(step)};
+      const Launched launched = launch_step(step);
       if (unread) conclude(*std::exchange(unread, std::nullopt), std::nullopt, observe);
-      launched.seconds = clock.seconds();
 
       if (plan_.validation && is_validation_due(step)) {
         const LossTally tally = runner_.evaluate(*plan_.validation);
@@ -45,7 +44,9 @@ RunTotals Trainer::run(const Observer& observe) {
   return totals_;
 }
 
-StepReport Trainer::launch_step(Index step) {
+Trainer::Launched Trainer::launch_step(Index step) {
+  Timer& timer = *timers_[step % 2];
+  timer.start(runtime_.stream());
   const World& world = runtime_.world();
   const Index batch = plan_.settings.global_batch;
   const Range windows{(step - 1) * batch, step * batch};
@@ -58,7 +59,9 @@ StepReport Trainer::launch_step(Index step) {
                    .loss_scale = optimizer_.loss_scale(),
                    .token_weight = static_cast<float>(1 / plan_.step.nominal_tokens)});
   }
-  return optimizer_.step();
+  const StepReport report = optimizer_.step();
+  timer.stop(runtime_.stream());
+  return {step, report, &timer};
 }
 
 bool Trainer::is_validation_due(Index step) const {
@@ -68,13 +71,14 @@ bool Trainer::is_validation_due(Index step) const {
 
 void Trainer::conclude(const Launched& launched, std::optional<double> val_loss,
                        const Observer& observe) {
-  StepRecord record{launched.step, launched.report.get(), launched.seconds, val_loss, {}};
+  StepRecord record{launched.step, launched.report.get(), launched.timer->seconds(), val_loss, {}};
   if (record.result.skipped()) {
     ++totals_.skipped_steps;
     record.skip_cause = describe(record.result.skip);
     const ParamId tensor = record.result.bad_tensor;
     if (tensor >= 0) record.skip_cause += " in " + optimizer_.layout().tensors()[tensor].name;
   }
+  totals_.final_skips = static_cast<Index>(record.result.skips_in_a_row);
   observe(record);
   require_progress(record);
 }

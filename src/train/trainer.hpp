@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -23,6 +25,8 @@ struct StepRecord {
 
 struct RunTotals {
   Index skipped_steps = 0;
+  /// How many steps in a row were skipped at the end.
+  Index final_skips = 0;
   std::optional<double> val_loss;
   double seconds = 0;
 };
@@ -44,16 +48,18 @@ class Trainer {
   struct Launched {
     Index step;
     StepReport report;
-    double seconds = 0;
+    const Timer* timer;
   };
 
-  StepReport launch_step(Index step);
+  Launched launch_step(Index step);
   bool is_validation_due(Index step) const;
   void conclude(const Launched& launched, std::optional<double> val_loss, const Observer& observe);
   void require_progress(const StepRecord& record) const;
 
   const Runtime& runtime_;
   const TrainPlan& plan_;
+  /// Two, since one step is launched before the last is read.
+  std::array<std::unique_ptr<Timer>, 2> timers_;
   ShardedAdamW optimizer_;
   ModelRunner runner_;
   RunTotals totals_;

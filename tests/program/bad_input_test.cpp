@@ -71,8 +71,19 @@ TEST_F(BadInput, Options) {
   for (const auto& [option, cause] : cases) {
     expect_train_refusal(option, {option.substr(0, option.find(' ')), cause});
   }
-  expect_train_refusal("--config " + shell_quoted(folder.write("a.toml", "rate = 1\n")),
-                       {"a.toml", "'rate'"});
+  expect_train_refusal("--out --json", {"--out needs a value"});
+}
+
+TEST_F(BadInput, ConfigFiles) {
+  const std::vector<std::pair<std::string, std::string>> cases{{"rate = 1", "'rate'"},
+                                                               {"lr = 0,001", "line 1"},
+                                                               {"lr = [1, 2]", "not a list"},
+                                                               {"\nlr", "line 2"},
+                                                               {"[eval]\nlr = 1", "[eval]"}};
+  for (const auto& [text, cause] : cases) {
+    expect_train_refusal("--config " + shell_quoted(folder.write("a.toml", text)),
+                         {"a.toml", cause});
+  }
 }
 
 TEST_F(BadInput, Commands) {

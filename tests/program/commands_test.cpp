@@ -129,6 +129,31 @@ TEST_F(Program, S9FailsOnAllRanksAfterTheStatedNumberOfSkips) {
   EXPECT_THAT(outcome.out, HasSubstr("step 7 skipped"));
 }
 
+TEST_F(Program, ARunThatDivergesNearItsEndFails) {
+  const Outcome outcome = run_program(2, tiny_run(run) + " --lr 1e30 --warmup 0");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.messages(), ElementsAre(HasSubstr("diverged")));
+  EXPECT_EQ(
+      run_program(0, fmt::format("eval --model {} --data {}", shell_quoted(run + "/model"), text))
+          .status,
+      1);
+}
+
+TEST_F(Program, AClosedConsoleSparesTheRunButALostResultIsAFailure) {
+  run_program(0, tiny_run(run) + " | true");
+  EXPECT_EQ(read_summary(run)["steps"], 4);
+  EXPECT_EQ(run_program(0, "bench step --params 1 --json >/dev/full").status, 1);
+}
+
+TEST_F(Program, OpenMpsPinningHidesNoCores) {
+  if (bound_cores().count() < 2 || core_quota()) GTEST_SKIP() << "needs two whole cores";
+  run_shell("OMP_PROC_BIND=true " + program_on(0) + " " + tiny_run(run));
+  EXPECT_EQ(read_summary(run)["hardware"][0]["threads"], bound_cores().count());
+  EXPECT_THAT(
+      run_shell("OMP_PROC_BIND=true " + program_on(2) + " " + tiny_run(folder / "two")).messages(),
+      ElementsAre(HasSubstr("unset OMP_PROC_BIND")));
+}
+
 TEST_F(Program, R11ThreadsFollowTheBindingAndUnusedCoresGetOneWarning) {
   if (bound_cores().count() < 2 || core_quota()) GTEST_SKIP() << "needs two whole cores";
   const Outcome bound = run_shell(program_on(1, "--bind-to hwthread") + " " + tiny_run(run));

@@ -166,7 +166,7 @@ TEST(ReferenceCheck, RaisesNoFalseAlarmOnGradientsThatCancelOrSpanTheRange) {
                      .beta1 = pick({0, 0.9, 0.999999}),
                      .beta2 = pick({0, 0.999, 1 - 1e-12}),
                      .eps = pick({1e-37, 1e-8, 10}),
-                     .weight_decay = pick({0, 0.1, 1}),
+                     .weight_decay = pick({0, 0.1, 1 + 1e-12}),
                      .max_norm = pick({0, 1e-20, 1}),
                      .loss_scaling = {.initial = pick({1e-3, 1, 3e4, 3e38})}};
     Rig rig({{"w", {kSize}}}, options, std::nullopt, {.group_size = 1});

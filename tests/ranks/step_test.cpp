@@ -1,4 +1,4 @@
-// What the step computes. The rows S1 to S19 are listed in docs/testing.md.
+// What the step computes. The rows S1 to S19 are listed in docs/development.md.
 
 #include <gmock/gmock.h>
 

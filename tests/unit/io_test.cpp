@@ -103,6 +103,8 @@ TEST(Corpus, JoinsFilesFoldersAndGlobsInOrderOfName) {
   folder.write("empty.txt", "");
   folder.write("sub/c.md", "c\xc3\xa9");
   folder.write(".hidden", "no");
+  folder.write(".git/config", "no");
+  std::filesystem::create_directory_symlink(".", folder / "sub/circle");
   EXPECT_EQ(text_of(Corpus({folder.path()}, 256)), "abbc\xc3\xa9");
   EXPECT_EQ(text_of(Corpus({folder / "sub", folder / "*.txt", folder / "a [1].txt"}, 256)),
             "c\xc3\xa9"
@@ -111,6 +113,13 @@ TEST(Corpus, JoinsFilesFoldersAndGlobsInOrderOfName) {
   std::array<Token, 3> tokens{};
   Corpus({folder.path()}, 256).read(2, tokens);
   EXPECT_THAT(tokens, ElementsAre('b', 'c', 0xc3));
+}
+
+TEST(Corpus, ReadsLargeFilesAsItDoesSmallOnes) {
+  const TempFolder folder;
+  const std::string text = std::string(100'000, 'a') + "end";
+  EXPECT_EQ(text_of(Corpus({folder.write("large", text), folder.write("small", "!")}, 256)),
+            text + "!");
 }
 
 TEST(Corpus, RefusesWhatIsNotTextForTheModel) {

@@ -71,6 +71,23 @@ TEST(Analyse, MeasuresEveryLength) {
   });
 }
 
+TEST(Analyse, ABlocksBitsDoNotDependOnItsNeighbours) {
+  on_each_target([](DType dtype) {
+    std::vector<Block> blocks(23, {0, kBlockSize});
+    blocks[3].length = 1001;
+    blocks[9].length = 0;
+    const HostTensor gradients(dtype, 23, kBlockSize, random_values(23 * kBlockSize, 1));
+    std::vector<BlockStats> stats(23, {kNan, kNan});
+    cpu::analyse({blocks.data(), 23, gradients.view(), stats.data()}, kThreads);
+    for (Index i = 0; i < 23; ++i) {
+      const Range used{i * kBlockSize, i * kBlockSize + blocks[i].length};
+      const BlockStats alone = analyse_one(values_of(gradients.view().elements(used)), dtype);
+      EXPECT_EQ(stats[i].sum_squares, alone.sum_squares) << i;
+      EXPECT_EQ(stats[i].largest, alone.largest) << i;
+    }
+  });
+}
+
 TEST(Analyse, SeesANonFiniteValueInEveryLane) {
   on_each_target([](DType dtype) {
     for (Index at = 0; at < 70; ++at) {

@@ -7,6 +7,7 @@
 #include <hwy/foreach_target.h>
 
 #include <hwy/cache_control.h>
+#include <span>
 #include <type_traits>
 
 #include "kernels/cpu/kernels.hpp"
@@ -22,56 +23,85 @@ constexpr Index kBlocksPerTask = kElementsPerTask / kBlockSize;
 /// The processor's own prefetcher starts anew on each page; this one does not.
 template <class T>
 HWY_INLINE void prefetch_ahead(const T* position) {
-  constexpr std::uintptr_t kDistance = 1024;
+  constexpr std::uintptr_t kDistance = 512;
   // Through an integer, since the address may lie past the array.
-  hwy::Prefetch(reinterpret_cast<const T*>(reinterpret_cast<std::uintptr_t>(position) +
-                                           kDistance));  // NOLINT(performance-no-int-to-ptr)
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(position) + kDistance;
+  hwy::Prefetch(reinterpret_cast<const T*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
-BlockStats measure(const float* values, Index length) {
+/// Builds up one block's statistics, a stride at a time.
+class BlockMeter {
   using Doubles = hn::ScalableTag<double>;
-  using Narrow = hn::Rebind<float, Doubles>;
-  constexpr Index kWidth = hn::MaxLanes(Doubles());
-  constexpr Index kChains = 4;  // Independent sums hide the latency of each.
-  constexpr Index kStride = kChains * kWidth;
+  static constexpr Index kWidth = hn::MaxLanes(Doubles());
 
-  std::array<hn::Vec<Doubles>, kChains> sums;
-  sums.fill(hn::Zero(Doubles()));
-  Vec largest = zeros();
-  const auto absorb = [&](const float* from) HWY_ATTR {
-    for (Index chain = 0; chain < kChains; ++chain) {
-      const auto wide = hn::PromoteTo(Doubles(), hn::LoadU(Narrow(), from + chain * kWidth));
-      sums[chain] = hn::MulAdd(wide, wide, sums[chain]);
-    }
-    for (Index i = 0; i < kStride; i += kLanes) largest = hn::Max(largest, hn::Abs(load(from + i)));
-  };
+ public:
+  static constexpr Index kStride = 2 * kWidth;
 
-  Index i = 0;
-  for (; i + kStride <= length; i += kStride) {
-    prefetch_ahead(values + i);
-    absorb(values + i);
+  HWY_INLINE BlockMeter() : even_(hn::Zero(Doubles())), odd_(even_), largest_(zeros()) {}
+
+  HWY_INLINE void absorb(const float* from) {
+    const hn::Rebind<float, Doubles> narrow_tag;
+    const auto first = hn::PromoteTo(Doubles(), hn::LoadU(narrow_tag, from));
+    const auto second = hn::PromoteTo(Doubles(), hn::LoadU(narrow_tag, from + kWidth));
+    even_ = hn::MulAdd(first, first, even_);
+    odd_ = hn::MulAdd(second, second, odd_);
+    for (Index i = 0; i < kStride; i += kLanes)
+      largest_ = hn::Max(largest_, hn::Abs(load(from + i)));
   }
-  std::array<float, kStride> tail{};
-  std::copy(values + i, values + length, tail.begin());
-  absorb(tail.data());
 
-  const auto total = hn::SumOfLanes(Doubles(), (sums[0] + sums[1]) + (sums[2] + sums[3]));
-  return {.sum_squares = hn::GetLane(total), .largest = max_of(largest)};
+  HWY_INLINE BlockStats finish(std::span<const float> rest) {
+    for (; rest.size() >= kStride; rest = rest.subspan(kStride)) absorb(rest.data());
+    std::array<float, kStride> tail{};
+    std::ranges::copy(rest, tail.begin());
+    absorb(tail.data());
+    return {hn::GetLane(hn::SumOfLanes(Doubles(), even_ + odd_)), max_of(largest_)};
+  }
+
+ private:
+  hn::Vec<Doubles> even_;
+  hn::Vec<Doubles> odd_;
+  Vec largest_;
+};
+
+/// A core reads memory half as fast again from several distant places at once as from one.
+constexpr Index kStreams = 4;
+
+/// Measures blocks first, first + gap, and so on side by side, each exactly as it would be alone.
+void measure_together(const AnalyseArgs& args, Index first, Index gap, Index end) {
+  std::array<std::span<const float>, kStreams> blocks;
+  float* widened = thread_scratch(kStreams * kBlockSize);
+  std::size_t shortest = kBlockSize;
+  for (Index s = 0; s < kStreams; ++s) {
+    if (const Index block = first + s * gap; block < end) {
+      const std::size_t length = args.blocks[block].length;
+      if (args.gradients.dtype == DType::fp32) {
+        blocks[s] = {args.gradients.as<float>() + block * kBlockSize, length};
+      } else {
+        widen(args.gradients, block * kBlockSize, length, widened + s * kBlockSize);
+        blocks[s] = {widened + s * kBlockSize, length};
+      }
+    }
+    shortest = std::min(shortest, blocks[s].size());
+  }
+
+  Registers<BlockMeter, kStreams> meters;
+  std::size_t done = 0;
+  for (; done + BlockMeter::kStride <= shortest; done += BlockMeter::kStride) {
+#pragma GCC unroll 4
+    for (Index s = 0; s < kStreams; ++s) meters[s].absorb(blocks[s].data() + done);
+  }
+#pragma GCC unroll 4
+  for (Index s = 0; s < kStreams; ++s) {
+    const BlockStats stats = meters[s].finish(blocks[s].subspan(done));
+    if (first + s * gap < end) args.stats[first + s * gap] = stats;
+  }
 }
 
 void analyse_simd(const AnalyseArgs& args, int threads) {
-  parallel_ranges(threads, args.block_count, kBlocksPerTask, [&](Range blocks) HWY_ATTR {
-    HWY_ALIGN std::array<float, kBlockSize> widened;
-    for (Index block = blocks.begin; block < blocks.end; ++block) {
-      const Index length = args.blocks[block].length;
-      const float* values = widened.data();
-      if (args.gradients.dtype == DType::fp32) {
-        values = args.gradients.as<float>() + block * kBlockSize;
-      } else {
-        widen(args.gradients, block * kBlockSize, length, widened.data());
-      }
-      args.stats[block] = measure(values, length);
-    }
+  const Index grain = std::max(kStreams, ceil_div(args.block_count, threads));
+  parallel_ranges(threads, args.block_count, grain, [&](Range blocks) {
+    const Index gap = ceil_div(blocks.size(), kStreams);
+    for (Index i = 0; i < gap; ++i) measure_together(args, blocks.begin + i, gap, blocks.end);
   });
 }
 

@@ -3,6 +3,7 @@
 #include <span>
 #include <string>
 
+#include "core/host.hpp"
 #include "kernels/model_ops.hpp"
 #include "kernels/optimizer_ops.hpp"
 
@@ -13,6 +14,8 @@ namespace lockstep::cpu {
 /// The instruction set that the kernels chose on this processor.
 std::string instruction_set();
 std::string gemm_library();
+/// The cores that OpenMP pins its threads to, as OMP_PROC_BIND or OMP_PLACES ask; or none.
+CoreSet pinned_cores();
 
 void analyse(const AnalyseArgs& args, int threads);
 void update(const UpdateArgs& args, int threads);

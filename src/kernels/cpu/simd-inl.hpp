@@ -31,6 +31,10 @@ using Halves = hn::Rebind<std::uint16_t, Floats>;
 
 inline constexpr Index kLanes = hn::MaxLanes(Floats());
 
+/// An array of vectors. std::array will not do: its members are compiled for no particular target.
+template <class T, Index kCount>
+using Registers = T[kCount];  // NOLINT(*-avoid-c-arrays)
+
 HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vec zeros() { return hn::Zero(Floats()); }
 HWY_INLINE IntVec splat_int(std::int32_t value) { return hn::Set(Ints(), value); }

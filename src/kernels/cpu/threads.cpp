@@ -3,8 +3,10 @@
 #include <omp.h>
 
 #include <exception>
+#include <vector>
 
 #include "core/cpu_device.hpp"
+#include "kernels/cpu/kernels.hpp"
 
 namespace lockstep::cpu {
 
@@ -25,6 +27,17 @@ void run_tasks(int threads, Index count, void (*call)(const void*, Index), const
     }
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+CoreSet pinned_cores() {
+  CoreSet cores;
+  if (omp_get_proc_bind() == omp_proc_bind_false) return cores;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    for (const int id : ids) cores.set(id);
+  }
+  return cores;
 }
 
 float* thread_scratch(Index floats) {

@@ -36,8 +36,8 @@ HWY_INLINE void multiply_registers(const TileProduct& p, Index row, Index col) {
   const Panel b{p.b.data + col, p.b.stride};
   const Panel c{p.c.row(row) + col, p.c.stride};
 
-  std::array<Vec, kRows> left;
-  std::array<Vec, kRows> right;
+  Registers<Vec, kRows> left;
+  Registers<Vec, kRows> right;
 #pragma GCC unroll 8
   for (Index r = 0; r < kRows; ++r) {
     left[r] = p.accumulate ? load(c.row(r)) : zeros();

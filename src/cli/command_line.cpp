@@ -15,10 +15,10 @@ namespace {
 /// Stricter than CLI11, which reads 010 as 8 and lets large numbers saturate.
 template <class Number>
 Number parse_number(const std::string& option, const std::string& text) {
-  const std::string_view digits = std::string_view(text).substr(text.starts_with('+') ? 1 : 0);
+  const char* begin = text.data() + (text.starts_with('+') ? 1 : 0);
+  const char* end = text.data() + text.size();
   Number value{};
-  const char* end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, value);
+  const auto [stop, error] = std::from_chars(begin, end, value);
   require(error != std::errc::result_out_of_range, "{} {} is out of range", option, text);
   require(error == std::errc() && stop == end, "{} takes {}, not '{}'", option,
           std::is_integral_v<Number> ? "a whole number" : "a number", text);
@@ -130,8 +130,8 @@ std::vector<std::string> CommandLine::arguments_from(const std::string& path,
             key);
     if (std::ranges::find(given, name, option_of) != given.end()) continue;
     for (const std::string& value : values) {
-      // CLI11 would take the next argument as the value of "--name=".
-      if (!value.empty()) arguments.push_back(fmt::format("{}={}", name, value));
+      require(!value.empty(), "{}: {} is empty", path, key);
+      arguments.push_back(fmt::format("{}={}", name, value));
     }
   }
   return arguments;

@@ -43,7 +43,7 @@ bool is_list_of_counts(const Json& json) {
   const auto is_count = [](const Json& item) {
     return item.is_number_unsigned() && item.get<Index>() >= 0;
   };
-  return json.is_array() && std::all_of(json.begin(), json.end(), is_count);
+  return json.is_array() && std::ranges::all_of(json.get_ref<const Json::array_t&>(), is_count);
 }
 
 }  // namespace

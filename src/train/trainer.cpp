@@ -21,11 +21,14 @@ RunTotals Trainer::run(const Observer& observe) {
   const Stopwatch whole_run;
   // A result is read only once the next step is queued, so that the device never runs dry.
   std::optional<Launched> unread;
+  const auto catch_up = [&] {
+    if (const auto last = std::exchange(unread, std::nullopt))
+      conclude(*last, std::nullopt, observe);
+  };
   try {
     for (Index step = 1; step <= plan_.settings.steps; ++step) {
       const Launched launched = launch_step(step);
-      if (unread) conclude(*std::exchange(unread, std::nullopt), std::nullopt, observe);
-
+      catch_up();
       if (plan_.validation && is_validation_due(step)) {
         const LossTally tally = runner_.evaluate(*plan_.validation);
         totals_.val_loss = tally.loss / tally.tokens;
@@ -36,10 +39,10 @@ RunTotals Trainer::run(const Observer& observe) {
     }
   } catch (const Error& error) {
     // The last sound step belongs in the log of a run that has failed its check.
-    if (unread && error.reach() == Reach::all_ranks) conclude(*unread, std::nullopt, observe);
+    if (error.reach() == Reach::all_ranks) catch_up();
     throw;
   }
-  if (unread) conclude(*unread, std::nullopt, observe);
+  catch_up();
   totals_.seconds = whole_run.seconds();
   return totals_;
 }

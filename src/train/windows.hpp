@@ -15,12 +15,12 @@ namespace lockstep {
 /// visits every window once.
 class Windows {
  public:
-  /// With `shuffle`, each epoch has an order of its own.
+  /// `tokens` must make at least one window. With `shuffle`, each epoch has an order of its own.
   Windows(std::shared_ptr<const Corpus> corpus, Range tokens, Index seq_len,
           std::optional<Random> shuffle = std::nullopt);
 
   /// In one epoch.
-  Index count() const { return tokens_.empty() ? 0 : (tokens_.size() - 1) / seq_len_; }
+  Index count() const { return (tokens_.size() - 1) / seq_len_; }
   Index seq_len() const { return seq_len_; }
 
   /// The window at `position` of the series.

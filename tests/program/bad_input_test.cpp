@@ -75,11 +75,9 @@ TEST_F(BadInput, Options) {
 }
 
 TEST_F(BadInput, ConfigFiles) {
-  const std::vector<std::pair<std::string, std::string>> cases{{"rate = 1", "'rate'"},
-                                                               {"lr = 0,001", "line 1"},
-                                                               {"lr = [1, 2]", "not a list"},
-                                                               {"\nlr", "line 2"},
-                                                               {"[eval]\nlr = 1", "[eval]"}};
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"rate = 1", "'rate'"},        {"dtype = ''", "empty"}, {"lr = 0,001", "line 1"},
+      {"lr = [1, 2]", "not a list"}, {"\nlr", "line 2"},      {"[eval]\nlr = 1", "[eval]"}};
   for (const auto& [text, cause] : cases) {
     expect_train_refusal("--config " + shell_quoted(folder.write("a.toml", text)),
                          {"a.toml", cause});

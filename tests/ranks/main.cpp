@@ -10,6 +10,7 @@ namespace {
 
 /// For the ranks that do not print the whole report.
 class FailurePrinter final : public testing::EmptyTestEventListener {
+ public:
   void OnTestPartResult(const testing::TestPartResult& result) override {
     if (result.failed()) std::cerr << "on rank " << lockstep::test::rank() << ": " << result;
   }

@@ -49,7 +49,7 @@ void Rig::add_gradient(ParamId id, const Values& values) {
   backend.model_ops->sum_rows(row, slot, *stream);
 }
 
-void Rig::set_tally(Index micro_batch, LossTally tally) {
+void Rig::set_tally(Index micro_batch, LossTally tally) const {
   stream->copy_now(optimizer.tally(micro_batch), &tally, sizeof tally);
 }
 

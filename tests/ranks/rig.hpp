@@ -68,7 +68,7 @@ class Rig {
 
   /// Adds to a gradient through the kernels that backward would use, without waiting.
   void add_gradient(ParamId id, const Values& values);
-  void set_tally(Index micro_batch, LossTally tally);
+  void set_tally(Index micro_batch, LossTally tally) const;
   StepResult step() { return optimizer.step().get(); }
   /// A step on one gradient for each tensor, from this rank.
   StepResult step(const std::vector<Values>& gradients);

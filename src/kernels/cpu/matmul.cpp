@@ -30,12 +30,12 @@ struct Scratch {
 };
 
 /// Part of `matrix` as fp32: in place if it is that already, or else widened into `space`.
-Panel panel_of(TensorView matrix, Range rows, Range cols, float* space) {
-  const Index first = rows.begin * matrix.cols + cols.begin;
+Panel panel_of(TensorView matrix, Range down, Range across, float* space) {
+  const Index first = down.begin * matrix.cols + across.begin;
   if (matrix.dtype == DType::fp32) return {matrix.as<float>() + first, matrix.cols};
-  const Panel panel{space, cols.size()};
-  for (Index row = 0; row < rows.size(); ++row) {
-    widen(matrix, first + row * matrix.cols, cols.size(), panel.row(row));
+  const Panel panel{space, across.size()};
+  for (Index row = 0; row < down.size(); ++row) {
+    widen(matrix, first + row * matrix.cols, across.size(), panel.row(row));
   }
   return panel;
 }

@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <numbers>
 
 #include "core/parameters.hpp"
 #include "core/tensor_view.hpp"
@@ -159,10 +160,12 @@ HWY_INLINE Vec exponential(Vec x) {
   const Vec clamped = hn::IfThenElse(x > highest, highest, x);
   // x = n ln 2 + r. Adding the rounder leaves n, with the exponent's bias, in the low bits.
   const Vec rounder = splat(0x1.8p23F + 127);
-  const Vec biased = hn::MulAdd(clamped, splat(0x1.715476p0F), rounder);
+  const Vec biased = hn::MulAdd(clamped, splat(std::numbers::log2e_v<float>), rounder);
   const Vec n = biased - rounder;
-  const Vec r =
-      hn::NegMulAdd(n, splat(0x1.7f7d1cp-20F), hn::NegMulAdd(n, splat(0x1.62e4p-1F), clamped));
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  constexpr double kLn2High = 45426 * 0x1p-16;
+  const Vec rough = hn::NegMulAdd(n, splat(static_cast<float>(kLn2High)), clamped);
+  const Vec r = hn::NegMulAdd(n, splat(static_cast<float>(std::numbers::ln2 - kLn2High)), rough);
   Vec series = splat(1.0F / 5040);
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = hn::MulAdd(series, r, splat(term));

@@ -1,6 +1,6 @@
 #include "comm/shared_barrier.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>

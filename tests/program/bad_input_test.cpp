@@ -1,6 +1,6 @@
 // Bad input ends every rank with status 2 and one message, and leaves no file behind.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <filesystem>

@@ -1,6 +1,6 @@
 #include "program/program.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/wait.h>
 
 #include <cstdlib>

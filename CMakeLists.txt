@@ -6,6 +6,7 @@ option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanit
 
 include(cmake/BuildSettings.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(src)
 

@@ -15,13 +15,16 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow)
+function(lockstep_add_cxx_options)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${ARGN}>")
+endfunction()
+
+lockstep_add_cxx_options(-Wall -Wextra -Wpedantic -Wshadow)
 # Where the compiler fuses a multiply and an add by itself, two copies of one loop can round apart.
-add_compile_options(-ffp-contract=off)
+lockstep_add_cxx_options(-ffp-contract=off)
 
 if(LOCKSTEP_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
-  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  lockstep_add_cxx_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+                           -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
 endif()

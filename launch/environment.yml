@@ -18,3 +18,4 @@ dependencies:
   - xxhash
   - gtest
   - gmock
+  - libboost-devel

@@ -10,7 +10,8 @@ build_packages=(
   libtomlplusplus-dev nlohmann-json3-dev libxxhash-dev
 )
 # shellcheck disable=SC2034  # For the scripts that run tests.
-test_packages=(libgtest-dev libgmock-dev)
+test_packages=(libgtest-dev libgmock-dev libboost-context-dev)
+cudnn_frontend=nvidia-cudnn-frontend==1.19.1
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -88,12 +89,24 @@ install_missing() {
   conda_install || die "cannot install these. Put micromamba, mamba or conda on PATH, or $cure"
 }
 
+# Fused attention needs these headers, which NVIDIA ships on PyPI. Without them the build goes on.
+fetch_cudnn_frontend() {
+  local folder=$root/build/cudnn-frontend
+  if [[ -e $folder/include/cudnn_frontend.h ]]; then return; fi
+  have nvcc || [[ -x /usr/local/cuda/bin/nvcc ]] || return 0
+  say "installing with pip, into $folder: $cudnn_frontend"
+  python3 -m pip install --quiet --disable-pip-version-check --retries 1 --no-deps \
+    --only-binary :all: --target "$folder" "$cudnn_frontend" ||
+    say "that failed, so attention on GPUs will take the slower path"
+}
+
 # install_dependencies [MORE APT PACKAGES]
 install_dependencies() {
   [[ -e $conda_prefix/.complete ]] || install_missing "${build_packages[@]}" "$@"
   if [[ -e $conda_prefix/.complete ]]; then
     export PATH=$conda_prefix/bin:$PATH CMAKE_PREFIX_PATH=$conda_prefix
   fi
+  fetch_cudnn_frontend
 }
 
 # build PRESET [OPTIONS OF cmake --build]

@@ -1,8 +1,8 @@
-add_library(lockstep_test_support STATIC support/files.cpp support/values.cpp)
+add_library(lockstep_test_support STATIC support/device.cpp support/files.cpp support/values.cpp)
 target_include_directories(lockstep_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_definitions(lockstep_test_support
   PRIVATE LOCKSTEP_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-target_link_libraries(lockstep_test_support PUBLIC lockstep_train GTest::gmock)
+target_link_libraries(lockstep_test_support PUBLIC lockstep_doctor lockstep_train GTest::gmock)
 # Tests spend more time being compiled than being run.
 target_compile_options(lockstep_test_support PUBLIC $<$<CONFIG:Release>:-O1>)
 
@@ -17,10 +17,18 @@ set(test_environment
   OMPI_MCA_mpi_yield_when_idle=1
   OMP_WAIT_POLICY=passive)
 
-function(lockstep_add_test name label)
-  add_test(NAME ${name} COMMAND ${ARGN})
+# lockstep_add_test(NAME LABEL PROGRAM [RANKS COUNT] [ARGUMENTS ...] [ENVIRONMENT ...])
+function(lockstep_add_test name label program)
+  cmake_parse_arguments(PARSE_ARGV 3 test "" RANKS "ARGUMENTS;ENVIRONMENT")
+  set(launcher "")
+  if(test_RANKS)
+    set(launcher "${MPIEXEC_EXECUTABLE}" --oversubscribe --bind-to none -np ${test_RANKS})
+    # Open MPI leaks from plug-ins that it has unloaded by then, which no suppression can name.
+    list(APPEND test_ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+  endif()
+  add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${program}> ${test_ARGUMENTS})
   set_tests_properties(${name} PROPERTIES
-    LABELS ${label} ENVIRONMENT "${test_environment}" TIMEOUT 600)
+    LABELS ${label} ENVIRONMENT "${test_environment};${test_ENVIRONMENT}" TIMEOUT 600)
 endfunction()
 
 add_executable(unit_tests
@@ -28,15 +36,23 @@ add_executable(unit_tests
   unit/io_test.cpp
   unit/layers_test.cpp
   unit/layout_test.cpp
-  unit/model_kernels_test.cpp
   unit/model_source_test.cpp
-  unit/optimizer_kernels_test.cpp
   unit/placement_test.cpp
   unit/schedule_test.cpp)
-target_link_libraries(unit_tests PRIVATE lockstep_test_support hwy::hwy GTest::gtest_main)
+target_link_libraries(unit_tests PRIVATE lockstep_test_support GTest::gtest_main)
 lockstep_add_test(unit unit unit_tests)
 
-add_executable(rank_tests
+# These two suites run on the device that LOCKSTEP_TEST_DEVICE names.
+add_library(kernel_suite OBJECT
+  kernels/main.cpp
+  kernels/model_kernels_test.cpp
+  kernels/optimizer_kernels_test.cpp)
+target_link_libraries(kernel_suite PUBLIC lockstep_test_support hwy::hwy)
+add_executable(kernel_tests)
+target_link_libraries(kernel_tests PRIVATE kernel_suite lockstep_cuda)
+lockstep_add_test(kernels unit kernel_tests ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
+
+add_library(rank_suite OBJECT
   ranks/communicator_test.cpp
   ranks/main.cpp
   ranks/overlap_test.cpp
@@ -44,12 +60,11 @@ add_executable(rank_tests
   ranks/rig.cpp
   ranks/step_test.cpp
   ranks/trainer_test.cpp)
-target_link_libraries(rank_tests PRIVATE lockstep_test_support)
+target_link_libraries(rank_suite PUBLIC lockstep_test_support)
+add_executable(rank_tests)
+target_link_libraries(rank_tests PRIVATE rank_suite lockstep_cuda)
 foreach(ranks 1 2 3 4 5 8)
-  lockstep_add_test(ranks_${ranks} ranks
-    "${MPIEXEC_EXECUTABLE}" --oversubscribe --bind-to none -np ${ranks} $<TARGET_FILE:rank_tests>)
-  # Open MPI leaks from plug-ins that it has unloaded by then, which no suppression can name.
-  set_property(TEST ranks_${ranks} APPEND PROPERTY ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+  lockstep_add_test(ranks_${ranks} ranks rank_tests RANKS ${ranks} ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 endforeach()
 
 add_executable(program_tests
@@ -60,4 +75,46 @@ add_dependencies(program_tests lockstep_cli)
 target_compile_definitions(program_tests PRIVATE
   LOCKSTEP_PROGRAM="$<TARGET_FILE:lockstep_cli>" LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(program_tests PRIVATE lockstep_test_support GTest::gtest_main)
-lockstep_add_test(program program program_tests)
+lockstep_add_test(program program program_tests
+  ARGUMENTS --gtest_filter=-OnHost.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+
+if(NOT LOCKSTEP_HAS_CUDA)
+  return()
+endif()
+target_compile_definitions(lockstep_test_support PRIVATE LOCKSTEP_HAS_CUDA)
+target_include_directories(lockstep_test_support SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_sources(kernel_suite PRIVATE kernels/cuda_test.cpp)
+target_sources(rank_suite PRIVATE ranks/cuda_test.cpp)
+
+find_package(Boost CONFIG QUIET COMPONENTS context)
+if(NOT Boost_FOUND OR NOT NCCL_LIBRARY_DIR)
+  lockstep_do_without("Boost.Context or NCCL, which the tests of CUDA on the host need")
+  return()
+endif()
+add_subdirectory(cuda_on_host)
+
+add_executable(kernel_tests_on_host kernels/on_host_test.cpp)
+target_link_libraries(kernel_tests_on_host PRIVATE kernel_suite lockstep_cuda_on_host)
+add_executable(rank_tests_on_host ranks/on_host_test.cpp)
+target_link_libraries(rank_tests_on_host PRIVATE rank_suite lockstep_cuda_on_host)
+
+# The rank suite has up to three streams at work, and so three orders.
+foreach(order 0 1 2)
+  set(emulated LOCKSTEP_TEST_DEVICE=cuda LOCKSTEP_STREAM_ORDER=${order} CUDA_VISIBLE_DEVICES=0,1,2,3)
+  if(order LESS 2)
+    lockstep_add_test(on_host_kernels_order_${order} cuda-on-host kernel_tests_on_host ENVIRONMENT ${emulated})
+  endif()
+  foreach(ranks 1 2 3 4)
+    lockstep_add_test(on_host_ranks_${ranks}_order_${order} cuda-on-host rank_tests_on_host
+      RANKS ${ranks} ENVIRONMENT ${emulated})
+  endforeach()
+endforeach()
+
+add_executable(lockstep_on_host)
+target_link_libraries(lockstep_on_host PRIVATE lockstep_commands lockstep_cuda_on_host)
+add_dependencies(program_tests lockstep_on_host)
+target_sources(program_tests PRIVATE program/on_host_test.cpp)
+set_property(SOURCE program/on_host_test.cpp PROPERTY COMPILE_DEFINITIONS
+  LOCKSTEP_PROGRAM_ON_HOST="$<TARGET_FILE:lockstep_on_host>")
+lockstep_add_test(on_host_program cuda-on-host program_tests
+  ARGUMENTS --gtest_filter=OnHost.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)

@@ -1,7 +1,9 @@
-add_executable(lockstep_cli
+# The tests link these objects a second time, against their emulation of CUDA.
+add_library(lockstep_commands OBJECT
   bench_step.cpp
   command_line.cpp
   console.cpp
+  doctor.cpp
   eval.cpp
   main.cpp
   option_file.cpp
@@ -9,6 +11,10 @@ add_executable(lockstep_cli
   sample.cpp
   summary.cpp
   train.cpp)
+target_compile_definitions(lockstep_commands PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep_commands
+  PRIVATE lockstep_doctor lockstep_train CLI11::CLI11 tomlplusplus::tomlplusplus)
+
+add_executable(lockstep_cli)
 set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep)
-target_compile_definitions(lockstep_cli PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep_cli PRIVATE lockstep_train CLI11::CLI11 tomlplusplus::tomlplusplus)
+target_link_libraries(lockstep_cli PRIVATE lockstep_commands lockstep_cuda)

@@ -41,11 +41,13 @@ std::vector<ParamSpec> plan_tensors(const BenchSettings& settings, const Runtime
                        .shape = {piece_of({0, settings.params}, size, index).size()}});
   }
   const ParamLayout layout(tensors, runtime.world().size(), settings.step.bucket_elements);
-  const Index bytes = ShardedAdamW::state_bytes(layout, settings.step) +
-                      ReferenceCheck::snapshot_bytes(layout, settings.step) +
-                      bytes_of<float>(2 * size);
-  runtime.require_memory(static_cast<double>(bytes), fmt::format("--params {}", settings.params),
-                         "lower it");
+  const auto with_a_tensor = [size](Index bytes) {
+    return static_cast<double>(bytes + bytes_of<float>(size));
+  };
+  runtime.require_memory(
+      {.device_bytes = with_a_tensor(ShardedAdamW::state_bytes(layout, settings.step)),
+       .host_bytes = with_a_tensor(ReferenceCheck::snapshot_bytes(layout, settings.step))},
+      fmt::format("--params {}", settings.params), "lower --params");
   return tensors;
 }
 
@@ -96,19 +98,24 @@ void run_bench_step(const Invocation& call) {
   BenchSettings settings;
   StepOptions& step = settings.step;
   RuntimeOptions hardware;
+  std::optional<Index> bucket_size;
+  bool no_check = false;
   bool json = false;
   CommandLine options("bench step",
                       "Time the whole step, from reduction to gather, with clipping active");
   options.add("--params", settings.params, "Parameters");
   options.add("--tensors", settings.tensors, "Tensors to split them into");
   options.add("--steps", settings.steps, "Steps to time");
+  options.add_flag("--no-check", no_check, "Leave out the reference check of the first step");
   options.add_flag("--json", json, "Print the result as JSON");
   add_precision_options(options, step.weight_dtype, step.gradient_dtype);
-  add_sharding_options(options, step.reduction, step.sharded, step.bucket_elements);
+  add_sharding_options(options, step.reduction, step.sharded, bucket_size);
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
   const Runtime runtime(call.world, hardware, call.console.notifier());
+  step.bucket_elements = bucket_size.value_or(runtime.backend().sizes.bucket_elements);
+  if (no_check) step.check_every = 0;
   const auto tensors = call.world.together([&] { return plan_tensors(settings, runtime); });
   ShardedAdamW optimizer(runtime.step_context(), tensors, step);
   optimizer.load_weights(

@@ -28,6 +28,7 @@ struct Invocation {
 void run_train(const Invocation& call);
 void run_eval(const Invocation& call);
 void run_sample(const Invocation& call);
+void run_doctor(const Invocation& call);
 void run_bench_step(const Invocation& call);
 
 }  // namespace lockstep

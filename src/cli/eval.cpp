@@ -38,8 +38,9 @@ void run_eval(const Invocation& call) {
       [&] { return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source); });
   note_tokenizer(source, call.console.notifier());
 
+  runtime.enable_fast_paths(DType::fp32);
   ModelRunner runner(runtime, source.model(), *weights, DType::fp32,
-                     comfortable_batch(windows.seq_len()) * windows.seq_len());
+                     comfortable_batch(runtime, windows.seq_len()) * windows.seq_len());
   const LossTally tally = runner.evaluate(windows);
   const double loss = tally.loss / tally.tokens;
   if (!std::isfinite(loss))

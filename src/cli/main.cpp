@@ -22,6 +22,7 @@ Commands:
   train        Train or fine-tune a GPT-2
   eval         Measure a model's loss on some text
   sample       Write text with a byte-level model
+  doctor       Check this hardware, and time its transfers
   bench step   Time the optimizer step
 
 `lockstep COMMAND --help` lists a command's options, and `lockstep --version` gives the version.
@@ -41,13 +42,14 @@ void dispatch(World& world, Console& console, std::span<const std::string> argum
   if (word(0) == "train") return run_train(after(1));
   if (word(0) == "eval") return run_eval(after(1));
   if (word(0) == "sample") return run_sample(after(1));
+  if (word(0) == "doctor") return run_doctor(after(1));
   if (word(0) == "bench" && word(1) == "step") return run_bench_step(after(2));
   if (word(0) == "--version") return console.result("lockstep " LOCKSTEP_VERSION "\n");
   if (is_help(word(0)) || (word(0) == "bench" && is_help(word(1)))) return console.result(kUsage);
 
   const std::string fault =
       arguments.empty() ? "no command given" : "unknown command '" + word(0) + "'";
-  throw InputError(fault + "; the commands are train, eval, sample and bench step",
+  throw InputError(fault + "; the commands are train, eval, sample, doctor and bench step",
                    Reach::all_ranks);
 }
 

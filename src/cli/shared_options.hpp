@@ -28,6 +28,8 @@ inline void add_runtime_options(CommandLine& options, RuntimeOptions& runtime) {
               "Per rank; 0 for its share of the cores it is bound to");
   options.add("--transport", runtime.transport, kTransports, "auto shares memory within a host");
   options.add("--timeout", runtime.timeout, "Seconds that a rank may wait for the others");
+  options.add_flag("--tf32", runtime.tf32, "Let a GPU round the operands of fp32 products to TF32");
+  options.add_flag("--share-gpu", runtime.share_gpu, "Let ranks share a GPU: slow, and for tests");
 }
 
 inline void add_precision_options(CommandLine& options, DType& weights, DType& gradients) {
@@ -37,11 +39,12 @@ inline void add_precision_options(CommandLine& options, DType& weights, DType& g
 }
 
 inline void add_sharding_options(CommandLine& options, Reduction& reduction, bool& sharded,
-                                 Index& bucket_size) {
+                                 std::optional<Index>& bucket_size) {
   options.section("Parallelism");
   options.add("--reduce", reduction, kReductions, "allreduce leaves every rank the whole gradient");
   options.add("--zero", sharded, kZeroStages, "Optimizer state: 0 replicated, 1 sharded");
-  options.add("--bucket-size", bucket_size, "Elements reduced at a time");
+  options.add("--bucket-size", bucket_size,
+              "Elements reduced at a time (default: 2^20; on a GPU 2^24)");
 }
 
 }  // namespace lockstep

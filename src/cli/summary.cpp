@@ -40,10 +40,16 @@ Object settings_of(const TrainPlan& plan) {
           {"max_skips", settings.max_skips},
           {"reduce", spelling_of(settings.reduce, kReductions)},
           {"zero", settings.zero ? 1 : 0},
-          {"bucket_size", settings.bucket_size},
+          {"bucket_size", plan.step.bucket_elements},
           {"no_overlap", settings.no_overlap},
           {"check_every", settings.check_every},
           {"eval_every", settings.eval_every}};
+}
+
+}  // namespace
+
+Object versions() {
+  return {{"lockstep", LOCKSTEP_VERSION}, {"compiler", __VERSION__}, {"mpi", mpi_library()}};
 }
 
 Object hardware_of(const Runtime& runtime) {
@@ -58,29 +64,26 @@ Object hardware_of(const Runtime& runtime) {
   return ranks;
 }
 
-}  // namespace
-
 std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,
                       const RunTotals& totals) {
   const std::string hash = state_hash(optimizer);
   const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
-  const Object summary = {
-      {"ranks", runtime.world().size()},
-      {"steps", plan.settings.steps},
-      {"skipped_steps", totals.skipped_steps},
-      {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
-      {"reference_checks", optimizer.reference_checks()},
-      {"parameters", optimizer.layout().parameter_count()},
-      {"state_bytes_per_rank", optimizer.state_bytes()},
-      {"staging_bytes_per_rank", runtime.communicator().staging_bytes()},
-      {"peak_rss_bytes", peak},
-      {"state_hash", hash},
-      {"seconds", totals.seconds},
-      {"transport", runtime.communicator().transport()},
-      {"settings", settings_of(plan)},
-      {"versions",
-       {{"lockstep", LOCKSTEP_VERSION}, {"compiler", __VERSION__}, {"mpi", mpi_library()}}},
-      {"hardware", hardware_of(runtime)}};
+  const Object summary = {{"ranks", runtime.world().size()},
+                          {"steps", plan.settings.steps},
+                          {"skipped_steps", totals.skipped_steps},
+                          {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
+                          {"reference_checks", optimizer.reference_checks()},
+                          {"parameters", optimizer.layout().parameter_count()},
+                          {"state_bytes_per_rank", optimizer.state_bytes()},
+                          {"staging_bytes_per_rank", runtime.communicator().staging_bytes()},
+                          {"peak_rss_bytes", peak},
+                          {"state_hash", hash},
+                          {"seconds", totals.seconds},
+                          {"transport", runtime.communicator().transport()},
+                          {"tf32", runtime.uses_tf32()},
+                          {"settings", settings_of(plan)},
+                          {"versions", versions()},
+                          {"hardware", hardware_of(runtime)}};
   return to_text(summary, 2);
 }
 

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "train/trainer.hpp"
 
 namespace lockstep {
+
+nlohmann::ordered_json versions();
+/// An entry for each rank.
+nlohmann::ordered_json hardware_of(const Runtime& runtime);
 
 /// The text of summary.json, which is whole on rank 0 only. Collective.
 std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,

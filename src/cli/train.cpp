@@ -27,7 +27,8 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add("--steps", s.steps, "Batches to consume");
   options.add("--seq-len", s.seq_len, "Tokens per sequence (default: the model's context)");
   options.add("--global-batch", s.global_batch, "Sequences per step, over all ranks");
-  options.add("--micro-batch", s.micro_batch, "Sequences per pass (default: up to 1,024 tokens)");
+  options.add("--micro-batch", s.micro_batch,
+              "Sequences per pass (default: what suits the device)");
   options.add("--seed", s.seed, "Of fresh weights and of the order of the data");
   options.add_flag("--no-shuffle", s.no_shuffle, "Take the data in order");
 
@@ -70,6 +71,7 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
       "step   {} sequences, {} a pass; reduce {}, ZeRO-{}, transport: {}", settings.global_batch,
       plan.micro_batch, spelling_of(settings.reduce, kReductions),
       spelling_of(settings.zero, kZeroStages), runtime.communicator().transport()));
+  console.line("device " + runtime.device_choice());
 
   const std::vector<RankInfo>& ranks = runtime.ranks();
   const auto row = [&](const auto&... cells) {
@@ -80,7 +82,9 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   for (Index rank = 0; rank < std::min(std::ssize(ranks), kMostRows); ++rank) {
     const RankInfo& info = ranks[rank];
     row(rank, info.host, info.device, info.threads, format_bytes(optimizer.state_bytes()),
-        format_bytes(plan.memory_bytes), info.kernels);
+        format_bytes(plan.memory.device_bytes +
+                     (info.device == "cpu" ? plan.memory.host_bytes : 0)),
+        info.kernels);
   }
   if (std::ssize(ranks) > kMostRows)
     console.line(fmt::format("and {} more", std::ssize(ranks) - kMostRows));

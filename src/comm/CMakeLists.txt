@@ -1,4 +1,6 @@
 add_library(lockstep_comm STATIC
+  communicator.cpp
+  gpu_placement.cpp
   host_communicator.cpp
   message_exchange.cpp
   mpi.cpp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "core/device.hpp"
@@ -7,7 +8,7 @@
 
 namespace lockstep {
 
-/// In-place collectives on device memory, in the order of a stream. All ranks make the same calls
+/// Collectives on device memory, in the order of a stream. All ranks make the same calls
 /// in the same order, on one stream at a time. Once a stream has passed a collective, its rank may
 /// do with the memory as it likes.
 ///
@@ -24,10 +25,25 @@ class Communicator : public Interface {
   virtual void all_gather(TensorView data, Stream& stream) = 0;
   /// Leaves the same sum, bit for bit, on all ranks.
   virtual void all_reduce(TensorView data, Stream& stream) = 0;
+  /// Sends piece r of `data` to rank r, and puts what rank r sends in piece r of `received`, which
+  /// is another array of the same size.
+  virtual void all_to_all(TensorView data, TensorView received, Stream& stream) = 0;
+  /// Copies all of rank `root`'s data, of any size, to the other ranks.
+  virtual void broadcast(TensorView data, int root, Stream& stream) = 0;
 
   /// How the data of the allocations so far will travel.
   virtual std::string transport() const = 0;
   virtual Index staging_bytes() const = 0;
 };
+
+// What every transport refuses, by InputError.
+
+/// Returns the size of a piece.
+Index require_pieces(TensorView data, int ranks);
+void require_apart(TensorView data, TensorView received);
+void require_root(int root, int ranks);
+
+/// For a job of one rank, on any device.
+std::unique_ptr<Communicator> make_lone_communicator(Device& device);
 
 }  // namespace lockstep

@@ -57,16 +57,29 @@ class HostCommunicator final : public Communicator {
   }
 
   void reduce_scatter(TensorView data, Stream& stream) override {
-    launch(data, stream, &HostCommunicator::reduce_pieces);
+    launch(operand_of(data, world_.size(), stream), stream, &HostCommunicator::reduce_pieces);
   }
 
   void all_gather(TensorView data, Stream& stream) override {
-    launch(data, stream, &HostCommunicator::gather_pieces);
+    launch(operand_of(data, world_.size(), stream), stream, &HostCommunicator::gather_pieces);
   }
 
   void all_reduce(TensorView data, Stream& stream) override {
     reduce_scatter(data, stream);
     all_gather(data, stream);
+  }
+
+  void all_to_all(TensorView data, TensorView received, Stream& stream) override {
+    require_apart(data, received);
+    const Operand operand = operand_of(data, world_.size(), stream);
+    const Index own = world_.rank() * operand.piece_bytes;
+    stream.copy(received.as<std::byte>() + own, operand.data + own, operand.piece_bytes);
+    launch(operand, stream, &HostCommunicator::trade_pieces, received.as<std::byte>());
+  }
+
+  void broadcast(TensorView data, int root, Stream& stream) override {
+    require_root(root, world_.size());
+    launch(operand_of(data, 1, stream), stream, &HostCommunicator::spread, root);
   }
 
   std::string transport() const override {
@@ -107,14 +120,10 @@ class HostCommunicator final : public Communicator {
     }
   }
 
-  void launch(TensorView data, Stream& stream,
-              void (HostCommunicator::*collective)(const Operand&)) {
-    require(data.size() % world_.size() == 0, "a collective cannot cut {} elements {} ways",
-            data.size(), world_.size());
-    if (world_.size() == 1 || data.size() == 0) return;
-    Operand operand{
-        data.as<std::byte>(),         data.dtype, data.bytes() / world_.size(), nullptr, 0,
-        CpuStream::threads_of(stream)};
+  Operand operand_of(TensorView data, int pieces, const Stream& stream) const {
+    const Index piece_bytes = require_pieces(data, pieces) * size_of(data.dtype);
+    Operand operand{data.as<std::byte>(),         data.dtype, piece_bytes, nullptr, 0,
+                    CpuStream::threads_of(stream)};
     for (const auto& candidate : windows_) {
       const auto window = candidate.lock();
       if (!window) continue;
@@ -124,7 +133,13 @@ class HostCommunicator final : public Communicator {
       operand.window = window.get();
       operand.offset = operand.data - own;
     }
-    CpuStream::launch(stream, [this, operand, collective] { (this->*collective)(operand); });
+    return operand;
+  }
+
+  template <class Collective, class... Extra>
+  void launch(const Operand& operand, Stream& stream, Collective collective, Extra... extra) {
+    if (world_.size() == 1 || operand.piece_bytes == 0) return;
+    CpuStream::launch(stream, [=, this] { (this->*collective)(operand, extra...); });
   }
 
   std::span<const int> message_peers(const Operand& operand) const {
@@ -135,12 +150,20 @@ class HostCommunicator final : public Communicator {
     return operand.window != nullptr ? near_peers_ : std::span<const int>();
   }
 
-  void meet_group(const Operand& operand, std::string_view operation) {
-    if (operand.window != nullptr && barrier_) barrier_->arrive_and_wait(operation);
+  /// Trades with the message peers by `route`, and calls `use` on each chunk of a piece while the
+  /// memory peers' data stands still.
+  template <class Route, class Use>
+  void exchange(const Operand& operand, std::string_view operation, const Route& route,
+                const Use& use) {
+    const auto meet_group = [&] {
+      if (operand.window != nullptr && barrier_) barrier_->arrive_and_wait(operation);
+    };
+    meet_group();  // Their data is ready.
+    messages_.run(message_peers(operand), operand.piece_bytes, operation, route, use);
+    meet_group();  // They are done with ours.
   }
 
   void reduce_pieces(const Operand& operand) {
-    constexpr std::string_view kOperation = "a reduce-scatter";
     const int self = world_.rank();
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
       return {operand.piece(peer) + chunk.begin, messages_.staging(peer, chunk)};
@@ -154,13 +177,10 @@ class HostCommunicator final : public Communicator {
       cpu::sum_arrays(terms_, flat_view(sum, operand.dtype, chunk.size() / size_of(operand.dtype)),
                       operand.threads);
     };
-    meet_group(operand, kOperation);  // Their data is ready.
-    messages_.run(message_peers(operand), operand.piece_bytes, kOperation, route, add_up);
-    meet_group(operand, kOperation);  // They are done with ours.
+    exchange(operand, "a reduce-scatter", route, add_up);
   }
 
   void gather_pieces(const Operand& operand) {
-    constexpr std::string_view kOperation = "an all-gather";
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
       return {operand.piece(world_.rank()) + chunk.begin, operand.piece(peer) + chunk.begin};
     };
@@ -170,9 +190,35 @@ class HostCommunicator final : public Communicator {
                     chunk.size());
       }
     };
-    meet_group(operand, kOperation);
-    messages_.run(message_peers(operand), operand.piece_bytes, kOperation, route, copy_from_group);
-    meet_group(operand, kOperation);
+    exchange(operand, "an all-gather", route, copy_from_group);
+  }
+
+  void trade_pieces(const Operand& operand, std::byte* received) {
+    const auto from = [&](int peer) { return received + peer * operand.piece_bytes; };
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+      return {operand.piece(peer) + chunk.begin, from(peer) + chunk.begin};
+    };
+    const auto copy_from_group = [&](Range chunk) {
+      for (const int peer : memory_peers(operand)) {
+        std::memcpy(from(peer) + chunk.begin, operand.piece_at(peer, world_.rank()) + chunk.begin,
+                    chunk.size());
+      }
+    };
+    exchange(operand, "an all-to-all", route, copy_from_group);
+  }
+
+  void spread(const Operand& operand, int root) {
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+      std::byte* data = operand.data + chunk.begin;
+      return {world_.rank() == root ? data : nullptr, peer == root ? data : nullptr};
+    };
+    const bool root_is_near = std::ranges::count(memory_peers(operand), root) > 0;
+    const auto copy_from_root = [&](Range chunk) {
+      if (!root_is_near) return;
+      std::memcpy(operand.data + chunk.begin, operand.piece_at(root, 0) + chunk.begin,
+                  chunk.size());
+    };
+    exchange(operand, "a broadcast", route, copy_from_root);
   }
 
   const World& world_;

@@ -33,12 +33,16 @@ void MessageExchange::post(int peer, Transfer transfer, Range chunk, std::string
   // One tag is enough: messages between two ranks are matched in the order that they were posted.
   std::vector<MPI_Request>& requests = requests_[slot_of(chunk)];
   const auto count = static_cast<int>(chunk.size());
-  check_mpi(
-      MPI_Irecv(transfer.incoming, count, MPI_BYTE, peer, 0, comm_.get(), &requests.emplace_back()),
-      operation);
-  check_mpi(
-      MPI_Isend(transfer.outgoing, count, MPI_BYTE, peer, 0, comm_.get(), &requests.emplace_back()),
-      operation);
+  if (transfer.incoming != nullptr) {
+    check_mpi(MPI_Irecv(transfer.incoming, count, MPI_BYTE, peer, 0, comm_.get(),
+                        &requests.emplace_back()),
+              operation);
+  }
+  if (transfer.outgoing != nullptr) {
+    check_mpi(MPI_Isend(transfer.outgoing, count, MPI_BYTE, peer, 0, comm_.get(),
+                        &requests.emplace_back()),
+              operation);
+  }
 }
 
 void MessageExchange::finish(Range chunk, std::string_view operation) {

@@ -15,6 +15,7 @@ namespace lockstep {
 /// before is put to use, still in the cache.
 class MessageExchange {
  public:
+  /// Either may be null.
   struct Transfer {
     const std::byte* outgoing;
     std::byte* incoming;

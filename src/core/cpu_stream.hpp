@@ -26,7 +26,7 @@ class CpuTask {
   void operator()() const { call_(storage_.data()); }
 
  private:
-  static constexpr std::size_t kCapacity = 256;
+  static constexpr std::size_t kCapacity = 384;
 
   alignas(std::max_align_t) std::array<std::byte, kCapacity> storage_{};
   void (*call_)(const void*) = nullptr;

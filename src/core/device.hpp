@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -99,6 +100,12 @@ class Device : public Interface {
  public:
   virtual std::string name() const = 0;
 
+  /// What allocate() could still get, if the device has memory apart from the host's.
+  virtual std::optional<Index> free_memory() const = 0;
+  /// What to tell a user whose allocation fails, such as the option to lower.
+  void set_memory_cure(std::string cure) { memory_cure_ = std::move(cure); }
+  const std::string& memory_cure() const { return memory_cure_; }
+
   virtual Buffer allocate(Index bytes) = 0;
   /// Host memory that streams can copy to and from without blocking.
   virtual Buffer allocate_pinned(Index bytes) = 0;
@@ -109,6 +116,25 @@ class Device : public Interface {
   virtual std::unique_ptr<Stream> create_stream() = 0;
   virtual std::unique_ptr<Event> create_event() = 0;
   virtual std::unique_ptr<Timer> create_timer() = 0;
+
+  /// For Phase.
+  virtual void begin_phase(const char* /*name*/) noexcept {}
+  virtual void end_phase() noexcept {}
+
+ private:
+  std::string memory_cure_;
+};
+
+/// Names the work that is queued during its life, for the device's profiler.
+class Phase {
+ public:
+  Phase(Device& device, const char* name) : device_(device) { device.begin_phase(name); }
+  Phase(const Phase&) = delete;
+  Phase& operator=(const Phase&) = delete;
+  ~Phase() { device_.end_phase(); }
+
+ private:
+  Device& device_;
 };
 
 }  // namespace lockstep

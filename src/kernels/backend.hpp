@@ -9,6 +9,14 @@
 
 namespace lockstep {
 
+/// The sizes of work at which a back end reaches its speed. The defaults suit a CPU.
+struct WorkSizes {
+  Index bucket_elements = Index{1} << 20;
+  Index pass_tokens = 1024;
+  /// How many logits exist at a time.
+  Index logit_elements = Index{1} << 24;
+};
+
 /// A device with its kernels: all that differs between one kind of hardware and another.
 struct Backend {
   std::unique_ptr<Device> device;
@@ -16,6 +24,7 @@ struct Backend {
   std::unique_ptr<ModelOps> model_ops;
   /// The instruction set and libraries that the kernels use, for the record of a run.
   std::string kernels;
+  WorkSizes sizes{};
 };
 
 Backend make_cpu_backend(int threads);

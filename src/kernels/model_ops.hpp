@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "core/device.hpp"
 #include "core/parameters.hpp"
@@ -16,7 +18,17 @@ using Token = std::int32_t;
 /// A target that adds nothing to the loss, the gradient or the token count. Any negative one is.
 inline constexpr Token kIgnoredTarget = -100;
 
-/// c (+)= a b + bias, accumulated in fp32.
+/// What a product goes on to do with its sums. At most one of these is given, dense and like c.
+struct Epilogue {
+  /// Is added to c, which must not accumulate.
+  TensorView addend{};
+  /// Receives the GELU of c, in its tanh form.
+  TensorView gelu_output{};
+  /// GELU's slope at these values multiplies c, which turns an output's gradient into the input's.
+  TensorView gelu_input{};
+};
+
+/// c (+)= a b + bias, accumulated in fp32. a, b and c may have padding, where there is no epilogue.
 struct MatmulArgs {
   TensorView a;
   bool transpose_a = false;
@@ -26,6 +38,11 @@ struct MatmulArgs {
   TensorView bias{};
   TensorView c;
   bool accumulate = false;
+  Epilogue epilogue{};
+
+  constexpr Index depth() const { return transpose_a ? a.rows : a.cols; }
+  /// What the sums start from, if anything.
+  constexpr TensorView start() const { return accumulate ? c : epilogue.addend; }
 };
 
 struct EmbedArgs {
@@ -62,6 +79,8 @@ struct LayerNormBackwardArgs {
   TensorView input_grad;
   GradientSlot weight_grad;
   GradientSlot bias_grad;
+  /// Is added to the input's gradient, if given.
+  TensorView addend{};
 };
 
 /// Causal attention, with scores divided by the root of the head size.
@@ -82,6 +101,7 @@ struct AttentionBackwardArgs {
 };
 
 struct CrossEntropyArgs {
+  /// May have padding.
   TensorView logits;
   const Token* targets;
   /// The rows' losses and their count are added to this.
@@ -94,6 +114,12 @@ struct CrossEntropyArgs {
 /// The kernels of the layers. Each gives the same bits however its work is split among threads.
 class ModelOps : public Interface {
  public:
+  /// Tries each fast path for `dtype` against its plain twin, and from then on takes those that
+  /// agree. Returns a sentence on each of the others. It waits for the stream.
+  virtual std::vector<std::string> enable_fast_paths(DType /*dtype*/, Stream& /*stream*/) {
+    return {};
+  }
+
   virtual void matmul(const MatmulArgs& args, Stream& stream) = 0;
   virtual void sum_rows(TensorView input, GradientSlot sum, Stream& stream) = 0;
   /// to += from
@@ -104,11 +130,6 @@ class ModelOps : public Interface {
 
   virtual void layer_norm(const LayerNormArgs& args, Stream& stream) = 0;
   virtual void layer_norm_backward(const LayerNormBackwardArgs& args, Stream& stream) = 0;
-
-  /// The tanh form.
-  virtual void gelu(TensorView input, TensorView output, Stream& stream) = 0;
-  /// Turns the output's gradient into the input's, in place.
-  virtual void gelu_backward(TensorView input, TensorView grad, Stream& stream) = 0;
 
   virtual void attention(const AttentionArgs& args, Stream& stream) = 0;
   virtual void attention_backward(const AttentionBackwardArgs& args, Stream& stream) = 0;

@@ -99,7 +99,7 @@ struct StepResult {
   std::int32_t bad_tensor = -1;
   std::uint64_t skips_in_a_row = 0;
 
-  bool skipped() const { return skip != SkipReason::none; }
+  constexpr bool skipped() const { return skip != SkipReason::none; }
 };
 
 /// All that the update of one tensor needs. With g = gradient * unscale * clip:

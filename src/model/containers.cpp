@@ -14,16 +14,28 @@ Activation Sequential::backward(const Pass& pass, Activation output_grad) {
   return output_grad;
 }
 
+Activation Sequential::forward_plus(const Pass& pass, Activation input, TensorView addend) {
+  for (Index i = 0; i + 1 < std::ssize(layers_); ++i) {
+    input = layers_[i]->forward(pass, std::move(input));
+  }
+  return layers_.back()->forward_plus(pass, std::move(input), addend);
+}
+
+Activation Sequential::backward_plus(const Pass& pass, Activation output_grad, TensorView addend) {
+  for (Index i = std::ssize(layers_) - 1; i > 0; --i) {
+    output_grad = layers_[i]->backward(pass, std::move(output_grad));
+  }
+  return layers_.front()->backward_plus(pass, std::move(output_grad), addend);
+}
+
+// The branch gets a copy of the loan, which keeps it from overwriting the addend.
+
 Activation Residual::forward(const Pass& pass, Activation input) {
-  Activation output = pass.writable(branch_.forward(pass, input));
-  pass.ops.add(input.view, output.view, pass.stream);
-  return output;
+  return branch_.forward_plus(pass, input, input.view);
 }
 
 Activation Residual::backward(const Pass& pass, Activation output_grad) {
-  Activation input_grad = pass.writable(branch_.backward(pass, output_grad));
-  pass.ops.add(output_grad.view, input_grad.view, pass.stream);
-  return input_grad;
+  return branch_.backward_plus(pass, output_grad, output_grad.view);
 }
 
 }  // namespace lockstep

@@ -21,12 +21,14 @@ class Sequential final : public Layer {
 
   Activation forward(const Pass& pass, Activation input) override;
   Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override;
+  Activation backward_plus(const Pass& pass, Activation output_grad, TensorView addend) override;
 
  private:
   std::vector<std::unique_ptr<Layer>> layers_;
 };
 
-/// x + branch(x)
+/// x + branch(x), for a branch of one layer or more.
 class Residual final : public Layer {
  public:
   Sequential& branch() { return branch_; }

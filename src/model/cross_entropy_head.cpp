@@ -4,14 +4,21 @@
 
 namespace lockstep {
 
+Index CrossEntropyHead::chunk_rows(Index vocabulary, Index logit_elements, Index most_tokens) {
+  constexpr Index kTileRows = 64;
+  const Index rows = logit_elements / vocabulary;
+  return std::clamp<Index>(rows < kTileRows ? rows : rows / kTileRows * kTileRows, 1, most_tokens);
+}
+
 Index CrossEntropyHead::chunk_rows(const Pass& pass) const {
   const Index vocabulary = pass.parameters.weight(table_).rows;
-  return std::clamp<Index>(chunk_elements_ / vocabulary, 1, pass.pool.most_tokens());
+  return chunk_rows(vocabulary, pass.logit_elements, pass.pool.most_tokens());
 }
 
 Activation CrossEntropyHead::logits(const Pass& pass, TensorView input) const {
   const TensorView table = pass.parameters.weight(table_);
-  Activation output = pass.pool.take(pass.dtype, input.rows, table.rows, chunk_rows(pass));
+  Activation output = pass.pool.take(pass.dtype, input.rows, padded(table.rows), chunk_rows(pass));
+  output.view = output.view.column_range({0, table.rows});
   pass.ops.matmul({.a = input, .b = table, .transpose_b = true, .c = output.view}, pass.stream);
   return output;
 }

@@ -11,11 +11,12 @@ namespace lockstep {
 /// forward pass finds each chunk's gradients while it has the chunk, and backward hands them over.
 class CrossEntropyHead final : public Layer {
  public:
-  static constexpr Index kChunkElements = Index{1} << 24;
-
   /// `table` is [vocabulary, width].
-  explicit CrossEntropyHead(ParamId table, Index chunk_elements = kChunkElements)
-      : table_(table), chunk_elements_(chunk_elements) {}
+  explicit CrossEntropyHead(ParamId table) : table_(table) {}
+
+  /// The stride of the logits. Products run at full speed only on aligned rows.
+  static Index padded(Index vocabulary) { return round_up(vocabulary, 64); }
+  static Index chunk_rows(Index vocabulary, Index logit_elements, Index most_tokens);
 
   Activation forward(const Pass& pass, Activation input) override;
   Activation backward(const Pass& pass, Activation output_grad) override;
@@ -27,7 +28,6 @@ class CrossEntropyHead final : public Layer {
   Index chunk_rows(const Pass& pass) const;
 
   ParamId table_;
-  Index chunk_elements_;
   Activation input_grad_;
 };
 

@@ -1,6 +1,5 @@
 #include "model/gpt2.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -42,9 +41,7 @@ LanguageModel build_gpt2(const Gpt2Config& config) {
 
     Sequential& mlp = model.trunk->add<Residual>().branch();
     mlp.add<LayerNorm>(params, block + ".ln_2", width, epsilon);
-    mlp.add<Linear>(params, block + ".mlp.c_fc", width, config.mlp_width, init);
-    mlp.add<Gelu>();
-    mlp.add<Linear>(params, block + ".mlp.c_proj", config.mlp_width, width, branch_end);
+    mlp.add<GeluMlp>(params, block + ".mlp", width, config.mlp_width, init, branch_end);
   }
 
   model.trunk->add<LayerNorm>(params, "transformer.ln_f", width, epsilon);
@@ -52,17 +49,16 @@ LanguageModel build_gpt2(const Gpt2Config& config) {
   return model;
 }
 
-double activation_bytes(const Gpt2Config& config, DType dtype, Index tokens, bool training) {
+double activation_bytes(const Gpt2Config& config, DType dtype, Index tokens, Index logit_elements,
+                        bool training) {
   // Training keeps each block's tensors. One block more covers the ends and the gradients.
   const Index blocks = training ? config.layers + 1 : 1;
   const Index block_row = (8 * config.width + 2 * config.mlp_width) * size_of(dtype) +
                           bytes_of<float>(config.heads + 4);
-  const Index logits =
-      std::max(CrossEntropyHead::kChunkElements, config.vocabulary) * size_of(dtype);
-  const auto rows = static_cast<double>(tokens);
-  return rows * static_cast<double>(blocks * block_row) +
-         std::min(static_cast<double>(logits),
-                  rows * static_cast<double>(config.vocabulary * size_of(dtype)));
+  const Index logits = CrossEntropyHead::chunk_rows(config.vocabulary, logit_elements, tokens) *
+                       CrossEntropyHead::padded(config.vocabulary) * size_of(dtype);
+  return static_cast<double>(tokens) * static_cast<double>(blocks * block_row) +
+         static_cast<double>(logits);
 }
 
 }  // namespace lockstep

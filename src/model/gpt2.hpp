@@ -28,6 +28,7 @@ std::optional<Gpt2Config> gpt2_preset(std::string_view name);
 LanguageModel build_gpt2(const Gpt2Config& config);
 
 /// A bound on the activations of passes over `tokens` tokens.
-double activation_bytes(const Gpt2Config& config, DType dtype, Index tokens, bool training);
+double activation_bytes(const Gpt2Config& config, DType dtype, Index tokens, Index logit_elements,
+                        bool training);
 
 }  // namespace lockstep

@@ -18,4 +18,16 @@ Activation release(Activation& kept) {
   return std::exchange(kept, {});
 }
 
+Activation Layer::forward_plus(const Pass& pass, Activation input, TensorView addend) {
+  Activation output = pass.writable(forward(pass, std::move(input)));
+  pass.ops.add(addend, output.view, pass.stream);
+  return output;
+}
+
+Activation Layer::backward_plus(const Pass& pass, Activation output_grad, TensorView addend) {
+  Activation input_grad = pass.writable(backward(pass, std::move(output_grad)));
+  pass.ops.add(addend, input_grad.view, pass.stream);
+  return input_grad;
+}
+
 }  // namespace lockstep

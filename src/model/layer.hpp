@@ -34,6 +34,8 @@ struct Pass {
   DType dtype;
   Batch batch;
   Objective objective;
+  /// How many logits may exist at a time.
+  Index logit_elements;
 
   bool is_training() const { return objective.loss_scale != nullptr; }
 
@@ -59,6 +61,10 @@ class Layer : public Interface {
   virtual Activation forward(const Pass& pass, Activation input) = 0;
   /// Takes the gradient of the output, and returns that of the input.
   virtual Activation backward(const Pass& pass, Activation output_grad) = 0;
+
+  /// The same, plus `addend`. A layer whose last kernel can add it on the way overrides these.
+  virtual Activation forward_plus(const Pass& pass, Activation input, TensorView addend);
+  virtual Activation backward_plus(const Pass& pass, Activation output_grad, TensorView addend);
 };
 
 }  // namespace lockstep

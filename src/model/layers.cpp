@@ -32,17 +32,22 @@ Linear::Linear(ParamList& params, const std::string& name, Index inputs, Index o
     : weight_(params.declare(name + ".weight", {inputs, outputs}, init)),
       bias_(params.declare(name + ".bias", {outputs})) {}
 
-Activation Linear::forward(const Pass& pass, Activation input) {
+Activation Linear::forward_with(const Pass& pass, const Activation& input,
+                                const Epilogue& epilogue) {
   const TensorView weight = pass.parameters.weight(weight_);
   Activation output = pass.activation(weight.cols);
-  pass.ops.matmul(
-      {.a = input.view, .b = weight, .bias = pass.parameters.weight(bias_), .c = output.view},
-      pass.stream);
+  pass.ops.matmul({.a = input.view,
+                   .b = weight,
+                   .bias = pass.parameters.weight(bias_),
+                   .c = output.view,
+                   .epilogue = epilogue},
+                  pass.stream);
   input_ = pass.keep(input);
   return output;
 }
 
-Activation Linear::backward(const Pass& pass, Activation output_grad) {
+Activation Linear::backward_with(const Pass& pass, const Activation& output_grad,
+                                 const Epilogue& epilogue) {
   // The parameters' gradients come first, so that their reduction overlaps the input's.
   const Activation input = release(input_);
   const GradientSlot weight_grad = pass.parameters.gradient(weight_);
@@ -60,7 +65,8 @@ Activation Linear::backward(const Pass& pass, Activation output_grad) {
   pass.ops.matmul({.a = output_grad.view,
                    .b = pass.parameters.weight(weight_),
                    .transpose_b = true,
-                   .c = input_grad.view},
+                   .c = input_grad.view,
+                   .epilogue = epilogue},
                   pass.stream);
   return input_grad;
 }
@@ -85,7 +91,7 @@ Activation LayerNorm::forward(const Pass& pass, Activation input) {
   return output;
 }
 
-Activation LayerNorm::backward(const Pass& pass, Activation output_grad) {
+Activation LayerNorm::backward_plus(const Pass& pass, Activation output_grad, TensorView addend) {
   const Activation input = release(input_);
   const Activation moments = release(moments_);
   Activation input_grad = pass.activation(input.view.cols);
@@ -95,25 +101,30 @@ Activation LayerNorm::backward(const Pass& pass, Activation output_grad) {
                                 .output_grad = output_grad.view,
                                 .input_grad = input_grad.view,
                                 .weight_grad = pass.parameters.gradient(weight_),
-                                .bias_grad = pass.parameters.gradient(bias_)},
+                                .bias_grad = pass.parameters.gradient(bias_),
+                                .addend = addend},
                                pass.stream);
   pass.parameters.finish_gradient(bias_);
   pass.parameters.finish_gradient(weight_);
   return input_grad;
 }
 
-Activation Gelu::forward(const Pass& pass, Activation input) {
-  Activation output = pass.activation(input.view.cols);
-  pass.ops.gelu(input.view, output.view, pass.stream);
-  input_ = pass.keep(input);
-  return output;
+GeluMlp::GeluMlp(ParamList& params, const std::string& name, Index width, Index hidden_width,
+                 Init first_init, Init second_init)
+    : hidden_width_(hidden_width),
+      expand_(params, name + ".c_fc", width, hidden_width, first_init),
+      project_(params, name + ".c_proj", hidden_width, width, second_init) {}
+
+Activation GeluMlp::forward_plus(const Pass& pass, Activation input, TensorView addend) {
+  const Activation hidden = pass.activation(hidden_width_);
+  gelu_input_ = pass.keep(expand_.forward_with(pass, input, {.gelu_output = hidden.view}));
+  return project_.forward_with(pass, hidden, {.addend = addend});
 }
 
-Activation Gelu::backward(const Pass& pass, Activation output_grad) {
-  const Activation input = release(input_);
-  Activation grad = pass.writable(std::move(output_grad));
-  pass.ops.gelu_backward(input.view, grad.view, pass.stream);
-  return grad;
+Activation GeluMlp::backward(const Pass& pass, Activation output_grad) {
+  const Activation gelu_input = release(gelu_input_);
+  return expand_.backward(
+      pass, project_.backward_with(pass, output_grad, {.gelu_input = gelu_input.view}));
 }
 
 Activation CausalAttention::forward(const Pass& pass, Activation input) {

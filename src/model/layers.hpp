@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "model/layer.hpp"
 #include "model/param_list.hpp"
@@ -26,8 +27,20 @@ class Linear final : public Layer {
  public:
   Linear(ParamList& params, const std::string& name, Index inputs, Index outputs, Init init);
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward(const Pass& pass, Activation input) override {
+    return forward_with(pass, input, {});
+  }
+  Activation backward(const Pass& pass, Activation output_grad) override {
+    return backward_with(pass, output_grad, {});
+  }
+  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override {
+    return forward_with(pass, input, {.addend = addend});
+  }
+
+  /// With an epilogue on the output, or on the input's gradient.
+  Activation forward_with(const Pass& pass, const Activation& input, const Epilogue& epilogue);
+  Activation backward_with(const Pass& pass, const Activation& output_grad,
+                           const Epilogue& epilogue);
 
  private:
   ParamId weight_;
@@ -40,7 +53,10 @@ class LayerNorm final : public Layer {
   LayerNorm(ParamList& params, const std::string& name, Index width, float epsilon);
 
   Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation backward(const Pass& pass, Activation output_grad) override {
+    return backward_plus(pass, std::move(output_grad), {});
+  }
+  Activation backward_plus(const Pass& pass, Activation output_grad, TensorView addend) override;
 
  private:
   ParamId weight_;
@@ -50,13 +66,23 @@ class LayerNorm final : public Layer {
   Activation moments_;
 };
 
-class Gelu final : public Layer {
+/// Two linear layers with GELU between them, which rides on their products.
+class GeluMlp final : public Layer {
  public:
-  Activation forward(const Pass& pass, Activation input) override;
+  GeluMlp(ParamList& params, const std::string& name, Index width, Index hidden_width,
+          Init first_init, Init second_init);
+
+  Activation forward(const Pass& pass, Activation input) override {
+    return forward_plus(pass, std::move(input), {});
+  }
+  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override;
   Activation backward(const Pass& pass, Activation output_grad) override;
 
  private:
-  Activation input_;
+  Index hidden_width_;
+  Linear expand_;
+  Linear project_;
+  Activation gelu_input_;
 };
 
 /// From queries, keys and values side by side, to the heads' outputs side by side.

@@ -311,6 +311,7 @@ bool ReferenceCheck::is_due() const {
 void ReferenceCheck::take_snapshot() { audit_ = std::make_unique<Audit>(context_, subject_); }
 
 void ReferenceCheck::verify(const StepResult& result) {
+  const Phase phase(context_.device, "reference check");
   const std::string mismatch = std::exchange(audit_, nullptr)->find_mismatch(result);
   context_.world.together([&] {
     if (mismatch.empty()) return;

@@ -39,6 +39,11 @@ class ReferenceCheck {
   /// the element and the rank.
   void verify(const StepResult& result);
   void count_step() { ++steps_; }
+  /// For a step that could not be checked. If that was due, it stays so.
+  void count_unchecked_step() {
+    owed_ = is_due();
+    count_step();
+  }
 
   Index passed() const { return passed_; }
 

@@ -46,23 +46,37 @@ StepReport ShardedAdamW::step() {
   const bool checked = check_.is_due();
   if (checked) check_.take_snapshot();
 
-  reducer_.complete();
-  decide();
-  const StepReport report(results_, results_.push(result_.data(), context_.stream));
-  // A skipped step queues the same work, so that the host never branches on what the device found.
-  for (Index bucket = 0; bucket < layout_.bucket_count(); ++bucket) {
-    update(bucket);
-    weights_.gather(bucket);
-  }
+  reduce_and_decide();
+  const StepReport report = queue_report();
+  update_and_gather();
   if (checked || !options_.defer_gather) weights_.acquire_all();
-  last_micro_batch_begun_ = false;
 
   if (checked) check_.verify(report.get());
   check_.count_step();
   return report;
 }
 
-void ShardedAdamW::decide() {
+void ShardedAdamW::capture_step() {
+  require(!options_.defer_gather, "a captured step cannot defer its gather");
+  reduce_and_decide();
+  update_and_gather();
+  weights_.acquire_all();
+}
+
+StepReport ShardedAdamW::count_replay() {
+  require_room_to_count();
+  check_.count_unchecked_step();
+  return queue_report();
+}
+
+StepReport ShardedAdamW::queue_report() {
+  return {results_, results_.push(result_.data(), context_.stream)};
+}
+
+void ShardedAdamW::reduce_and_decide() {
+  const Phase phase(context_.device, "reduce and decide");
+  reducer_.complete();
+  last_micro_batch_begun_ = false;
   context_.ops.decide({.options = options_.adamw,
                        .nominal_tokens = options_.nominal_tokens,
                        .ranks = layout_.ranks(),
@@ -80,6 +94,15 @@ void ShardedAdamW::decide() {
                        .result = result_.data()},
                       context_.stream);
   ledger_.clear();
+}
+
+void ShardedAdamW::update_and_gather() {
+  const Phase phase(context_.device, "update and gather");
+  // A skipped step queues the same work, so that the host never branches on what the device found.
+  for (Index bucket = 0; bucket < layout_.bucket_count(); ++bucket) {
+    update(bucket);
+    weights_.gather(bucket);
+  }
 }
 
 void ShardedAdamW::update(Index bucket) {

@@ -57,6 +57,13 @@ class ShardedAdamW final : public Parameters {
   /// Throws on all ranks if the reference check runs and fails.
   StepReport step();
 
+  /// In place of step() while the stream is being captured into a graph, after a plain step of the
+  /// same shapes. The rate, the loss scale and skips all live on the device, so replays follow
+  /// them.
+  void capture_step();
+  /// After each replay of that graph. A reference check that falls due waits for the next step().
+  StepReport count_replay();
+
   const ParamLayout& layout() const { return layout_; }
   const AdamState& state() const { return state_; }
   /// Of what was really allocated.
@@ -65,7 +72,9 @@ class ShardedAdamW final : public Parameters {
 
  private:
   void require_room_to_count();
-  void decide();
+  void reduce_and_decide();
+  StepReport queue_report();
+  void update_and_gather();
   void update(Index bucket);
 
   StepContext context_;

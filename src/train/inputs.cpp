@@ -13,11 +13,14 @@ ModelSource open_trained_model(const std::string& name, const Runtime& runtime) 
   require(source.has_weights(), "--model: {} has no weights; give a folder, such as a run's model/",
           name);
   const Gpt2Config& config = source.config();
-  double bytes = activation_bytes(config, DType::fp32, config.context, false);
+  const WorkSizes& sizes = runtime.backend().sizes;
+  double bytes = activation_bytes(config, DType::fp32, std::max(config.context, sizes.pass_tokens),
+                                  sizes.logit_elements, false);
   for (const ParamSpec& spec : source.model().params.specs()) {
     bytes += static_cast<double>(bytes_of<float>(spec.size()));
   }
-  runtime.require_memory(bytes, "--model " + name, "each rank holds all of it");
+  runtime.require_memory({bytes}, "--model " + name,
+                         "each rank holds all of it, so choose another --device or --model");
   return source;
 }
 
@@ -48,9 +51,8 @@ void require_a_window(const std::string& what, Index tokens, Index seq_len) {
           tokens, seq_len, seq_len + 1);
 }
 
-Index comfortable_batch(Index seq_len) {
-  constexpr Index kTokens = 1024;
-  return std::max<Index>(1, kTokens / seq_len);
+Index comfortable_batch(const Runtime& runtime, Index seq_len) {
+  return std::max<Index>(1, runtime.backend().sizes.pass_tokens / seq_len);
 }
 
 }  // namespace lockstep

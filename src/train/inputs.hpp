@@ -33,6 +33,6 @@ std::shared_ptr<const Corpus> open_corpus(std::string_view option,
 void require_a_window(const std::string& what, Index tokens, Index seq_len);
 
 /// Sequences per pass: enough for full speed, and few enough to bound the activations.
-Index comfortable_batch(Index seq_len);
+Index comfortable_batch(const Runtime& runtime, Index seq_len);
 
 }  // namespace lockstep

@@ -13,16 +13,28 @@ ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model, Par
       tally_(runtime.device(), runtime.stream(), {LossTally{}}) {}
 
 Pass ModelRunner::pass_over(const Batch& batch, const Objective& objective) {
-  return {runtime_.stream(), runtime_.model_ops(), parameters_, pool_, dtype_, batch, objective};
+  return {runtime_.stream(),
+          runtime_.model_ops(),
+          parameters_,
+          pool_,
+          dtype_,
+          batch,
+          objective,
+          runtime_.backend().sizes.logit_elements};
 }
 
 void ModelRunner::train(const Windows& windows, Range positions, const Objective& objective) {
   const Pass pass = pass_over(feeder_.feed(windows, positions), objective);
-  model_.forward(pass);
+  {
+    const Phase phase(runtime_.device(), "forward");
+    model_.forward(pass);
+  }
+  const Phase phase(runtime_.device(), "backward");
   model_.backward(pass);
 }
 
 LossTally ModelRunner::evaluate(const Windows& windows) {
+  const Phase phase(runtime_.device(), "evaluation");
   const World& world = runtime_.world();
   const Index batch = pool_.most_tokens() / windows.seq_len();
   tally_.upload(runtime_.stream(), {LossTally{}});

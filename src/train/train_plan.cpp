@@ -28,9 +28,10 @@ void check_counts(const TrainSettings& settings) {
 }
 
 /// By default, the fewest passes per rank that keep each comfortable, and those as even as can be.
-Index choose_micro_batch(const TrainSettings& settings, Index seq_len, int ranks) {
+Index choose_micro_batch(const TrainSettings& settings, Index seq_len, const Runtime& runtime) {
   if (settings.micro_batch) return std::min(*settings.micro_batch, settings.global_batch);
-  const Index rounds = ceil_div(settings.global_batch, ranks * comfortable_batch(seq_len));
+  const int ranks = runtime.world().size();
+  const Index rounds = ceil_div(settings.global_batch, ranks * comfortable_batch(runtime, seq_len));
   return ceil_div(settings.global_batch, ranks * rounds);
 }
 
@@ -43,7 +44,8 @@ LossScaling loss_scaling_of(const TrainSettings& settings) {
   return scaling;
 }
 
-StepOptions step_options_of(const TrainSettings& settings, Index seq_len, Index micro_batch) {
+StepOptions step_options_of(const TrainSettings& settings, Index seq_len, Index micro_batch,
+                            const WorkSizes& sizes) {
   const StepOptions options{
       .adamw = {.schedule = {.kind = settings.schedule,
                              .lr = settings.lr,
@@ -60,7 +62,7 @@ StepOptions step_options_of(const TrainSettings& settings, Index seq_len, Index 
       .gradient_dtype = settings.grad_dtype,
       .reduction = settings.reduce,
       .sharded = settings.zero,
-      .bucket_elements = settings.bucket_size,
+      .bucket_elements = settings.bucket_size.value_or(sizes.bucket_elements),
       .overlap = !settings.no_overlap,
       .defer_gather = true,
       .nominal_tokens = static_cast<double>(settings.global_batch * seq_len),
@@ -70,13 +72,16 @@ StepOptions step_options_of(const TrainSettings& settings, Index seq_len, Index 
   return options;
 }
 
-double memory_bytes(const ModelSource& source, const StepOptions& step, Index tokens, int ranks) {
+MemoryNeed memory_need(const ModelSource& source, const StepOptions& step, Index tokens,
+                       const Runtime& runtime) {
   const ParamLayout layout = for_option("--model", [&] {
-    return ParamLayout(source.model().params.specs(), ranks, step.bucket_elements);
+    return ParamLayout(source.model().params.specs(), runtime.world().size(), step.bucket_elements);
   });
-  return static_cast<double>(ShardedAdamW::state_bytes(layout, step) +
-                             ReferenceCheck::snapshot_bytes(layout, step)) +
-         activation_bytes(source.config(), step.weight_dtype, tokens, true);
+  const double activations = activation_bytes(source.config(), step.weight_dtype, tokens,
+                                              runtime.backend().sizes.logit_elements, true);
+  return {
+      .device_bytes = static_cast<double>(ShardedAdamW::state_bytes(layout, step)) + activations,
+      .host_bytes = static_cast<double>(ReferenceCheck::snapshot_bytes(layout, step))};
 }
 
 std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,
@@ -111,17 +116,16 @@ std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settin
 
 TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
                         const Notify& notify) {
-  const int ranks = runtime.world().size();
   check_counts(settings);
   ModelSource source = open_model(settings.model);
   const Index seq_len = choose_seq_len(settings.seq_len, source.config());
-  const Index micro_batch = choose_micro_batch(settings, seq_len, ranks);
-  const StepOptions step = step_options_of(settings, seq_len, micro_batch);
+  const Index micro_batch = choose_micro_batch(settings, seq_len, runtime);
+  const StepOptions step = step_options_of(settings, seq_len, micro_batch, runtime.backend().sizes);
 
-  const double memory = memory_bytes(source, step, micro_batch * seq_len, ranks);
+  const MemoryNeed memory = memory_need(source, step, micro_batch * seq_len, runtime);
   runtime.require_memory(memory,
                          fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
-                         "lower --micro-batch or --seq-len, spread the ranks over more hosts, or "
+                         "lower --micro-batch or --seq-len, use more hosts or GPUs, or "
                          "take a smaller model");
   auto [training, validation] = open_data(settings, source.config(), seq_len);
 

@@ -18,7 +18,7 @@ struct TrainPlan {
   Index micro_batch;
   StepOptions step;
   /// The most that a rank will need.
-  double memory_bytes;
+  MemoryNeed memory;
 
   Index tokens_per_step() const { return settings.global_batch * training.seq_len(); }
 };

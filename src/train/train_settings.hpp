@@ -41,7 +41,7 @@ struct TrainSettings {
 
   Reduction reduce = Reduction::scatter;
   bool zero = true;
-  Index bucket_size = StepOptions{}.bucket_elements;
+  std::optional<Index> bucket_size;
   bool no_overlap = false;
 
   Index check_every = StepOptions{}.check_every;

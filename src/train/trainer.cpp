@@ -13,6 +13,7 @@ Trainer::Trainer(const Runtime& runtime, const TrainPlan& plan)
       optimizer_(runtime.step_context(), plan.source.model().params.specs(), plan.step),
       runner_(runtime, plan.source.model(), optimizer_, plan.step.weight_dtype,
               plan.micro_batch * plan.training.seq_len()) {
+  runtime.enable_fast_paths(plan.step.weight_dtype);
   const Random random = Random(plan.settings.seed).fork("weights");
   optimizer_.load_weights([&](ParamId id) { return plan.source.values_of(id, random); });
 }
@@ -48,6 +49,7 @@ RunTotals Trainer::run(const Observer& observe) {
 }
 
 Trainer::Launched Trainer::launch_step(Index step) {
+  const Phase phase(runtime_.device(), "step");
   Timer& timer = *timers_[step % 2];
   timer.start(runtime_.stream());
   const World& world = runtime_.world();

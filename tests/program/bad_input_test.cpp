@@ -62,7 +62,7 @@ TEST_F(BadInput, Options) {
       {"--seq-len 49", "context of 48"},
       {"--val-fraction 1", "below 1"},
       {"--dtype fp8", "fp32|bf16|fp16"},
-      {"--device cuda", "no CUDA"},
+      {"--device cuda", "CUDA"},
       {"--threads -1", "from 1"},
       {"--timeout 0", "positive"},
       {"--model nanno", "not a preset"},
@@ -91,6 +91,7 @@ TEST_F(BadInput, Commands) {
   expect_refusal("eval --model nano --data x", {"--model", "no weights"});
   expect_refusal("sample --prompt \xc3\xa9 --model " + shell_quoted(fixture("parity/start")),
                  {"--prompt", "vocabulary"});
+  expect_refusal("doctor --bytes 0", {"--bytes", "positive"});
   expect_refusal("bench step --params 1000000000000000", {"--params", "memory"});
 }
 

@@ -201,6 +201,18 @@ TEST_F(Program, BenchStepReportsItsSettingsAndTimes) {
   EXPECT_TRUE(result["min_ms"] > 0 && result["min_ms"] <= result["median_ms"]);
 }
 
+TEST_F(Program, DoctorChecksEverythingAndTimesEachTransfer) {
+  const Outcome outcome = run_program(3, "doctor --bytes 100000 --json");
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.err, HasSubstr("device cpu, since "));
+  const Json findings = Json::parse(outcome.out);
+  EXPECT_EQ(findings["passed"], true);
+  EXPECT_EQ(findings["hardware"].size(), 3);
+  EXPECT_EQ(findings["checks"].size(), 15);
+  EXPECT_EQ(findings["transfers"].size(), 7);
+  for (const Json& transfer : findings["transfers"]) EXPECT_GT(transfer["gb_per_s"], 0);
+}
+
 TEST_F(Program, HelpIsPrintedOnce) {
   const Outcome outcome = run_program(2, "train --help");
   EXPECT_EQ(outcome.status, 0);

@@ -1,5 +1,6 @@
 // The conformance suite: what every transport must do.
 
+#include <fmt/ranges.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -26,27 +27,28 @@ class Conformance : public testing::TestWithParam<Transport> {
  protected:
   static constexpr Index kMargin = 64;
   static constexpr std::byte kUntouched{0x5a};
+  using Collective = std::function<void(Communicator&, TensorView, Stream&)>;
 
   /// Runs a collective on `values`, which arrive late, and returns what it leaves.
-  Values run(void (Communicator::*collective)(TensorView, Stream&), DType dtype,
-             const Values& values) {
-    const std::vector<std::byte> input = encode(values, dtype);
-    const Index bytes = std::ssize(input) + 2 * kMargin;
+  Values run(const Collective& collective, DType dtype, const Values& values) {
+    const Index size = std::ssize(values);
+    const Index bytes = size * size_of(dtype) + 2 * kMargin;
     const Buffer buffer =
         GetParam().own_memory ? communicator->allocate(bytes) : device.allocate(bytes);
-    std::fill_n(buffer.as<std::byte>(), bytes, kUntouched);
-    const TensorView data = flat_view(buffer.as<std::byte>() + kMargin, dtype, std::ssize(values));
-    const HostTensor output(dtype, 1, data.size());
+    const TensorView data = flat_view(buffer.as<std::byte>() + kMargin, dtype, size);
+    Trial trial(device, *stream);
+    stream->copy_now(buffer.data(), std::vector(bytes, kUntouched).data(), bytes);
+    const TensorView input = trial.tensor(dtype, 1, size, values);
+    const TensorView output = trial.blank(dtype, 1, size);
 
     if (rank() == ++calls % ranks()) delay(*stream);
-    stream->copy(data.data, input.data(), data.bytes());
-    (*communicator.*collective)(data, *stream);
-    stream->copy(output.view().data, data.data, data.bytes());
+    stream->copy(data.data, input.data, data.bytes());
+    collective(*communicator, data, *stream);
+    stream->copy(output.data, data.data, data.bytes());
     stream->zero(data.data, data.bytes());  // No peer may still be reading it.
-    stream->synchronize();
-    EXPECT_EQ(std::count(buffer.as<std::byte>(), buffer.as<std::byte>() + bytes, kUntouched),
+    EXPECT_EQ(std::ranges::count(download(*stream, buffer.as<std::byte>(), bytes), kUntouched),
               2 * kMargin);
-    return output.values();
+    return trial.read(output);
   }
 
   template <class Check>
@@ -70,9 +72,8 @@ class Conformance : public testing::TestWithParam<Transport> {
     return {values.begin() + index * size, values.begin() + (index + 1) * size};
   }
 
-  CpuDevice device{1};
-  std::unique_ptr<Communicator> communicator =
-      make_host_communicator(world(), GetParam().options, [](const std::string&) {});
+  Device& device = runtime().device();
+  std::shared_ptr<Communicator> communicator = communicator_for(GetParam().options);
   std::unique_ptr<Stream> stream = device.create_stream();
   int calls = 0;
 };
@@ -103,9 +104,45 @@ TEST_P(Conformance, AllGather) {
   });
 }
 
+TEST_P(Conformance, AllToAll) {
+  for_each_shape([&](DType dtype, Index piece) {
+    const Index size = piece * ranks();
+    const Buffer received = device.allocate(size * size_of(dtype));
+    const auto there_and_back = [&](Communicator& over, TensorView data, Stream& on) {
+      over.all_to_all(data, flat_view(received.data(), dtype, size), on);
+      on.copy(data.data, received.data(), data.bytes());
+    };
+    const Values result = run(there_and_back, dtype, small_integers(size, rank()));
+    for (int source = 0; source < ranks(); ++source) {
+      EXPECT_TRUE(
+          are_close(piece_at(result, source), piece_at(small_integers(size, source), rank()), 0));
+    }
+  });
+}
+
+TEST_P(Conformance, Broadcast) {
+  int root = 0;
+  for_each_shape([&](DType dtype, Index size) {
+    root = (root + 1) % ranks();
+    const auto broadcast = [&](Communicator& over, TensorView data, Stream& on) {
+      over.broadcast(data, root, on);
+    };
+    EXPECT_TRUE(are_close(run(broadcast, dtype, small_integers(size, rank())),
+                          small_integers(size, root), 0));
+  });
+}
+
+TEST_P(Conformance, AllRanksGetTheSameBitsOfASumThatRounds) {
+  const Values sum =
+      run(&Communicator::all_reduce, DType::fp32, random_values(Index{500} * ranks(), rank()));
+  EXPECT_THAT(world().all_gather(fmt::format("{}", fmt::join(sum, " "))),
+              testing::Each(fmt::format("{}", fmt::join(sum, " "))));
+}
+
 TEST_P(Conformance, AddsInRankOrderAndRoundsOnce) {
   const Index size = Index{500} * ranks();
   for (const DType dtype : kAllDTypes) {
+    if (on_gpu() && dtype == DType::fp32) continue;  // NCCL adds those, in an order of its own.
     Values sum(size);
     for (int source = 0; source < ranks(); ++source) {
       const Values terms = random_values(size, source, dtype);
@@ -117,6 +154,7 @@ TEST_P(Conformance, AddsInRankOrderAndRoundsOnce) {
 }
 
 TEST_P(Conformance, MakesProgressWhileTheHostDoesNothing) {
+  if (on_gpu()) GTEST_SKIP() << "a GPU needs no thread for that";
   const Buffer buffer = communicator->allocate(bytes_of<float>(Index{100'000} * ranks()));
   std::atomic<bool> done = false;
   stream->zero(buffer.data(), buffer.bytes());
@@ -135,15 +173,30 @@ TEST_P(Conformance, RefusesASizeThatDoesNotDivide) {
   EXPECT_THROW(communicator->all_gather(flat_view(&value, DType::fp32, 1), *stream), InputError);
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Conformance,
-                         testing::Values(Transport{"shared_memory", {}},
-                                         Transport{"messages", {.group_size = 1}},
-                                         Transport{"both", {.group_size = 2}},
-                                         Transport{"foreign_memory", {}, false}),
+TEST_P(Conformance, RefusesAnAbsentRootAndAnAllToAllInPlace) {
+  const Buffer buffer = device.allocate(bytes_of<float>(Index{3} * ranks()));
+  const TensorView data = buffer.view(DType::fp32).elements({0, Index{2} * ranks()});
+  EXPECT_THROW(communicator->broadcast(data, ranks(), *stream), InputError);
+  EXPECT_THROW(communicator->all_to_all(data, data.elements({1, 1 + data.size()}), *stream),
+               InputError);
+  EXPECT_THROW(
+      communicator->all_to_all(data, data.elements({data.size(), data.size() + ranks()}), *stream),
+      InputError);
+}
+
+std::vector<Transport> transports() {
+  if (on_gpu()) return {{"nccl", {}}};
+  return {{"shared_memory", {}},
+          {"messages", {.group_size = 1}},
+          {"both", {.group_size = 2}},
+          {"foreign_memory", {}, false}};
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Conformance, testing::ValuesIn(transports()),
                          testing::PrintToStringParamName());
 
 TEST(Transport, SaysWhatItUses) {
-  if (ranks() < 3) GTEST_SKIP() << "needs two groups";
+  if (ranks() < 3 || on_gpu()) GTEST_SKIP() << "needs two groups of CPU ranks";
   EXPECT_EQ(TappedCommunicator({}).transport(), "shared memory");
   EXPECT_EQ(TappedCommunicator({.group_size = 1}).transport(), "messages");
   EXPECT_EQ(TappedCommunicator({.group_size = 2}).transport(), "shared memory and messages");
@@ -152,7 +205,7 @@ TEST(Transport, SaysWhatItUses) {
 TEST(Transport, AnAbsentRankIsNamedAtTheDeadline) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
   World impatient;
-  const auto communicator = make_host_communicator(impatient, {}, [](const std::string&) {});
+  const auto communicator = make_host_communicator(impatient, {}, ignore);
   const Buffer buffer = communicator->allocate(8);
   impatient.set_timeout(0.05);
   if (rank() == 0) {
@@ -163,7 +216,7 @@ TEST(Transport, AnAbsentRankIsNamedAtTheDeadline) {
 }
 
 TEST(Transport, S12MovesMoreThanTwoGibibytes) {
-  if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
+  if (ranks() != 2 || on_gpu()) GTEST_SKIP() << "runs on two CPU ranks";
   constexpr Index kBytes = (Index{1} << 31) + 8;
   if (std::ranges::min(world().all_gather(available_memory())) < 5 * kBytes)
     GTEST_SKIP() << "needs 10 GiB";

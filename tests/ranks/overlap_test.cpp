@@ -83,7 +83,7 @@ std::string train(bool overlap, Laggard laggard) {
       rig.stream->record(*event);
       writer->wait(*event);
       lag(Laggard::gradients, *writer);
-      rig.backend.model_ops->gelu(weight, rig.optimizer.gradient(id).view, *writer);
+      rig.ops.convert(weight, rig.optimizer.gradient(id).view, *writer);
       writer->record(*event);
       rig.stream->wait(*event);
       rig.optimizer.finish_gradient(id);
@@ -133,9 +133,9 @@ TEST(Overlap, ByDefaultTheStreamHasAllWeightsAfterAStep) {
     delay(stream);
     rig.communicator.real->all_gather(data, stream);
   };
-  rig.step({Values(weights.size(), 1)});
-  rig.stream->synchronize();
-  EXPECT_THAT(values_of(weights), testing::Each(testing::Lt(1)));
+  rig.add_gradient(0, Values(weights.size(), 1));
+  rig.optimizer.step();
+  EXPECT_THAT(rig.read(weights), testing::Each(testing::Lt(1)));
 }
 
 TEST(Overlap, AReportCanBeReadLateButNotForever) {
@@ -152,6 +152,7 @@ TEST(Overlap, AReportCanBeReadLateButNotForever) {
 
 TEST(Overlap, ASteadyStepAllocatesNothing) {
   if (allocations == 0) GTEST_SKIP() << "allocations cannot be counted under a sanitizer";
+  if (on_gpu()) GTEST_SKIP() << "CUDA's libraries, and their emulation, allocate on the host";
   for (const int group_size : {0, 1}) {
     Rig rig(straddling_tensors(), {.bucket_elements = 1}, std::nullopt, {group_size});
     long before = 0;
@@ -159,8 +160,7 @@ TEST(Overlap, ASteadyStepAllocatesNothing) {
       if (step == 2) before = allocations;
       rig.optimizer.begin_micro_batch(MicroBatch::last);
       for (ParamId id = kTensors - 1; id > 0; --id) {
-        rig.backend.model_ops->gelu(rig.optimizer.weight(id), rig.optimizer.gradient(id).view,
-                                    *rig.stream);
+        rig.ops.convert(rig.optimizer.weight(id), rig.optimizer.gradient(id).view, *rig.stream);
         rig.optimizer.finish_gradient(id);
       }
       rig.step();

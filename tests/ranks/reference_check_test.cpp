@@ -5,7 +5,6 @@
 #include <cmath>
 #include <random>
 
-#include "core/cpu_stream.hpp"
 #include "ranks/rig.hpp"
 
 namespace lockstep::test {
@@ -39,11 +38,23 @@ class PlantedFault : public testing::TestWithParam<DType> {
     return "(not caught)";
   }
 
-  /// Runs `edit` on the faulty rank's device, once it has decided.
+  /// Lets `edit` change what the faulty rank has decided.
   void after_decision(void (*edit)(const DecideArgs&)) {
     rig.ops.on_decide = [this, edit](const DecideArgs& args, Stream& stream) {
       rig.ops.real.decide(args, stream);
-      if (is_faulty()) CpuStream::launch(stream, [=] { edit(args); });
+      if (!is_faulty()) return;
+      auto coefficients = download(stream, args.coefficients, args.tensor_count);
+      auto counters = download(stream, args.counters, 1);
+      auto result = download(stream, args.result, 1);
+      DecideArgs on_host = args;
+      on_host.coefficients = coefficients.data();
+      on_host.counters = counters.data();
+      on_host.result = result.data();
+      edit(on_host);
+      stream.copy(args.coefficients, coefficients.data(),
+                  bytes_of<UpdateCoefficients>(args.tensor_count));
+      stream.copy(args.counters, counters.data(), sizeof(StepCounters));
+      stream.copy_now(args.result, result.data(), sizeof(StepResult));
     };
   }
 
@@ -111,20 +122,21 @@ TEST_P(PlantedFault, AWrongBeta2) {
 
 TEST_P(PlantedFault, AShardNotGathered) {
   if (ranks() == 1) GTEST_SKIP() << "there is nothing to gather";
-  const HostTensor stale(GetParam(), 1, kBlockSize);
+  const TensorView stale = rig.upload(GetParam(), Values(kBlockSize));
   rig.communicator.on_all_gather = [&](TensorView data, Stream& stream) {
-    stream.copy(stale.view().data, data.data, stale.view().bytes());
+    stream.copy(stale.data, data.data, stale.bytes());
     rig.communicator.real->all_gather(data, stream);
-    if (is_faulty()) stream.copy(data.data, stale.view().data, stale.view().bytes());
+    if (is_faulty()) stream.copy(data.data, stale.data, stale.bytes());
   };
   EXPECT_THAT(verdict(),
               AllOf(HasSubstr("the gathered weight of matrix, element"), HasSubstr(faulty_rank())));
 }
 
 TEST_P(PlantedFault, TheLastElementNotUpdated) {
-  std::array<Block, 1> shortened{{{1, kBlockSize - 1}}};
+  const DeviceArray<Block> shortened(*rig.backend.device, *rig.stream, {{1, kBlockSize - 1}});
+  int bucket = 0;
   rig.ops.on_update = [&](UpdateArgs args, Stream& stream) {
-    if (is_faulty() && args.blocks->tensor == 1) args.blocks = shortened.data();
+    if (++bucket == 2 && is_faulty()) args.blocks = shortened.data();
     rig.ops.real.update(args, stream);
   };
   EXPECT_THAT(verdict(),

@@ -1,18 +1,21 @@
 #include "ranks/rig.hpp"
 
-#include <chrono>
-#include <thread>
-
-#include "core/cpu_stream.hpp"
+#include <algorithm>
 
 namespace lockstep::test {
 
-void delay(Stream& stream) {
-  CpuStream::launch(stream, [] { std::this_thread::sleep_for(std::chrono::milliseconds(3)); });
+RuntimeOptions hardware(Index threads, TransportChoice transport) {
+  return {.device = on_gpu() ? DeviceChoice::cuda : DeviceChoice::cpu,
+          .transport = on_gpu() ? TransportChoice::automatic : transport,
+          .threads = threads,
+          .timeout = world().timeout(),
+          .share_gpu = true};
 }
 
-TappedCommunicator::TappedCommunicator(HostTransport transport)
-    : real(make_host_communicator(world(), transport, [](const std::string&) {})) {}
+std::shared_ptr<Communicator> communicator_for(HostTransport transport) {
+  if (on_gpu()) return {&runtime().communicator(), [](Communicator* /*shared*/) {}};
+  return make_host_communicator(world(), transport, ignore);
+}
 
 void TappedCommunicator::reduce_scatter(TensorView data, Stream& stream) {
   on_reduce_scatter ? on_reduce_scatter(data, stream) : real->reduce_scatter(data, stream);
@@ -45,8 +48,14 @@ Rig::Rig(const std::vector<ParamSpec>& tensors, const StepOptions& options,
 
 void Rig::add_gradient(ParamId id, const Values& values) {
   const GradientSlot slot = optimizer.gradient(id);
-  const TensorView row = uploads.emplace_back(DType::fp32, 1, std::ssize(values), values).view();
-  backend.model_ops->sum_rows(row, slot, *stream);
+  backend.model_ops->sum_rows(upload(DType::fp32, values), slot, *stream);
+}
+
+TensorView Rig::upload(DType dtype, const Values& values) {
+  const std::vector<std::byte> bytes = encode(values, dtype);
+  const Buffer& buffer = uploads.emplace_back(backend.device->allocate_pinned(std::ssize(bytes)));
+  std::ranges::copy(bytes, buffer.as<std::byte>());
+  return buffer.view(dtype);
 }
 
 void Rig::set_tally(Index micro_batch, LossTally tally) const {
@@ -64,12 +73,6 @@ StepResult Rig::step(const std::vector<Values>& gradients) {
   return result;
 }
 
-Values Rig::weights(ParamId id) {
-  const TensorView view = optimizer.weight(id);
-  stream->synchronize();
-  return values_of(view);
-}
-
 Values Rig::state(Quantity quantity, ParamId id) const {
   const std::vector<float> on_root = optimizer.state().collect(quantity, id);
   const std::string own(reinterpret_cast<const char*>(on_root.data()),
@@ -81,8 +84,8 @@ Values Rig::state(Quantity quantity, ParamId id) const {
 std::string Rig::local_bits() {
   std::string bits;
   const auto append = [&](TensorView view) {
-    stream->synchronize();
-    bits.append(view.as<char>(), view.bytes());
+    const std::vector<char> bytes = download(*stream, view.as<char>(), view.bytes());
+    bits.append(bytes.begin(), bytes.end());
   };
   const AdamState& held = optimizer.state();
   for (ParamId id = 0; id < optimizer.layout().tensor_count(); ++id) append(optimizer.weight(id));

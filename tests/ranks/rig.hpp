@@ -7,9 +7,11 @@
 #include <vector>
 
 #include "comm/host_communicator.hpp"
-#include "kernels/backend.hpp"
+#include "doctor/trial.hpp"
 #include "optim/sharded_adamw.hpp"
+#include "support/device.hpp"
 #include "support/values.hpp"
+#include "train/runtime.hpp"
 
 namespace lockstep::test {
 
@@ -17,24 +19,35 @@ World& world();
 inline int rank() { return world().rank(); }
 inline int ranks() { return world().size(); }
 
-/// Holds a stream up, to expose whoever fails to wait for it.
-void delay(Stream& stream);
+inline void ignore(const std::string& /*notice*/) {}
+/// For the device under test.
+RuntimeOptions hardware(Index threads = 1, TransportChoice transport = TransportChoice::automatic);
+/// One that all tests share, since NCCL takes seconds to start.
+const Runtime& runtime();
+/// A new one on the CPU, and the shared one on a GPU.
+std::shared_ptr<Communicator> communicator_for(HostTransport transport);
 
 /// Passes every collective on, unless a test has put something else in its place.
 class TappedCommunicator final : public Communicator {
  public:
   using Tap = std::function<void(TensorView, Stream&)>;
 
-  explicit TappedCommunicator(HostTransport transport);
+  explicit TappedCommunicator(HostTransport transport) : real(communicator_for(transport)) {}
 
   Buffer allocate(Index bytes) override { return real->allocate(bytes); }
   void reduce_scatter(TensorView data, Stream& stream) override;
   void all_gather(TensorView data, Stream& stream) override;
   void all_reduce(TensorView data, Stream& stream) override { real->all_reduce(data, stream); }
+  void all_to_all(TensorView data, TensorView received, Stream& stream) override {
+    real->all_to_all(data, received, stream);
+  }
+  void broadcast(TensorView data, int root, Stream& stream) override {
+    real->broadcast(data, root, stream);
+  }
   std::string transport() const override { return real->transport(); }
   Index staging_bytes() const override { return real->staging_bytes(); }
 
-  std::unique_ptr<Communicator> real;
+  std::shared_ptr<Communicator> real;
   Tap on_reduce_scatter;
   Tap on_all_gather;
 };
@@ -59,7 +72,7 @@ class TappedOps final : public OptimizerOps {
 /// Checks every step, and has the smallest buckets, so that small models have several.
 StepOptions test_options();
 
-/// An optimizer with all it runs on. Its computing stream is asynchronous, as a GPU's is.
+/// An optimizer with all it runs on. Its computing stream is asynchronous on the CPU too.
 class Rig {
  public:
   /// The weights start as `first_weight`, or else random but the same on all ranks.
@@ -73,16 +86,23 @@ class Rig {
   /// A step on one gradient for each tensor, from this rank.
   StepResult step(const std::vector<Values>& gradients);
 
-  Values weights(ParamId id);
+  /// In pinned memory, which kernels can read with no wait for a copy. It lasts until the end of
+  /// the next step that is given its gradients.
+  TensorView upload(DType dtype, const Values& values);
+  /// Once the computing stream has done all its work.
+  Values read(TensorView view) const { return Trial(*backend.device, *stream).read(view); }
+
+  Values weights(ParamId id) { return read(optimizer.weight(id)); }
   /// A whole tensor, on every rank. Collective.
   Values state(Quantity quantity, ParamId id) const;
   /// This rank's weights, masters, moments and update counts, to compare bit for bit.
   std::string local_bits();
   StepCounters counters() const { return optimizer.state().counters().download(*stream).front(); }
 
-  Backend backend = make_cpu_backend(1);
-  std::vector<HostTensor> uploads;
-  std::unique_ptr<Stream> stream = backend.device->create_stream();
+  const Backend& backend = runtime().backend();
+  std::vector<Buffer> uploads;
+  std::unique_ptr<Stream> own_stream = on_gpu() ? nullptr : backend.device->create_stream();
+  Stream* stream = on_gpu() ? &runtime().stream() : own_stream.get();
   TappedCommunicator communicator;
   TappedOps ops{*backend.optimizer_ops};
   ShardedAdamW optimizer;

@@ -105,13 +105,13 @@ TEST(Step, EveryModeIsAdamW) {
 
 TEST(Step, S1TheNormReadsOnlyWhatARankOwns) {
   Rig rig({{"a", {40'000}}, {"b", {9'729}}}, test_options());
-  const Values poison(kBlockSize, kNan);
-  const HostTensor block(DType::fp32, 1, kBlockSize, poison);
+  Trial trial(*rig.backend.device, *rig.stream);
+  const TensorView poison = trial.blank(DType::fp32, 1, kBlockSize);
   rig.communicator.on_reduce_scatter = [&](TensorView data, Stream& stream) {
     rig.communicator.real->reduce_scatter(data, stream);
     for (int other = 0; other < ranks(); ++other) {
       if (other != rank())
-        stream.copy(data.address_of(other * kBlockSize), block.view().data, block.view().bytes());
+        stream.copy(data.address_of(other * kBlockSize), poison.data, poison.bytes());
     }
   };
   for (int step = 0; step < 2; ++step) {
@@ -337,8 +337,7 @@ TEST(Step, S15Bf16ContributionsAreSummedInFp32) {
   Rig rig({{"w", {1}}}, options);
   for (int index = rank(); index < 8; index += ranks()) {
     rig.optimizer.begin_micro_batch(MicroBatch::more_follow);
-    const TensorView term =
-        rig.uploads.emplace_back(DType::bf16, 1, 1, Values{index == 0 ? 256.0 : 1.0}).view();
+    const TensorView term = rig.upload(DType::bf16, {index == 0 ? 256.0 : 1.0});
     rig.backend.model_ops->sum_rows(term, rig.optimizer.gradient(0), *rig.stream);
   }
   EXPECT_DOUBLE_EQ(rig.step().grad_norm * ranks(), 263);
@@ -391,8 +390,9 @@ TEST(Step, S19HugeUpdateCounts) {
     rig.optimizer.load_counters({.updates = count}, {count});
     EXPECT_TRUE(rig.step({{kNan}}).skipped());
     EXPECT_FALSE(rig.step({{1}}).skipped());
-    EXPECT_EQ(used->step_size, 0.125F);
-    EXPECT_EQ(used->v_correction, 1);
+    const UpdateCoefficients coefficients = download(*rig.stream, used, 1).front();
+    EXPECT_EQ(coefficients.step_size, 0.125F);
+    EXPECT_EQ(coefficients.v_correction, 1);
   }
   const std::string before = rig.local_bits();
   EXPECT_THAT([&] { rig.step({{1}}); }, testing::ThrowsMessage<Error>(HasSubstr("overflow")));

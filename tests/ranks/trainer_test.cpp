@@ -10,13 +10,9 @@
 namespace lockstep::test {
 namespace {
 
-void ignore(const std::string& /*notice*/) {}
-
 struct TrainingRun {
-  TrainingRun(const TrainSettings& settings, const RuntimeOptions& hardware)
-      : runtime(world(), hardware, ignore),
-        plan(plan_training(settings, runtime, ignore)),
-        trainer(runtime, plan) {}
+  TrainingRun(const TrainSettings& settings, const Runtime& on)
+      : plan(plan_training(settings, on, ignore)), trainer(on, plan) {}
 
   void finish() {
     trainer.run([&](const StepRecord& record) {
@@ -26,16 +22,11 @@ struct TrainingRun {
     });
   }
 
-  Runtime runtime;
   TrainPlan plan;
   Trainer trainer;
   Values losses;
   Values norms;
 };
-
-RuntimeOptions hardware(Index threads, TransportChoice transport = TransportChoice::automatic) {
-  return {.transport = transport, .threads = threads, .timeout = world().timeout()};
-}
 
 class PyTorchParity : public testing::Test {
  protected:
@@ -59,7 +50,7 @@ class PyTorchParity : public testing::Test {
   }
 
   void check(double loss_tolerance, double norm_tolerance, std::optional<double> tensor_tolerance) {
-    TrainingRun run(settings, hardware(1));
+    TrainingRun run(settings, runtime());
     run.finish();
     EXPECT_THAT(run.norms, testing::Each(testing::Gt(settings.clip)));
     EXPECT_TRUE(are_close(run.losses, expected["losses"].get<Values>(), loss_tolerance));
@@ -129,6 +120,7 @@ TrainSettings short_run(const std::string& model) {
 
 TEST(Trainer, TheSameBitsAtAnyThreadCountAndOnAnyTransport) {
   if (ranks() > 2) GTEST_SKIP() << "runs on one and two ranks";
+  if (on_gpu()) GTEST_SKIP() << "a GPU has neither to choose";
   // Wide and long enough for several tiles in each direction of the products.
   const TempFolder folder;
   const Gpt2Config config{.layers = 1, .heads = 4, .width = 200, .context = 100, .vocabulary = 256};
@@ -140,7 +132,8 @@ TEST(Trainer, TheSameBitsAtAnyThreadCountAndOnAnyTransport) {
     std::vector<std::pair<Values, std::string>> outcomes;
     for (const RuntimeOptions& options :
          {hardware(1), hardware(4), hardware(16, TransportChoice::messages)}) {
-      TrainingRun run(settings, options);
+      const Runtime own(world(), options, ignore);
+      TrainingRun run(settings, own);
       run.finish();
       outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer()));
     }
@@ -148,13 +141,31 @@ TEST(Trainer, TheSameBitsAtAnyThreadCountAndOnAnyTransport) {
   }
 }
 
+TEST(Trainer, TheSameBitsOnEveryRunWithOrWithoutOverlap) {
+  // More passes than the ring of batches has slots, with no reference check to wait for them.
+  TrainSettings settings = short_run(fixture("parity/start"));
+  settings.dtype = DType::bf16;
+  settings.seq_len = 8;
+  settings.global_batch = Index{6} * ranks();
+  settings.micro_batch = 1;
+  settings.bucket_size = 1;
+  std::vector<std::pair<Values, std::string>> outcomes;
+  for (const bool plain : {true, false}) {
+    settings.no_overlap = plain;
+    settings.check_every = plain ? 1 : 0;
+    TrainingRun run(settings, runtime());
+    run.finish();
+    outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer()));
+  }
+  EXPECT_EQ(outcomes[0], outcomes[1]);
+}
+
 TEST(Trainer, StateStaysWithinATenthOfTheFormulaOnMini) {
-  const Runtime runtime(world(), hardware(1), ignore);
   TrainSettings settings = short_run("mini");
   settings.seq_len = 8;
   for (const DType dtype : kAllDTypes) {
     settings.dtype = dtype;
-    const TrainPlan plan = plan_training(settings, runtime, ignore);
+    const TrainPlan plan = plan_training(settings, runtime(), ignore);
     const ParamLayout layout(plan.source.model().params.specs(), ranks(),
                              plan.step.bucket_elements);
     const double formula = dtype == DType::fp32 ? 8 + 8.0 / ranks() : 6 + 12.0 / ranks();

@@ -18,6 +18,7 @@ constexpr Index kSeqLen = 5;
 constexpr Index kTokens = 2 * kSeqLen;
 constexpr Index kVocabulary = 11;
 constexpr Index kWidth = 12;
+constexpr Index kLogits = 3 * kVocabulary;
 
 class PlainParameters final : public Parameters {
  public:
@@ -53,7 +54,8 @@ class LayerTest : public testing::Test {
             pool,
             DType::fp32,
             {tokens.data(), targets.data(), 2, kSeqLen},
-            {&tally, training ? &unit_scale : nullptr}};
+            {&tally, training ? &unit_scale : nullptr},
+            kLogits};
   }
 
   Activation random_activation(Index cols, Index seed) {
@@ -134,8 +136,8 @@ TEST_F(LayerTest, LayerNorm) {
   check_gradients(layer, kWidth, kWidth);
 }
 
-TEST_F(LayerTest, Gelu) {
-  Gelu layer;
+TEST_F(LayerTest, GeluMlp) {
+  GeluMlp layer(params, "mlp", kWidth, 7, {}, {});
   check_gradients(layer, kWidth, kWidth);
 }
 
@@ -145,10 +147,16 @@ TEST_F(LayerTest, CausalAttention) {
 }
 
 TEST_F(LayerTest, CrossEntropyHeadInChunks) {
-  CrossEntropyHead layer(params.declare("table", {kVocabulary, kWidth}), 3 * kVocabulary);
+  CrossEntropyHead layer(params.declare("table", {kVocabulary, kWidth}));
   check_gradients(layer, kWidth, 0);
   EXPECT_EQ(tally.tokens, 8);
 }
+
+class Identity final : public Layer {
+ public:
+  Activation forward(const Pass& /*pass*/, Activation input) override { return input; }
+  Activation backward(const Pass& /*pass*/, Activation output_grad) override { return output_grad; }
+};
 
 TEST_F(LayerTest, ResidualAroundLayersThatShareTheirTensors) {
   Residual layer;
@@ -157,9 +165,9 @@ TEST_F(LayerTest, ResidualAroundLayersThatShareTheirTensors) {
   check_gradients(layer, kWidth, kWidth);
 
   params = {};
-  Residual in_place;
-  in_place.branch().add<Gelu>();  // Would overwrite the gradient that the sum still needs.
-  check_gradients(in_place, kWidth, kWidth);
+  Residual doubled;
+  doubled.branch().add<Sequential>().add<Identity>();  // Hands back the addend itself.
+  check_gradients(doubled, kWidth, kWidth);
 }
 
 class WholeModel final : public Layer {
@@ -190,9 +198,9 @@ TEST_F(LayerTest, Gpt2WithItsTiedHead) {
 }
 
 TEST_F(LayerTest, BackwardNeedsATrainingForwardPass) {
-  Gelu layer;
+  CausalAttention layer(1);
   PlainParameters none({});
-  layer.forward(pass(none, false), random_activation(kWidth, 1));
+  layer.forward(pass(none, false), random_activation(3 * kWidth, 1));
   EXPECT_THAT(rejection_of([&] { layer.backward(pass(none, true), random_activation(kWidth, 2)); }),
               testing::HasSubstr("training forward"));
 }
@@ -201,7 +209,7 @@ TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
   const LanguageModel model = build_gpt2(kTiny);
   PlainParameters parameters(model.params.specs());
   model.forward(pass(parameters, false));
-  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, false));
+  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, kLogits, false));
 
   std::vector<Index> sizes;
   for (int step = 0; step < 3; ++step) {
@@ -210,7 +218,7 @@ TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
     sizes.push_back(pool.bytes());
   }
   EXPECT_THAT(sizes, testing::Each(sizes.front()));
-  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, true));
+  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, kLogits, true));
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "comm/gpu_placement.hpp"
+
 namespace lockstep::test {
 namespace {
 
@@ -35,6 +37,27 @@ TEST(Placement, ARequestIsObeyedAndWarnedOfOnlyIfBindingDefeatsIt) {
   EXPECT_EQ(plan({0x1}, 4).threads, 4);
   EXPECT_THAT(plan({0x1}, 4).warning, HasSubstr("4 threads are bound to 1"));
   EXPECT_EQ(plan({0x1}, 1).warning, "");
+}
+
+void expect_gpus(const std::vector<VisibleGpus>& ranks, const std::vector<int>& ordinals) {
+  EXPECT_EQ(plan_gpus(ranks).ordinals, ordinals);
+  EXPECT_EQ(plan_gpus(ranks).sharing, "");
+}
+
+TEST(Placement, R10EachRankGetsAGpuOfItsOwnHoweverTheyWereDealt) {
+  const VisibleGpus here{"a", "b", "c"};
+  const VisibleGpus there{"x", "y"};
+  expect_gpus({here, here, here}, {0, 1, 2});
+  expect_gpus({{"a"}, {"b"}, {"c"}}, {0, 0, 0});
+  expect_gpus({here, there, here, there}, {0, 0, 1, 1});
+  expect_gpus({{"a", "b"}, {"b", "a"}}, {0, 0});
+  expect_gpus({here, {"a"}, {"a", "b"}}, {2, 0, 1});
+}
+
+TEST(Placement, R10MoreRanksThanGpusAreNamedAndSpreadEvenly) {
+  const GpuPlan plan = plan_gpus(std::vector<VisibleGpus>(4, {"a", "b"}));
+  EXPECT_THAT(plan.ordinals, testing::ElementsAre(0, 1, 0, 1));
+  EXPECT_EQ(plan.sharing, "rank 2 sees 2 GPU(s), and would share one with rank 0");
 }
 
 }  // namespace

@@ -45,13 +45,5 @@ TEST(Schedule, WarmUpMayEqualOrExceedTheRun) {
   EXPECT_DOUBLE_EQ(learning_rate(schedule, 10), 0.1);
 }
 
-TEST(NormTree, SumsEveryLeafOnce) {
-  std::vector<BlockStats> stats;
-  for (Index count = 0; count < 70; ++count) {
-    EXPECT_EQ(total_sum_squares(stats.data(), count), count * (count + 1) / 2);
-    stats.push_back({.sum_squares = static_cast<double>(count + 1)});
-  }
-}
-
 }  // namespace
 }  // namespace lockstep::test

@@ -13,13 +13,20 @@ void launch(Stream& stream, const Args&... args) {
   CpuStream::launch(stream, [=] { kKernel(args..., threads); });
 }
 
+struct OneThread {
+  static Index member() { return 0; }
+  static Index size() { return 1; }
+  static double sum(double value) { return value; }
+  static Index least(Index value) { return value; }
+};
+
 class CpuOptimizerOps final : public OptimizerOps {
  public:
   void analyse(const AnalyseArgs& args, Stream& stream) override {
     launch<cpu::analyse>(stream, args);
   }
   void decide(const DecideArgs& args, Stream& stream) override {
-    CpuStream::launch(stream, [=] { decide_step(args); });
+    CpuStream::launch(stream, [=] { decide_step<OneThread>(args); });
   }
   void update(const UpdateArgs& args, Stream& stream) override {
     launch<cpu::update>(stream, args);
@@ -49,12 +56,6 @@ class CpuModelOps final : public ModelOps {
   }
   void layer_norm_backward(const LayerNormBackwardArgs& args, Stream& stream) override {
     launch<cpu::layer_norm_backward>(stream, args);
-  }
-  void gelu(TensorView input, TensorView output, Stream& stream) override {
-    launch<cpu::gelu>(stream, input, output);
-  }
-  void gelu_backward(TensorView input, TensorView grad, Stream& stream) override {
-    launch<cpu::gelu_backward>(stream, input, grad);
   }
   void attention(const AttentionArgs& args, Stream& stream) override {
     launch<cpu::attention>(stream, args);

@@ -29,7 +29,7 @@ float cross_entropy_of_row(const CrossEntropyArgs& args, Index row) {
   }
 
   float* values = thread_scratch(all.end);
-  widen(args.logits, row * all.end, all.end, values);
+  widen(args.logits, row * args.logits.stride(), all.end, values);
   Vec highest = splat(kLowest);
   for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {
     highest = hn::Max(highest, lanes.padded(lanes.get(values + i), kLowest));
@@ -37,20 +37,26 @@ float cross_entropy_of_row(const CrossEntropyArgs& args, Index row) {
   const float peak = max_of(highest);
   const float target_gap = peak - values[target];
 
-  Vec sums = zeros();
-  for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {
-    const Vec odds = lanes.padded(exponential(lanes.get(values + i) - splat(peak)), 0);
-    lanes.put(odds, values + i);
-    sums += odds;
-  });
-  const float total = sum_of(sums);
+  // In stretches, since one fp32 sum over a whole vocabulary would drop its small terms.
+  constexpr Index kStretch = 256;
+  double exact_total = 0;
+  for (Index stretch = 0; stretch < ceil_div(all.end, kStretch); ++stretch) {
+    Vec sums = zeros();
+    for_each_vector(piece_of(all, kStretch, stretch), [&](Index i, auto lanes) HWY_ATTR {
+      const Vec odds = lanes.padded(exponential(lanes.get(values + i) - splat(peak)), 0);
+      lanes.put(odds, values + i);
+      sums += odds;
+    });
+    exact_total += sum_of(sums);
+  }
+  const auto total = static_cast<float>(exact_total);
 
   if (args.loss_scale != nullptr) {
     values[target] -= total;
     const Vec factor = splat(*args.loss_scale * (args.token_weight / total));
     for_each_vector(all, [&](Index i, auto lanes)
                              HWY_ATTR { lanes.put(lanes.get(values + i) * factor, values + i); });
-    narrow(values, args.logits, row * all.end, all.end);
+    narrow(values, args.logits, row * args.logits.stride(), all.end);
   }
   return std::log(total) + target_gap;
 }

@@ -1,5 +1,3 @@
-// GELU's tanh form, written as x sigmoid(z) with z = a x + b x^3, which needs one exponential.
-
 #include "kernels/cpu/targets.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -9,16 +7,14 @@
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
 #include "kernels/cpu/threads.hpp"
+#include "kernels/gelu_constants.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr float kLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
-constexpr float kCubic = kLinear * 0.044715F;
-
 HWY_INLINE Vec gate(Vec x) {
-  const Vec minus_z = x * hn::MulAdd(x * x, splat(-kCubic), splat(-kLinear));
+  const Vec minus_z = x * hn::MulAdd(x * x, splat(-kGeluCubic), splat(-kGeluLinear));
   return splat(1) / (splat(1) + exponential(minus_z));
 }
 
@@ -43,7 +39,7 @@ void gelu_backward_simd(TensorView input, TensorView grad, int threads) {
       for_each_vector(range, [=](Index i, auto lanes) HWY_ATTR {
         const Vec x = lanes.get(xs + i);
         const Vec s = gate(x);
-        const Vec z_slope = hn::MulAdd(x * x, splat(3 * kCubic), splat(kLinear));
+        const Vec z_slope = hn::MulAdd(x * x, splat(3 * kGeluCubic), splat(kGeluLinear));
         const Vec slope = hn::MulAdd(s * (splat(1) - s) * x, z_slope, s);
         lanes.put(lanes.get(grads + i) * slope, grads + i);
       });

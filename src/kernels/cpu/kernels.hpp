@@ -33,6 +33,7 @@ void embed_backward(const EmbedBackwardArgs& args, int threads);
 void layer_norm(const LayerNormArgs& args, int threads);
 void layer_norm_backward(const LayerNormBackwardArgs& args, int threads);
 void gelu(TensorView input, TensorView output, int threads);
+/// Turns the output's gradient into the input's, in place.
 void gelu_backward(TensorView input, TensorView grad, int threads);
 void attention(const AttentionArgs& args, int threads);
 void attention_backward(const AttentionBackwardArgs& args, int threads);

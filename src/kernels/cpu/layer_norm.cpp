@@ -57,6 +57,7 @@ void input_grad_of_row(const LayerNormBackwardArgs& args, Index row) {
   const T* x = args.input.as<T>() + row * all.end;
   const T* dy = args.output_grad.as<T>() + row * all.end;
   const T* weight = args.weight.as<T>();
+  const T* addends = args.addend.as<T>();
   T* dx = args.input_grad.as<T>() + row * all.end;
   const Moments moments = args.moments.as<Moments>()[row];
 
@@ -74,7 +75,8 @@ void input_grad_of_row(const LayerNormBackwardArgs& args, Index row) {
   for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {
     const Vec grad = lanes.get(dy + i) * lanes.get(weight + i) - shift;
     const Vec rest = hn::NegMulAdd(moments.normalize(lanes.get(x + i)), stretch, grad);
-    lanes.put(rest * splat(moments.scale), dx + i);
+    const Vec addend = addends != nullptr ? lanes.get(addends + row * all.end + i) : zeros();
+    lanes.put(hn::MulAdd(rest, splat(moments.scale), addend), dx + i);
   });
 }
 

@@ -31,11 +31,11 @@ struct Scratch {
 
 /// Part of `matrix` as fp32: in place if it is that already, or else widened into `space`.
 Panel panel_of(TensorView matrix, Range down, Range across, float* space) {
-  const Index first = down.begin * matrix.cols + across.begin;
-  if (matrix.dtype == DType::fp32) return {matrix.as<float>() + first, matrix.cols};
+  const Index first = down.begin * matrix.stride() + across.begin;
+  if (matrix.dtype == DType::fp32) return {matrix.as<float>() + first, matrix.stride()};
   const Panel panel{space, across.size()};
   for (Index row = 0; row < down.size(); ++row) {
-    widen(matrix, first + row * matrix.cols, across.size(), panel.row(row));
+    widen(matrix, first + row * matrix.stride(), across.size(), panel.row(row));
   }
   return panel;
 }
@@ -53,11 +53,16 @@ Panel start_sums(const MatmulArgs& args, Range rows, Range cols, Scratch& scratc
   const bool in_place = args.c.dtype == DType::fp32;
   const Panel sums = in_place || args.accumulate ? panel_of(args.c, rows, cols, scratch.c.data())
                                                  : Panel{scratch.c.data(), cols.size()};
-  if (args.bias.data != nullptr) {
+  if (const TensorView addend = args.epilogue.addend; addend.is_given()) {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      widen(addend, row * addend.cols + cols.begin, cols.size(), sums.row(row - rows.begin));
+    }
+  }
+  if (args.bias.is_given()) {
     const Panel bias = panel_of(args.bias, {0, 1}, cols, scratch.b.data());
     for (Index row = 0; row < rows.size(); ++row) {
       const TensorView to = flat_view(sums.row(row), DType::fp32, cols.size());
-      deposit(bias.data, {to, args.accumulate}, 0, cols.size());
+      deposit(bias.data, {to, args.start().is_given()}, 0, cols.size());
     }
   }
   return sums;
@@ -65,7 +70,7 @@ Panel start_sums(const MatmulArgs& args, Range rows, Range cols, Scratch& scratc
 
 void multiply_part(const MatmulArgs& args, Range rows, Range cols) {
   auto& scratch = *reinterpret_cast<Scratch*>(thread_scratch(sizeof(Scratch) / sizeof(float)));
-  const Range whole_depth{0, args.transpose_a ? args.a.rows : args.a.cols};
+  const Range whole_depth{0, args.depth()};
   const Panel sums = start_sums(args, rows, cols, scratch);
 
   for (Index step = 0; step < ceil_div(whole_depth.end, kTileDepth); ++step) {
@@ -85,13 +90,13 @@ void multiply_part(const MatmulArgs& args, Range rows, Range cols) {
             .transpose_b = args.transpose_b,
             .c = sums.data + index * kTileCols,
             .c_stride = sums.stride,
-            .accumulate = step > 0 || args.accumulate || args.bias.data != nullptr});
+            .accumulate = step > 0 || args.start().is_given() || args.bias.is_given()});
     }
   }
 
   if (args.c.dtype == DType::fp32) return;
   for (Index row = rows.begin; row < rows.end; ++row) {
-    narrow(sums.row(row - rows.begin), args.c, row * args.c.cols + cols.begin, cols.size());
+    narrow(sums.row(row - rows.begin), args.c, row * args.c.stride() + cols.begin, cols.size());
   }
 }
 
@@ -121,6 +126,9 @@ HWY_EXPORT(matmul_simd);
 
 void matmul(const MatmulArgs& args, int threads) {
   HWY_DYNAMIC_DISPATCH(matmul_simd)(args, threads);
+  const Epilogue& epilogue = args.epilogue;
+  if (epilogue.gelu_output.is_given()) gelu(args.c, epilogue.gelu_output, threads);
+  if (epilogue.gelu_input.is_given()) gelu_backward(epilogue.gelu_input, args.c, threads);
 }
 
 }  // namespace lockstep::cpu

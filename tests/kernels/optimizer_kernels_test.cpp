@@ -2,13 +2,22 @@
 #include <cstdint>
 #include <numeric>
 
+#include "core/device_array.hpp"
+#include "kernels/each_target.hpp"
 #include "optim/reference_math.hpp"
-#include "unit/each_target.hpp"
 
 namespace lockstep::test {
 namespace {
 
-constexpr int kThreads = 2;
+OptimizerOps& ops() { return *backend().optimizer_ops; }
+
+template <class Bits>
+Values converted(const std::vector<Bits>& patterns, DType from, DType to) {
+  Trial trial = new_trial();
+  const TensorView result = trial.blank(to, 1, std::ssize(patterns));
+  ops().convert(flat_view(trial.array(patterns), from, result.size()), result, stream());
+  return trial.read(result);
+}
 
 TEST(Convert, WidensEveryPatternExactly) {
   std::vector<std::uint16_t> patterns(0x10000);
@@ -16,9 +25,7 @@ TEST(Convert, WidensEveryPatternExactly) {
   on_each_target([&](DType dtype) {
     if (dtype == DType::fp32) return;
     const TensorView from = flat_view(patterns.data(), dtype, std::ssize(patterns));
-    const HostTensor to(DType::fp32, 1, from.size());
-    cpu::convert(from, to.view(), kThreads);
-    EXPECT_TRUE(are_close(to.values(), values_of(from), 0));
+    EXPECT_TRUE(are_close(converted(patterns, dtype, DType::fp32), values_of(from), 0));
   });
 }
 
@@ -33,10 +40,8 @@ TEST(Convert, RoundsToNearestEvenAroundEveryTie) {
   const HostTensor fp16(DType::fp16, 1, from.size(), values_of(from));
   on_each_target([&](DType dtype) {
     if (dtype == DType::fp32) return;
-    std::vector<std::uint16_t> rounded(patterns.size());
-    const TensorView to = flat_view(rounded.data(), dtype, from.size());
-    cpu::convert(from, to, kThreads);
-    EXPECT_TRUE(are_close(values_of(to), (dtype == DType::bf16 ? bf16 : fp16).values(), 0));
+    EXPECT_TRUE(are_close(converted(patterns, DType::fp32, dtype),
+                          (dtype == DType::bf16 ? bf16 : fp16).values(), 0));
   });
 }
 
@@ -49,13 +54,20 @@ TEST(ReferenceRounding, MatchesKnownValues) {
   EXPECT_EQ(reference::round_to(DType::fp16, 0x1.8p-24), 0x1p-23);
 }
 
+std::vector<BlockStats> analyse(const std::vector<Block>& blocks, const Values& values,
+                                DType dtype) {
+  Trial trial = new_trial();
+  BlockStats* stats = trial.array(std::vector<BlockStats>(blocks.size(), {kNan, kNan}));
+  ops().analyse({trial.array(blocks), std::ssize(blocks),
+                 trial.tensor(dtype, 1, std::ssize(values), values), stats},
+                stream());
+  return download(stream(), stats, std::ssize(blocks));
+}
+
 BlockStats analyse_one(Values values, DType dtype) {
   const Block block{0, static_cast<std::int32_t>(values.size())};
   values.resize(kBlockSize, kNan);  // Padding must not be read.
-  const HostTensor gradients(dtype, 1, kBlockSize, values);
-  BlockStats stats{kNan, kNan};
-  cpu::analyse({&block, 1, gradients.view(), &stats}, kThreads);
-  return stats;
+  return analyse({block}, values, dtype).front();
 }
 
 TEST(Analyse, MeasuresEveryLength) {
@@ -77,8 +89,7 @@ TEST(Analyse, ABlocksBitsDoNotDependOnItsNeighbours) {
     blocks[3].length = 1001;
     blocks[9].length = 0;
     const HostTensor gradients(dtype, 23, kBlockSize, random_values(23 * kBlockSize, 1));
-    std::vector<BlockStats> stats(23, {kNan, kNan});
-    cpu::analyse({blocks.data(), 23, gradients.view(), stats.data()}, kThreads);
+    const std::vector<BlockStats> stats = analyse(blocks, gradients.values(), dtype);
     for (Index i = 0; i < 23; ++i) {
       const Range used{i * kBlockSize, i * kBlockSize + blocks[i].length};
       const BlockStats alone = analyse_one(values_of(gradients.view().elements(used)), dtype);
@@ -102,36 +113,37 @@ TEST(Analyse, SeesANonFiniteValueInEveryLane) {
 
 void check_update(DType weight_dtype, DType gradient_dtype) {
   // A whole block, a short one, and one of an inactive tensor.
-  const std::array<Block, 3> blocks{{{0, kBlockSize}, {0, 37}, {1, 100}}};
+  const std::vector<Block> blocks{{0, kBlockSize}, {0, 37}, {1, 100}};
   const UpdateCoefficients c{true,  0.25F,  0.5F,  0.9F, 0.1F, 0.99F,
                              0.01F, 0.999F, 0.01F, 1.5F, 1e-3F};
-  const std::array coefficients{c, UpdateCoefficients{}};
+  const std::vector coefficients{c, UpdateCoefficients{}};
   const Index size = 3 * kBlockSize;
   const Values g = random_values(size, 1, gradient_dtype);
   Values m = random_values(size, 2);
   Values v = random_values(size, 3);
   for (double& value : v) value = std::abs(value);
   Values master = random_values(size, 4, weight_dtype);
-  const HostTensor gradients(gradient_dtype, 1, size, g);
-  const HostTensor ms(DType::fp32, 1, size, m);
-  const HostTensor vs(DType::fp32, 1, size, v);
-  const HostTensor masters(DType::fp32, 1, size, master);
-  const HostTensor copy(weight_dtype, 1, size, master);
-  const TensorView weights = weight_dtype == DType::fp32 ? masters.view() : copy.view();
-  cpu::update({blocks.data(), 3, coefficients.data(), gradients.view(), ms.view().as<float>(),
-               vs.view().as<float>(), masters.view().as<float>(), weights},
-              kThreads);
+  Trial trial = new_trial();
+  const TensorView gradients = trial.tensor(gradient_dtype, 1, size, g);
+  const TensorView ms = trial.tensor(DType::fp32, 1, size, m);
+  const TensorView vs = trial.tensor(DType::fp32, 1, size, v);
+  const TensorView masters = trial.tensor(DType::fp32, 1, size, master);
+  const TensorView weights =
+      weight_dtype == DType::fp32 ? masters : trial.tensor(weight_dtype, 1, size, master);
+  ops().update({trial.array(blocks), 3, trial.array(coefficients), gradients, ms.as<float>(),
+                vs.as<float>(), masters.as<float>(), weights},
+               stream());
 
   for (Index i = 0; i < kBlockSize + 37; ++i) {
     m[i] = c.beta1 * m[i] + c.rest1 * g[i] / 8;
     v[i] = c.beta2 * v[i] + c.rest2 * g[i] * g[i] / 64;
     master[i] = c.decay * master[i] - c.step_size * m[i] / (std::sqrt(v[i]) * 1.5 + c.eps);
   }
-  EXPECT_TRUE(are_close(ms.values(), m, 3e-7, 1e-8));
-  EXPECT_TRUE(are_close(vs.values(), v, 3e-7));
-  EXPECT_TRUE(are_close(masters.values(), master, 3e-7, 1e-7));
-  EXPECT_EQ(values_of(weights), HostTensor(weight_dtype, 1, size, masters.values()).values());
-  EXPECT_EQ(gradients.values(), g);
+  EXPECT_TRUE(are_close(trial.read(ms), m, 3e-7, 1e-8));
+  EXPECT_TRUE(are_close(trial.read(vs), v, 3e-7));
+  EXPECT_TRUE(are_close(trial.read(masters), master, 3e-7, 1e-7));
+  EXPECT_EQ(trial.read(weights), HostTensor(weight_dtype, 1, size, trial.read(masters)).values());
+  EXPECT_EQ(trial.read(gradients), g);
 }
 
 TEST(Update, FollowsTheFormulaAndTouchesNothingElse) {
@@ -140,13 +152,52 @@ TEST(Update, FollowsTheFormulaAndTouchesNothingElse) {
   });
 }
 
+TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
+  // More of each than a GPU's deciding threads.
+  constexpr Index kCount = 1300;
+  std::vector<Block> blocks;
+  for (std::int32_t tensor = 0; tensor < kCount; ++tensor) blocks.push_back({tensor, 1});
+  const auto decide = [&](const std::vector<BlockStats>& stats) {
+    Trial trial = new_trial();
+    const DecideArgs args{.options = {},
+                          .nominal_tokens = 3 * kCount,
+                          .ranks = 1,
+                          .block_count = kCount,
+                          .blocks = trial.array(blocks),
+                          .stats = trial.array(stats),
+                          .tally_count = kCount,
+                          .tallies = trial.array(std::vector<LossTally>(kCount, {6, 3})),
+                          .tensor_count = kCount,
+                          .decays = trial.array(std::vector<std::uint8_t>(kCount)),
+                          .ranks_without_gradient = trial.array(Values(kCount)),
+                          .update_counts = trial.array(std::vector<std::uint64_t>(kCount)),
+                          .coefficients = trial.array(std::vector<UpdateCoefficients>(kCount)),
+                          .counters = trial.array<StepCounters>({{}}),
+                          .result = trial.array<StepResult>({{}})};
+    ops().decide(args, stream());
+    const StepResult result = download(stream(), args.result, 1).front();
+    EXPECT_EQ(download(stream(), args.update_counts, kCount),
+              std::vector<std::uint64_t>(kCount, result.skipped() ? 0 : 1));
+    EXPECT_EQ(result.loss, 2);
+    EXPECT_EQ(result.tokens, 3 * kCount);
+    return result;
+  };
+  std::vector<BlockStats> stats(kCount, {13, 1});
+  EXPECT_EQ(decide(stats).grad_norm, 130);
+  for (const Index bad : {1299, 1030, 1030 - 512, 400}) {
+    stats[bad].sum_squares = kNan;
+    EXPECT_EQ(decide(stats).bad_tensor, bad);
+  }
+}
+
 TEST(SumArrays, AddsInFp32AndRoundsOnce) {
+  if (on_gpu()) GTEST_SKIP() << "is the host communicator's";
   on_each_target([](DType dtype) {
     const HostTensor large(dtype, 1, 21, Values(21, 2048));
     const HostTensor one(dtype, 1, 21, Values(21, 1));
     std::vector<const void*> terms(17, one.view().data);
     terms.front() = large.view().data;
-    cpu::sum_arrays(terms, large.view(), kThreads);
+    cpu::sum_arrays(terms, large.view(), 2);
     EXPECT_EQ(large.values(), Values(21, 2064));
   });
 }

@@ -1,0 +1,110 @@
+#include <algorithm>
+
+#include "cli/commands.hpp"
+#include "cli/shared_options.hpp"
+#include "cli/summary.hpp"
+#include "core/host.hpp"
+#include "doctor/bandwidths.hpp"
+#include "doctor/checks.hpp"
+#include "doctor/values.hpp"
+#include "io/json.hpp"
+
+namespace lockstep {
+namespace {
+
+using Object = nlohmann::ordered_json;
+
+void show_placement(const Console& console, const Runtime& runtime) {
+  console.line(
+      fmt::format("lockstep {}, compiler {}, {}", LOCKSTEP_VERSION, __VERSION__, mpi_library()));
+  console.line(fmt::format("device {}; transport: {}\n", runtime.device_choice(),
+                           runtime.communicator().transport()));
+  const auto row = [&](const auto&... cells) {
+    console.line(fmt::format("{:>4}  {:<16}  {:>7}  {}; {}", cells...));
+  };
+  row("rank", "host", "threads", "processor", "kernels");
+  int rank = 0;
+  for (const RankInfo& info : runtime.ranks())
+    row(rank++, info.host, info.threads, info.processor, info.kernels);
+  console.line("");
+}
+
+/// Shows each finding at once: if the next check hangs, the last line says where.
+Object run_checks(const Console& console, const Runtime& runtime) {
+  Object findings = Object::array();
+  const doctor::Report report = [&](const doctor::Finding& finding) {
+    console.line(fmt::format("{:<24}{}", finding.check,
+                             finding.fault.empty() ? "ok" : "FAILED " + finding.fault));
+    findings.push_back(
+        {{"check", finding.check}, {"passed", finding.fault.empty()}, {"fault", finding.fault}});
+  };
+  doctor::check_kernels(runtime.world(), runtime.backend(), false, report);
+  if (runtime.ranks().front().device != "cpu") {
+    for (const DType dtype : doctor::kAllDTypes) runtime.enable_fast_paths(dtype);
+    doctor::check_kernels(runtime.world(), runtime.backend(), true, report);
+  }
+  doctor::check_collectives(runtime.step_context(), report);
+  doctor::check_step(runtime.step_context(), report);
+  return findings;
+}
+
+Object run_timings(const Console& console, const Runtime& runtime, Index bytes) {
+  Object timings = Object::array();
+  console.line(fmt::format("\n{:<20}{:>12}{:>12}{:>10}", "transfer", "array", "ms", "GB/s"));
+  for (const doctor::Timing& timing : doctor::time_transfers(runtime.step_context(), bytes)) {
+    const double rate = 1e-9 * static_cast<double>(timing.bytes) / timing.seconds;
+    console.line(fmt::format("{:<20}{:>12}{:>12.3f}{:>10.1f}", timing.transfer,
+                             format_bytes(timing.bytes), 1e3 * timing.seconds, rate));
+    timings.push_back({{"transfer", timing.transfer},
+                       {"bytes", timing.bytes},
+                       {"ms", 1e3 * timing.seconds},
+                       {"gb_per_s", rate}});
+  }
+  return timings;
+}
+
+}  // namespace
+
+void run_doctor(const Invocation& call) {
+  std::optional<Index> bytes;
+  bool json = false;
+  RuntimeOptions hardware;
+  CommandLine options("doctor",
+                      "Check every kernel and collective on this hardware, and time transfers");
+  options.add("--bytes", bytes, "Of the arrays that are timed (default: 64 MiB; on a GPU 512 MiB)");
+  options.add_flag("--json", json, "Print the findings, and nothing else, on stdout");
+  add_runtime_options(options, hardware);
+  if (!call.parse(options)) return;
+
+  Console& console = call.console;
+  if (json) console.reserve_stdout();
+  hardware.tf32 = false;  // The checks' bounds are those of fp32.
+  const Runtime runtime(call.world, hardware, console.notifier());
+  const bool on_gpu = runtime.ranks().front().device != "cpu";
+  const Index size = bytes.value_or(Index{on_gpu ? 512 : 64} << 20);
+  call.world.together([&] {
+    require(size > 0, "--bytes must be positive, not {}", size);
+    const auto each = static_cast<double>(size);
+    runtime.require_memory({2 * each, on_gpu ? each : 0}, fmt::format("--bytes {}", size),
+                           "lower --bytes");
+  });
+
+  show_placement(console, runtime);
+  const Object checks = run_checks(console, runtime);
+  const Object transfers = run_timings(console, runtime, size);
+  const auto failures =
+      std::ranges::count_if(checks, [](const Object& check) { return check["passed"] == false; });
+  if (json) {
+    console.result(to_text(Object{{"passed", failures == 0},
+                                  {"versions", versions()},
+                                  {"transport", runtime.communicator().transport()},
+                                  {"hardware", hardware_of(runtime)},
+                                  {"checks", checks},
+                                  {"transfers", transfers}},
+                           2));
+  }
+  if (failures > 0)
+    throw Error(fmt::format("{} of {} checks failed", failures, checks.size()), Reach::all_ranks);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,50 @@
+if(NOT LOCKSTEP_HAS_CUDA)
+  add_library(lockstep_cuda OBJECT no_cuda.cpp no_nccl.cpp)
+  target_link_libraries(lockstep_cuda PUBLIC lockstep_comm)
+  return()
+endif()
+
+# The host code, which the tests also link against their emulation.
+add_library(lockstep_cuda_host OBJECT
+  cublas_lt.cpp
+  cuda_backend.cpp
+  cuda_device.cpp
+  fast_paths.cpp
+  matmul.cpp
+  plain_attention.cpp
+  shared_library.cpp)
+target_include_directories(lockstep_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(lockstep_cuda_host PUBLIC LOCKSTEP_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+target_link_libraries(lockstep_cuda_host PUBLIC lockstep_comm lockstep_kernels ${CMAKE_DL_LIBS})
+if(NCCL_LIBRARY_DIR)
+  target_sources(lockstep_cuda_host PRIVATE nccl_communicator.cpp nccl_session.cpp)
+  target_include_directories(lockstep_cuda_host SYSTEM PUBLIC "${NCCL_INCLUDE_DIR}")
+  target_compile_definitions(lockstep_cuda_host PRIVATE LOCKSTEP_NCCL_LIBRARY_DIR="${NCCL_LIBRARY_DIR}")
+else()
+  target_sources(lockstep_cuda_host PRIVATE no_nccl.cpp)
+endif()
+
+add_library(lockstep_cuda_kernels STATIC kernels/all.cu)
+target_include_directories(lockstep_cuda_kernels PRIVATE "${PROJECT_SOURCE_DIR}/src")
+# As on the CPU, a multiply and an add are fused only where the source says so.
+target_compile_options(lockstep_cuda_kernels PRIVATE
+  --fmad=false --expt-relaxed-constexpr --threads=0 -Xptxas=-warn-spills)
+
+add_library(lockstep_cuda_attention OBJECT)
+target_link_libraries(lockstep_cuda_attention PRIVATE lockstep_cuda_host)
+if(CUDNN_LIBRARY_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
+  target_sources(lockstep_cuda_attention PRIVATE cudnn_attention.cpp)
+  target_include_directories(lockstep_cuda_attention SYSTEM PRIVATE
+    "${CUDNN_INCLUDE_DIR}" "${CUDNN_FRONTEND_INCLUDE_DIR}")
+  target_compile_definitions(lockstep_cuda_attention PRIVATE LOCKSTEP_CUDNN_LIBRARY_DIR="${CUDNN_LIBRARY_DIR}")
+  # It only plans and launches, and optimizing the frontend takes a minute.
+  target_compile_options(lockstep_cuda_attention PRIVATE -O0)
+else()
+  target_sources(lockstep_cuda_attention PRIVATE no_cudnn.cpp)
+endif()
+
+add_library(lockstep_cuda INTERFACE)
+target_link_libraries(lockstep_cuda INTERFACE
+  $<TARGET_OBJECTS:lockstep_cuda_host> $<TARGET_OBJECTS:lockstep_cuda_attention>
+  lockstep_cuda_host lockstep_cuda_kernels CUDA::cudart_static)
+add_dependencies(lockstep_cuda lockstep_cuda_attention)

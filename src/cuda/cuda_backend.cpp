@@ -1,0 +1,173 @@
+#include <fmt/ranges.h>
+
+#include <set>
+#include <span>
+#include <utility>
+
+#include "cuda/fast_paths.hpp"
+#include "cuda/fused_attention.hpp"
+#include "cuda/gpu_platform.hpp"
+#include "cuda/kernels/kernels.hpp"
+#include "cuda/matmul.hpp"
+#include "cuda/plain_attention.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+class CudaOptimizerOps final : public OptimizerOps {
+ public:
+  void analyse(const AnalyseArgs& args, Stream& stream) override {
+    cuda::analyse(args, CudaStream::of(stream));
+  }
+  void decide(const DecideArgs& args, Stream& stream) override {
+    cuda::decide(args, CudaStream::of(stream));
+  }
+  void update(const UpdateArgs& args, Stream& stream) override {
+    cuda::update(args, CudaStream::of(stream));
+  }
+  void convert(TensorView from, TensorView to, Stream& stream) override {
+    cuda::convert(from, to, CudaStream::of(stream));
+  }
+};
+
+class CudaModelOps final : public ModelOps {
+ public:
+  CudaModelOps(Device& device, bool tf32, Notify notify)
+      : device_(device), notify_(std::move(notify)), cublas_(tf32) {}
+
+  std::vector<std::string> enable_fast_paths(DType dtype, Stream& stream) override {
+    std::vector<std::string> findings;
+    if (!tried_.insert(dtype).second) return findings;
+    for (const FastPath path : kFastPaths) {
+      // cuDNN takes 16-bit types only, and cuBLASLt does not promise a GELU as exact as fp32.
+      if (dtype == DType::fp32 && path != FastPath::bias) continue;
+      const std::string fault = try_to_enable(path, dtype, stream);
+      // One that the library turned down for the probe's shape has proved nothing.
+      if (!fault.empty() || !last_was_fast_) enabled_.erase({path, dtype});
+      if (fault.empty()) continue;
+      findings.push_back(fmt::format("{} is not used in {}, and a slower path is: {}",
+                                     describe(path), name_of(dtype), fault));
+    }
+    return findings;
+  }
+
+  void matmul(const MatmulArgs& args, Stream& stream) override {
+    last_was_fast_ = cuda::matmul(args, enabled_.contains({fast_path_of(args), args.c.dtype}),
+                                  cublas_, CudaStream::of(stream));
+  }
+  void sum_rows(TensorView input, GradientSlot sum, Stream& stream) override {
+    cuda::sum_rows(input, sum, CudaStream::of(stream));
+  }
+  void add(TensorView from, TensorView to, Stream& stream) override {
+    cuda::add(from, to, CudaStream::of(stream));
+  }
+  void embed(const EmbedArgs& args, Stream& stream) override {
+    cuda::embed(args, CudaStream::of(stream));
+  }
+  void embed_backward(const EmbedBackwardArgs& args, Stream& stream) override {
+    cuda::embed_backward(args, CudaStream::of(stream));
+  }
+  void layer_norm(const LayerNormArgs& args, Stream& stream) override {
+    cuda::layer_norm(args, CudaStream::of(stream));
+  }
+  void layer_norm_backward(const LayerNormBackwardArgs& args, Stream& stream) override {
+    cuda::layer_norm_backward(args, CudaStream::of(stream));
+  }
+  void attention(const AttentionArgs& args, Stream& stream) override {
+    last_was_fast_ = is_fused(args);
+    if (last_was_fast_) return fused_attention_->forward(args, CudaStream::of(stream));
+    plain_attention_.forward(args, CudaStream::of(stream));
+  }
+  void attention_backward(const AttentionBackwardArgs& args, Stream& stream) override {
+    if (is_fused(args.forward)) return fused_attention_->backward(args, CudaStream::of(stream));
+    plain_attention_.backward(args, CudaStream::of(stream));
+  }
+  void cross_entropy(const CrossEntropyArgs& args, Stream& stream) override {
+    cuda::cross_entropy(args, CudaStream::of(stream));
+  }
+
+ private:
+  bool is_fused(const AttentionArgs& args) {
+    return enabled_.contains({FastPath::attention, args.qkv.dtype}) &&
+           fused_attention_->supports(args);
+  }
+
+  /// Returns what is wrong with the path, if anything.
+  std::string try_to_enable(FastPath path, DType dtype, Stream& stream) {
+    const auto plain = probe(path, dtype, *this, device_, stream);
+    try {
+      if (path == FastPath::attention && !fused_attention_)
+        fused_attention_ = make_fused_attention(notify_);
+      enabled_.insert({path, dtype});
+      if (agree(probe(path, dtype, *this, device_, stream), plain, dtype)) return {};
+      return "its result differs from the plain one's";
+    } catch (const std::exception& error) {
+      return error.what();
+    }
+  }
+
+  Device& device_;
+  Notify notify_;
+  CublasLt cublas_;
+  PlainAttention plain_attention_{cublas_};
+  std::unique_ptr<FusedAttention> fused_attention_;
+  bool last_was_fast_ = false;
+  std::set<DType> tried_;
+  std::set<std::pair<FastPath, DType>> enabled_;
+};
+
+/// "13.0"
+std::string format_version(int number) {
+  return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
+}
+
+int driver_version() {
+  int number = 0;
+  check(cudaDriverGetVersion(&number), "reading the driver's version");
+  return number;
+}
+
+}  // namespace
+
+GpuSurvey survey_gpus() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    if (driver_version() == 0) return {{}, "no CUDA driver is installed"};
+    return {{},
+            fmt::format("the driver supports CUDA {}, and this build needs {}",
+                        format_version(driver_version()), format_version(CUDART_VERSION))};
+  }
+  if (status != cudaSuccess) return {{}, cudaGetErrorString(status)};
+
+  GpuSurvey survey{{}, count == 0 ? "no CUDA GPU is visible" : ""};
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, ordinal), "describing a GPU");
+    const std::span uuid(reinterpret_cast<const unsigned char*>(&properties.uuid),
+                         sizeof properties.uuid);
+    survey.gpus.push_back(fmt::format("{:02x}", fmt::join(uuid, "")));
+  }
+  return survey;
+}
+
+Backend make_backend(const GpuOptions& options, const Notify& notify) {
+  auto device = std::make_unique<CudaDevice>(options.ordinal);
+  const cudaError_t status = probe_kernels();
+  require(status == cudaSuccess,
+          "this build's kernels cannot run on the {} ({}); name its architecture in "
+          "CMAKE_CUDA_ARCHITECTURES",
+          device->name(), cudaGetErrorString(status));
+  auto model_ops = std::make_unique<CudaModelOps>(*device, options.tf32, notify);
+  return {.device = std::move(device),
+          .optimizer_ops = std::make_unique<CudaOptimizerOps>(),
+          .model_ops = std::move(model_ops),
+          .kernels = fmt::format("CUDA {} on driver {}, {}", format_version(CUDART_VERSION),
+                                 format_version(driver_version()), CublasLt::version()),
+          // Large enough that launching a kernel takes a small part of the time that it runs.
+          .sizes = {.bucket_elements = Index{1} << 24,
+                    .pass_tokens = 16384,
+                    .logit_elements = Index{1} << 28}};
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,175 @@
+#include "cuda/cuda_device.hpp"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/error.hpp"
+#include "core/host.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+class CudaEvent final : public Event {
+ public:
+  CudaEvent(const CudaDevice& device, unsigned flags) : device_(device) {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+    handle_.reset(event);
+  }
+
+  cudaEvent_t handle() const { return handle_.get(); }
+
+  void synchronize() const override {
+    check(cudaEventSynchronize(handle()), "waiting for an event");
+    device_.throw_if_failed();
+  }
+
+ private:
+  const CudaDevice& device_;
+  Owned<cudaEvent_t, cudaEventDestroy> handle_;
+};
+
+class CudaTimer final : public Timer {
+ public:
+  explicit CudaTimer(const CudaDevice& device)
+      : started_(device, cudaEventDefault), stopped_(device, cudaEventDefault) {}
+
+  void start(Stream& stream) override { stream.record(started_); }
+  void stop(Stream& stream) override { stream.record(stopped_); }
+
+  double seconds() const override {
+    stopped_.synchronize();
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, started_.handle(), stopped_.handle()),
+          "reading a timer");
+    return 1e-3 * milliseconds;
+  }
+
+ private:
+  CudaEvent started_;
+  CudaEvent stopped_;
+};
+
+}  // namespace
+
+void check(cudaError_t status, const char* operation) {
+  if (status == cudaSuccess) return;
+  throw Error(fmt::format("CUDA failed in {}: {}", operation, cudaGetErrorString(status)));
+}
+
+CudaDevice::CudaDevice(int ordinal) {
+  check(cudaSetDevice(ordinal), "choosing the GPU");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU");
+  name_ =
+      fmt::format("{} at {:02x}:{:02x}, sm_{}{}, {}", static_cast<const char*>(properties.name),
+                  properties.pciBusID, properties.pciDeviceID, properties.major, properties.minor,
+                  format_bytes(static_cast<Index>(properties.totalGlobalMem)));
+  main_stream_ = std::make_unique<CudaStream>(*this, false);
+}
+
+std::optional<Index> CudaDevice::free_memory() const {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "measuring free memory");
+  return static_cast<Index>(free);
+}
+
+Buffer CudaDevice::allocate(Index bytes) {
+  if (bytes == 0) return {};
+  void* data = nullptr;
+  const cudaError_t status = cudaMalloc(&data, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    static_cast<void>(cudaGetLastError());  // Or other code would take this error for its own.
+    throw Error(fmt::format("out of GPU memory: {} more is needed, and {} is free{}{}",
+                            format_bytes(bytes), format_bytes(free_memory().value_or(0)),
+                            memory_cure().empty() ? "" : "; ", memory_cure()));
+  }
+  check(status, "allocating memory");
+  return {data, bytes, Destroyer<cudaFree>()};
+}
+
+Buffer CudaDevice::allocate_pinned(Index bytes) {
+  if (bytes == 0) return {};
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), "allocating pinned memory");
+  return {data, bytes, Destroyer<cudaFreeHost>()};
+}
+
+std::unique_ptr<Stream> CudaDevice::create_stream() {
+  // Side streams carry collectives, and while one of those waits for its turn, all ranks wait.
+  return std::make_unique<CudaStream>(*this, true);
+}
+
+std::unique_ptr<Event> CudaDevice::create_event() {
+  return std::make_unique<CudaEvent>(*this, cudaEventDisableTiming);
+}
+
+std::unique_ptr<Timer> CudaDevice::create_timer() { return std::make_unique<CudaTimer>(*this); }
+
+void CudaDevice::begin_phase(const char* name) noexcept { nvtxRangePushA(name); }
+void CudaDevice::end_phase() noexcept { nvtxRangePop(); }
+
+void CudaDevice::fail(const std::string& cause) {
+  const std::scoped_lock lock(failing_);
+  if (failed_) return;
+  cause_ = cause;
+  failed_ = true;
+}
+
+void CudaDevice::throw_if_failed() const {
+  if (failed_) throw Error(cause_);
+}
+
+CudaStream::CudaStream(CudaDevice& device, bool urgent) : device_(device) {
+  int lowest = 0;
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "creating a stream");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest),
+        "creating a stream");
+  handle_.reset(stream);
+}
+
+void CudaStream::copy(void* to, const void* from, Index bytes) {
+  if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle()), "a copy");
+}
+
+void CudaStream::zero(void* to, Index bytes) {
+  if (bytes > 0) check(cudaMemsetAsync(to, 0, bytes, handle()), "clearing memory");
+}
+
+void CudaStream::record(Event& event) {
+  check(cudaEventRecord(dynamic_cast<CudaEvent&>(event).handle(), handle()), "recording an event");
+}
+
+void CudaStream::wait(const Event& event) {
+  check(cudaStreamWaitEvent(handle(), dynamic_cast<const CudaEvent&>(event).handle(), 0),
+        "ordering two streams");
+}
+
+void CudaStream::synchronize() {
+  check(cudaStreamSynchronize(handle()), "waiting for a stream");
+  device_.throw_if_failed();
+}
+
+void CudaStream::drain() noexcept { static_cast<void>(cudaStreamSynchronize(handle())); }
+
+void* CudaStream::scratch_bytes(Index bytes) {
+  if (scratch_.empty() || scratch_.back().bytes() < bytes) {
+    // In powers of two, so that the outgrown ones together stay smaller than the last.
+    constexpr Index kLeast = Index{64} << 10;
+    const auto rounded = std::bit_ceil(static_cast<std::uint64_t>(std::max(bytes, kLeast)));
+    scratch_.push_back(device_.allocate(static_cast<Index>(rounded)));
+  }
+  return scratch_.back().data();
+}
+
+void* CudaStream::workspace() {
+  if (workspace_.bytes() == 0) workspace_ = device_.allocate(kWorkspaceBytes);
+  return workspace_.data();
+}
+
+}  // namespace lockstep::cuda

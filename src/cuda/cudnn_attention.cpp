@@ -1,0 +1,222 @@
+// The one file that sees cuDNN's frontend, which takes long to compile.
+
+#define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
+#define CUDNN_FRONTEND_SKIP_JSON_LIB
+#include <cudnn_frontend.h>
+
+#include <cmath>
+#include <map>
+#include <unordered_map>
+#include <utility>
+
+#include "cuda/fused_attention.hpp"
+#include "cuda/shared_library.hpp"
+
+// The frontend finds cuDNN's functions through this.
+void* cudnn_frontend::cudnn_dlhandle = nullptr;
+
+namespace lockstep::cuda {
+namespace {
+
+namespace fe = cudnn_frontend;
+using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
+
+struct Api {
+  /// The frontend opens this one by its name alone, which is enough once it is loaded.
+  SharedLibrary runtime{fmt::format("libcudart.so.{}", CUDART_VERSION / 1000),
+                        LOCKSTEP_CUDA_LIBRARY_DIR};
+  SharedLibrary library{fmt::format("libcudnn.so.{}", CUDNN_MAJOR), LOCKSTEP_CUDNN_LIBRARY_DIR,
+                        "cudnnCreate"};
+  LOCKSTEP_IMPORT(cudnnCreate);
+  LOCKSTEP_IMPORT(cudnnDestroy);
+  LOCKSTEP_IMPORT(cudnnGetErrorString);
+  LOCKSTEP_IMPORT(cudnnSetStream);
+};
+
+const Api& api() {
+  static const Api loaded;
+  return loaded;
+}
+
+cudnnStatus_t destroy(cudnnHandle_t handle) { return api().cudnnDestroy(handle); }
+
+void check(cudnnStatus_t status, const char* operation) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  throw Error(fmt::format("cuDNN failed in {}: {}", operation, api().cudnnGetErrorString(status)));
+}
+
+void check(fe::error_t status, const char* operation) {
+  if (status.is_bad())
+    throw Error(fmt::format("cuDNN failed in {}: {}", operation, status.get_message()));
+}
+
+struct AttentionShape {
+  DType dtype;
+  Index sequences;
+  Index heads;
+  Index seq_len;
+  Index head_size;
+
+  explicit AttentionShape(const AttentionArgs& args)
+      : dtype(args.qkv.dtype),
+        sequences(args.qkv.rows / args.seq_len),
+        heads(args.heads),
+        seq_len(args.seq_len),
+        head_size(args.output.cols / args.heads) {}
+
+  auto operator<=>(const AttentionShape&) const = default;
+};
+
+/// The names by which a graph's tensors get their addresses.
+enum Uid : std::uint8_t { kQ = 1, kK, kV, kOutput, kStats, kQGrad, kKGrad, kVGrad, kOutputGrad };
+
+/// The graph of one pass at one shape.
+class AttentionGraph {
+ public:
+  enum class Direction : bool { forward, backward };
+
+  AttentionGraph(const AttentionShape& shape, Direction direction, cudnnHandle_t handle)
+      : shape_(shape) {
+    graph_
+        .set_io_data_type(shape.dtype == DType::bf16 ? fe::DataType_t::BFLOAT16
+                                                     : fe::DataType_t::HALF)
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+    direction == Direction::forward ? describe_forward() : describe_backward();
+    check(graph_.build(handle, {fe::HeurMode_t::A}), "planning attention");
+    check(graph_.get_workspace_size(workspace_bytes_), "planning attention");
+  }
+
+  /// `first` is the queries' name, and the keys' and values' follow it.
+  void bind_qkv(Uid first, TensorView qkv) {
+    for (Index part = 0; part < 3; ++part)
+      addresses_[first + part] = qkv.address_of(part * qkv.cols / 3);
+  }
+  void bind(Uid uid, TensorView view) { addresses_[uid] = view.data; }
+
+  void run(const AttentionArgs& args, cudnnHandle_t handle, CudaStream& stream) {
+    bind_qkv(kQ, args.qkv);
+    bind(kOutput, args.output);
+    bind(kStats, args.log_sum_exp);
+    check(api().cudnnSetStream(handle, stream.handle()), "choosing a stream");
+    check(graph_.execute(handle, addresses_, stream.scratch<std::byte>(workspace_bytes_)),
+          "attention");
+  }
+
+ private:
+  /// cuDNN's order is sequence, head, token, element. In memory a token's row holds all heads, and
+  /// `parts` such tensors side by side.
+  Tensor per_token(const Tensor& tensor, Uid uid, Index parts) const {
+    const Index row = parts * shape_.heads * shape_.head_size;
+    tensor->set_uid(uid)
+        .set_dim({shape_.sequences, shape_.heads, shape_.seq_len, shape_.head_size})
+        .set_stride({shape_.seq_len * row, shape_.head_size, row, 1});
+    return tensor;
+  }
+
+  Tensor as_stats(const Tensor& tensor) const {
+    tensor->set_uid(kStats)
+        .set_data_type(fe::DataType_t::FLOAT)
+        .set_dim({shape_.sequences, shape_.heads, shape_.seq_len, 1})
+        .set_stride({shape_.heads * shape_.seq_len, shape_.seq_len, 1, 1});
+    return tensor;
+  }
+
+  Tensor input() { return graph_.tensor(fe::graph::Tensor_attributes()); }
+  static Tensor output(const Tensor& tensor) {
+    tensor->set_output(true);
+    return tensor;
+  }
+  float score_scale() const { return 1 / std::sqrt(static_cast<float>(shape_.head_size)); }
+
+  void describe_forward() {
+    const auto [result, stats] = graph_.sdpa(
+        per_token(input(), kQ, 3), per_token(input(), kK, 3), per_token(input(), kV, 3),
+        fe::graph::SDPA_attributes().set_generate_stats(true).set_causal_mask(true).set_attn_scale(
+            score_scale()));
+    per_token(output(result), kOutput, 1);
+    as_stats(output(stats));
+  }
+
+  void describe_backward() {
+    const auto [q_grad, k_grad, v_grad] = graph_.sdpa_backward(
+        per_token(input(), kQ, 3), per_token(input(), kK, 3), per_token(input(), kV, 3),
+        per_token(input(), kOutput, 1), per_token(input(), kOutputGrad, 1), as_stats(input()),
+        fe::graph::SDPA_backward_attributes()
+            .set_deterministic_algorithm(true)
+            .set_causal_mask(true)
+            .set_attn_scale(score_scale()));
+    per_token(output(q_grad), kQGrad, 3);
+    per_token(output(k_grad), kKGrad, 3);
+    per_token(output(v_grad), kVGrad, 3);
+  }
+
+  AttentionShape shape_;
+  fe::graph::Graph graph_;
+  std::int64_t workspace_bytes_ = 0;
+  std::unordered_map<std::int64_t, void*> addresses_;
+};
+
+class CudnnAttention final : public FusedAttention {
+ public:
+  explicit CudnnAttention(Notify notify) : notify_(std::move(notify)) {
+    fe::cudnn_dlhandle = api().library.handle();
+    cudnnHandle_t handle = nullptr;
+    check(api().cudnnCreate(&handle), "start-up");
+    handle_.reset(handle);
+  }
+
+  bool supports(const AttentionArgs& args) override {
+    const auto [entry, is_new] = passes_.try_emplace(AttentionShape(args));
+    if (is_new) entry->second = plan(entry->first);
+    return entry->second != nullptr;
+  }
+
+  void forward(const AttentionArgs& args, CudaStream& stream) override {
+    passes_.at(AttentionShape(args))->forward.run(args, handle_.get(), stream);
+  }
+
+  void backward(const AttentionBackwardArgs& args, CudaStream& stream) override {
+    AttentionGraph& graph = passes_.at(AttentionShape(args.forward))->backward;
+    graph.bind(kOutputGrad, args.output_grad);
+    graph.bind_qkv(kQGrad, args.qkv_grad);
+    graph.run(args.forward, handle_.get(), stream);
+  }
+
+ private:
+  struct Passes {
+    Passes(const AttentionShape& shape, cudnnHandle_t handle)
+        : forward(shape, AttentionGraph::Direction::forward, handle),
+          backward(shape, AttentionGraph::Direction::backward, handle) {}
+
+    AttentionGraph forward;
+    AttentionGraph backward;
+  };
+
+  std::unique_ptr<Passes> plan(const AttentionShape& shape) {
+    try {
+      return std::make_unique<Passes>(shape, handle_.get());
+    } catch (const std::exception& error) {
+      if (!std::exchange(has_refused_, true)) {
+        notify_(fmt::format(
+            "attention over {} tokens with heads of {} takes the plain path, which is slower: {}",
+            shape.seq_len, shape.head_size, error.what()));
+      }
+      return nullptr;
+    }
+  }
+
+  Notify notify_;
+  bool has_refused_ = false;
+  Owned<cudnnHandle_t, destroy> handle_;
+  /// Planning takes about a second. Null where it failed.
+  std::map<AttentionShape, std::unique_ptr<Passes>> passes_;
+};
+
+}  // namespace
+
+std::unique_ptr<FusedAttention> make_fused_attention(const Notify& notify) {
+  return std::make_unique<CudnnAttention>(notify);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,129 @@
+#include "cuda/fast_paths.hpp"
+
+#include <cmath>
+#include <limits>
+
+#include "core/device_array.hpp"
+#include "core/random.hpp"
+#include "cuda/kernels/kernels.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr Index kSeqLen = 128;
+constexpr Index kRows = 2 * kSeqLen;
+constexpr Index kHeads = 2;
+constexpr Index kWidth = kHeads * 64;
+
+/// The tensors of one probe.
+class Workbench {
+ public:
+  Workbench(DType dtype, Device& device, Stream& stream)
+      : dtype_(dtype), device_(device), stream_(CudaStream::of(stream)) {}
+
+  TensorView input(Index rows, Index cols, double deviation = 1) {
+    std::vector<float> values(rows * cols);
+    Random(buffers_.size()).fill_normal(values, deviation);
+    return upload(values, rows, cols);
+  }
+
+  /// It starts as NaN, which shows wherever it is not written.
+  TensorView output(Index cols) {
+    const std::vector<float> values(kRows * cols, std::numeric_limits<float>::quiet_NaN());
+    return outputs_.emplace_back(upload(values, kRows, cols));
+  }
+
+  TensorView allocate(DType dtype, Index rows, Index cols) {
+    return {buffers_.emplace_back(device_.allocate(rows * cols * size_of(dtype))).data(), dtype,
+            rows, cols};
+  }
+
+  std::vector<std::vector<float>> results() {
+    std::vector<std::vector<float>> results;
+    for (const TensorView output : outputs_) {
+      const TensorView wide = allocate(DType::fp32, output.rows, output.cols);
+      convert(output, wide, stream_);
+      results.push_back(download(stream_, wide.as<float>(), wide.size()));
+    }
+    return results;
+  }
+
+ private:
+  TensorView upload(const std::vector<float>& values, Index rows, Index cols) {
+    const TensorView wide = allocate(DType::fp32, rows, cols);
+    const TensorView tensor = allocate(dtype_, rows, cols);
+    stream_.copy_now(wide.data, values.data(), wide.bytes());
+    convert(wide, tensor, stream_);
+    return tensor;
+  }
+
+  DType dtype_;
+  Device& device_;
+  CudaStream& stream_;
+  std::vector<Buffer> buffers_;
+  std::vector<TensorView> outputs_;
+  StreamGuard guard_{stream_};
+};
+
+/// In the form that the layers use.
+MatmulArgs product_for(FastPath path, Workbench& bench) {
+  constexpr Index kDepth = 64;
+  const bool backward = path == FastPath::gelu_gradient;
+  MatmulArgs args{.a = bench.input(kRows, kDepth, 1 / std::sqrt(kDepth)),
+                  .b = backward ? bench.input(kWidth, kDepth) : bench.input(kDepth, kWidth),
+                  .transpose_b = backward,
+                  .bias = backward ? TensorView{} : bench.input(1, kWidth),
+                  .c = bench.output(kWidth)};
+  if (path == FastPath::bias) args.epilogue.addend = bench.input(kRows, kWidth);
+  if (path == FastPath::gelu) args.epilogue.gelu_output = bench.output(kWidth);
+  if (backward) args.epilogue.gelu_input = bench.input(kRows, kWidth);
+  return args;
+}
+
+}  // namespace
+
+const char* describe(FastPath path) {
+  switch (path) {
+    case FastPath::bias: return "cuBLASLt's bias epilogue";
+    case FastPath::gelu: return "cuBLASLt's GELU epilogue";
+    case FastPath::gelu_gradient: return "cuBLASLt's GELU-gradient epilogue";
+    default: return "cuDNN's fused attention";
+  }
+}
+
+FastPath fast_path_of(const MatmulArgs& args) {
+  if (args.epilogue.gelu_input.is_given()) return FastPath::gelu_gradient;
+  return args.epilogue.gelu_output.is_given() ? FastPath::gelu : FastPath::bias;
+}
+
+std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops, Device& device,
+                                      Stream& stream) {
+  Workbench bench(dtype, device, stream);
+  if (path == FastPath::attention) {
+    const AttentionArgs args{kSeqLen, kHeads, bench.input(kRows, 3 * kWidth), bench.output(kWidth),
+                             bench.allocate(DType::fp32, kRows, kHeads)};
+    ops.attention(args, stream);
+    ops.attention_backward({args, bench.input(kRows, kWidth), bench.output(3 * kWidth)}, stream);
+  } else {
+    ops.matmul(product_for(path, bench), stream);
+  }
+  return bench.results();
+}
+
+bool agree(const std::vector<std::vector<float>>& fast,
+           const std::vector<std::vector<float>>& plain, DType dtype) {
+  // A few roundings. In fp32, where a product may use TF32, those are of 11 bits like fp16's.
+  const double tolerance = dtype == DType::bf16 ? 0x1p-6 : 0x1p-9;
+  for (std::size_t tensor = 0; tensor < plain.size(); ++tensor) {
+    double squared_error = 0;
+    double squared_size = 0;
+    for (std::size_t i = 0; i < plain[tensor].size(); ++i) {
+      squared_error += std::pow(fast[tensor][i] - plain[tensor][i], 2);
+      squared_size += std::pow(plain[tensor][i], 2);
+    }
+    if (!std::islessequal(squared_error, tolerance * tolerance * squared_size)) return false;
+  }
+  return true;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "comm/communicator.hpp"
+#include "comm/gpu_placement.hpp"
+#include "comm/world.hpp"
+#include "core/error.hpp"
+#include "kernels/backend.hpp"
+
+// All that the rest of the program sees of CUDA. A build without it links no_cuda.cpp instead.
+
+namespace lockstep::cuda {
+
+struct GpuSurvey {
+  VisibleGpus gpus;
+  /// Why there are none.
+  std::string obstacle;
+};
+
+/// The GPUs that this process can use. Needs no driver.
+GpuSurvey survey_gpus();
+
+struct GpuOptions {
+  /// A position in the survey.
+  int ordinal = 0;
+  /// Lets fp32 products round their operands to TF32.
+  bool tf32 = false;
+};
+
+/// Makes that GPU the calling thread's. `notify` hears of shapes that a fast path turns down.
+Backend make_backend(const GpuOptions& options, const Notify& notify);
+
+/// Collectives on the memory and streams of a device from make_backend(). Collective. NCCL has no
+/// time-outs, so a thread watches it: after an error, or a collective that outlasts the world's
+/// time-out, every wait for the device throws.
+///
+/// With `share_gpus`, ranks pose to NCCL as separate hosts, which is slow and is for tests alone.
+std::unique_ptr<Communicator> make_nccl_communicator(const World& world, Device& device,
+                                                     bool share_gpus);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,11 @@
+// One translation unit, since nvcc spends most of its time on headers, once for each architecture.
+
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "cuda/kernels/adamw.cu"
+#include "cuda/kernels/attention.cu"
+#include "cuda/kernels/column_sums.cu"
+#include "cuda/kernels/cross_entropy.cu"
+#include "cuda/kernels/elementwise.cu"
+#include "cuda/kernels/embedding.cu"
+#include "cuda/kernels/layer_norm.cu"
+// NOLINTEND(bugprone-suspicious-include)

@@ -1,0 +1,93 @@
+// Kernels in which a thread reads and writes one pack, and needs no other thread.
+
+#include "cuda/kernels/kernels.hpp"
+#include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/pack.cuh"
+#include "kernels/gelu_constants.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+__global__ void deposit_kernel(TensorView from, GradientSlot to) {
+  const Index at = thread_in_grid() * kWidePack;
+  on_pack<kWidePack>(at, from.size(), are_aligned(from.data, to.view.data),
+                     [&](auto lanes) { lanes.deposit(lanes.get(from, at), to, at); });
+}
+
+__global__ void sum_in_order_kernel(TensorView terms, TensorView sum) {
+  const Index at = thread_in_grid() * kWidePack;
+  on_pack<kWidePack>(at, terms.cols, are_aligned(terms, sum.data), [&](auto lanes) {
+    Pack<kWidePack> total = lanes.get(terms, at);
+    for (Index row = 1; row < terms.rows; ++row) {
+      lanes.add_to(total, lanes.get(terms, row * terms.cols + at));
+    }
+    lanes.put(total, sum, at);
+  });
+}
+
+__device__ float gelu_gate(float x) {
+  return 1 / (1 + expf(x * fmaf(x * x, -kGeluCubic, -kGeluLinear)));
+}
+
+__device__ float gelu_slope(float x) {
+  const float gate = gelu_gate(x);
+  return fmaf(gate * (1 - gate) * x, fmaf(x * x, 3 * kGeluCubic, kGeluLinear), gate);
+}
+
+__global__ void finish_product_kernel(TensorView sums, MatmulArgs args) {
+  const PackInGrid pack(thread_in_grid(), sums.cols);
+  if (pack.row >= sums.rows) return;
+  const auto at = [&](TensorView view) { return pack.row * view.stride() + pack.col; };
+  const TensorView start = args.start();
+  const TensorView gelu_input = args.epilogue.gelu_input;
+  const TensorView gelu_output = args.epilogue.gelu_output;
+  const bool aligned = are_aligned(sums, args.c, args.bias, start, gelu_input, gelu_output);
+
+  on_pack<kWidePack>(pack.col, sums.cols, aligned, [&](auto lanes) {
+    Pack<kWidePack> c = lanes.get(sums.as<float>() + at(sums));
+    if (args.bias.is_given()) lanes.add_to(c, lanes.get(args.bias, pack.col));
+    if (start.is_given()) lanes.add_to(c, lanes.get(start, at(start)));
+    if (gelu_input.is_given()) {
+      const Pack<kWidePack> x = lanes.get(gelu_input, at(gelu_input));
+#pragma unroll
+      for (int i = 0; i < kWidePack; ++i) c[i] *= gelu_slope(x[i]);
+    }
+    lanes.put(c, args.c, at(args.c));
+    if (gelu_output.is_given()) {
+#pragma unroll
+      for (int i = 0; i < kWidePack; ++i) c[i] *= gelu_gate(c[i]);
+      lanes.put(c, gelu_output, at(gelu_output));
+    }
+  });
+}
+
+__global__ void signal_kernel(Beacon* beacon, std::uint8_t code) {
+  *beacon = (*beacon / kBeaconCodes + 1) * kBeaconCodes + code;
+}
+
+}  // namespace
+
+void convert(TensorView from, TensorView to, CudaStream& stream) {
+  launch_threads<deposit_kernel>(stream, PackInGrid::count(1, from.size()), from,
+                                 GradientSlot{to, false});
+}
+
+void add(TensorView from, TensorView to, CudaStream& stream) {
+  launch_threads<deposit_kernel>(stream, PackInGrid::count(1, from.size()), from,
+                                 GradientSlot{to, true});
+}
+
+void sum_in_order(TensorView terms, TensorView sum, CudaStream& stream) {
+  launch_threads<sum_in_order_kernel>(stream, PackInGrid::count(1, terms.cols), terms, sum);
+}
+
+void finish_product(TensorView sums, const MatmulArgs& args, CudaStream& stream) {
+  launch_threads<finish_product_kernel>(stream, PackInGrid::count(sums.rows, sums.cols), sums,
+                                        args);
+}
+
+void signal(Beacon* beacon, std::uint8_t code, CudaStream& stream) {
+  launch<signal_kernel>(stream, 1, 1, beacon, code);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+
+#include "cuda/kernels/launch.cuh"
+
+// Reductions by a fixed tree. All threads of the warp or block must call, and all get the result.
+
+namespace lockstep::cuda {
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+/// Passes over NaN.
+struct Greatest {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+struct Least {
+  __device__ Index operator()(Index a, Index b) const { return a < b ? a : b; }
+};
+
+template <class Combine, class T>
+__device__ T across_warp(T value) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value = Combine()(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+}
+
+/// For a block of whole warps.
+template <class Combine, class T>
+__device__ T across_block(T value) {
+  __shared__ std::array<T, kWarpSize> by_warp;
+  value = across_warp<Combine>(value);
+  if (lane() == 0) by_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  value = by_warp[0];
+  for (unsigned warp = 1; warp < blockDim.x / kWarpSize; ++warp) {
+    value = Combine()(value, by_warp[warp]);
+  }
+  __syncthreads();  // The next call writes there again.
+  return value;
+}
+
+}  // namespace lockstep::cuda

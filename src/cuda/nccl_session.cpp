@@ -1,0 +1,137 @@
+#include "cuda/nccl_session.hpp"
+
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+
+#include "core/error.hpp"
+#include "core/stopwatch.hpp"
+#include "cuda/kernels/kernels.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+const char* describe(NcclOperation operation) {
+  switch (operation) {
+    case NcclOperation::start_up: return "start-up";
+    case NcclOperation::reduce_scatter: return "a reduce-scatter";
+    case NcclOperation::all_gather: return "an all-gather";
+    case NcclOperation::all_reduce: return "an all-reduce";
+    case NcclOperation::all_to_all: return "an all-to-all";
+    case NcclOperation::broadcast: return "a broadcast";
+    case NcclOperation::shutdown: return "shutdown";
+    default: return "the background";
+  }
+}
+
+std::string describe_failure(NcclOperation operation, ncclResult_t result) {
+  const std::string detail = nccl().ncclGetLastError(nullptr);
+  return fmt::format("NCCL failed in {}: {}{}{}", describe(operation),
+                     nccl().ncclGetErrorString(result), detail.empty() ? "" : ": ", detail);
+}
+
+std::string describe_timeout(NcclOperation operation, double timeout) {
+  return fmt::format("gave up after {:g} s of waiting for the other ranks in {} of NCCL", timeout,
+                     describe(operation));
+}
+
+ncclUniqueId share_unique_id(const World& world) {
+  // Loading NCCL can fail on any rank, so all do it here.
+  const ncclUniqueId own = world.together([&] {
+    const NcclApi& api = nccl();
+    ncclUniqueId id{};
+    const ncclResult_t result = world.is_root() ? api.ncclGetUniqueId(&id) : ncclSuccess;
+    if (result != ncclSuccess) throw Error(describe_failure(NcclOperation::start_up, result));
+    return id;
+  });
+  return world.all_gather(own).front();
+}
+
+}  // namespace
+
+NcclSession::NcclSession(const World& world, CudaDevice& device)
+    : world_(world),
+      device_(device),
+      beacon_(device.allocate_pinned(sizeof(Beacon))),
+      timeout_(world.timeout()) {
+  *beacon_.as<Beacon>() = 0;
+  const ncclUniqueId id = share_unique_id(world);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;  // Only such a communicator can be aborted safely.
+  ncclComm_t comm = nullptr;
+  const ncclResult_t result =
+      nccl().ncclCommInitRankConfig(&comm, world.size(), id, world.rank(), &config);
+  comm_ = comm;
+  settle(NcclOperation::start_up, result);
+  watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+}
+
+NcclSession::~NcclSession() {
+  // After an error the other ranks may never come to an orderly end.
+  if (std::uncaught_exceptions() > 0) abort();
+  try {
+    if (comm_ == nullptr) return;
+    settle(NcclOperation::shutdown, with_communicator(nccl().ncclCommFinalize));
+    watchdog_ = {};
+    if (ncclComm_t comm = comm_.exchange(nullptr)) static_cast<void>(nccl().ncclCommDestroy(comm));
+  } catch (const std::exception&) {
+    abort();
+  }
+}
+
+void NcclSession::light_beacon(NcclOperation operation, CudaStream& stream) {
+  signal(beacon_.as<Beacon>(), static_cast<std::uint8_t>(operation), stream);
+}
+
+ncclResult_t NcclSession::state() const {
+  ncclResult_t state = ncclSuccess;
+  const ncclResult_t result = nccl().ncclCommGetAsyncError(comm_, &state);
+  return is_failure(result) ? result : state;
+}
+
+void NcclSession::settle(NcclOperation operation, ncclResult_t result) {
+  for (const Stopwatch waited; result == ncclInProgress && waited.seconds() <= timeout_;) {
+    std::this_thread::yield();
+    result = with_communicator([this](ncclComm_t /*comm*/) { return state(); });
+  }
+  if (result == ncclSuccess) return;
+  give_up(result == ncclInProgress ? describe_timeout(operation, timeout_)
+                                   : describe_failure(operation, result));
+  device_.throw_if_failed();
+}
+
+void NcclSession::watch(const std::stop_token& stop) {
+  constexpr std::chrono::milliseconds kPeriod(20);
+  std::mutex unshared;
+  std::unique_lock sleeping(unshared);
+  std::condition_variable_any alarm;
+  Beacon last = 0;
+  Stopwatch unchanged;
+  while (!alarm.wait_for(sleeping, stop, kPeriod,
+                         [&] { return stop.stop_requested() || comm_ == nullptr; })) {
+    const Beacon beacon = std::atomic_ref(*beacon_.as<Beacon>()).load();
+    if (std::exchange(last, beacon) != beacon) unchanged = {};
+    const auto operation = static_cast<NcclOperation>(beacon % kBeaconCodes);
+    if (operation != NcclOperation::none && unchanged.seconds() > timeout_) {
+      return give_up(describe_timeout(operation, timeout_));
+    }
+
+    ncclResult_t result = ncclSuccess;
+    if (const std::unique_lock lock(calling_, std::try_to_lock); lock && comm_ != nullptr)
+      result = state();
+    if (is_failure(result)) return give_up(describe_failure(operation, result));
+  }
+}
+
+void NcclSession::give_up(const std::string& cause) noexcept {
+  device_.fail(cause);
+  abort();
+}
+
+void NcclSession::abort() noexcept {
+  // A call that holds the lock for this long is stuck behind the very kernel that must be ended.
+  const std::unique_lock lock(calling_, std::chrono::seconds(1));
+  if (ncclComm_t comm = comm_.exchange(nullptr)) static_cast<void>(nccl().ncclCommAbort(comm));
+}
+
+}  // namespace lockstep::cuda

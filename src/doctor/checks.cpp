@@ -1,0 +1,190 @@
+#include "doctor/checks.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "doctor/kernel_trials.hpp"
+#include "doctor/trial.hpp"
+#include "optim/sharded_adamw.hpp"
+
+namespace lockstep::doctor {
+namespace {
+
+using Attempt = std::function<std::string(DType)>;
+
+/// Every rank tries every dtype, so that none is missed in a collective.
+Finding check(const World& world, std::string name, const Attempt& attempt) {
+  std::string own;
+  for (const DType dtype : kAllDTypes) {
+    const std::string fault = attempt(dtype);
+    if (own.empty() && !fault.empty()) own = fmt::format("on rank {}: {}", world.rank(), fault);
+  }
+  for (const std::string& fault : world.all_gather(own)) {
+    if (!fault.empty()) return {std::move(name), fault};
+  }
+  return {std::move(name), {}};
+}
+
+std::string try_products(const Backend& backend, DType dtype) {
+  constexpr Index kOdd = 261;
+  for (const MatmulCase& shape :
+       {MatmulCase{.m = 96, .n = 136, .k = 72, .bias = true},
+        MatmulCase{.m = 96, .n = 136, .k = 72, .bias = true, .ending = Ending::addend},
+        MatmulCase{.m = 96, .n = 136, .k = 72, .bias = true, .ending = Ending::gelu},
+        MatmulCase{
+            .m = 96, .n = 136, .k = 72, .transpose_b = true, .ending = Ending::gelu_gradient},
+        MatmulCase{.m = 33, .n = 47, .k = kOdd, .transpose_a = true, .ending = Ending::accumulate},
+        MatmulCase{.m = 64, .n = kOdd, .k = 32, .transpose_b = true, .padded = Padded::c},
+        MatmulCase{.m = kOdd, .n = 32, .k = 64, .transpose_a = true, .padded = Padded::a},
+        MatmulCase{.m = 64, .n = 32, .k = kOdd, .padded = Padded::a}}) {
+    // A transposed left operand makes a weight's gradient.
+    const std::string fault =
+        try_matmul(backend, dtype, shape.transpose_a ? DType::fp32 : dtype, shape);
+    if (!fault.empty()) return fault;
+  }
+  return {};
+}
+
+/// One rank's array before a collective, and what each collective makes of all ranks' arrays.
+class CollectiveTrial {
+ public:
+  CollectiveTrial(const StepContext& context, DType dtype)
+      : context_(context),
+        memory_(context.communicator.allocate(kPiece * context.world.size() * size_of(dtype))),
+        data_(memory_.view(dtype)),
+        trial_(context.device, context.stream) {
+    Values own;
+    for (int piece = 0; piece < ranks(); ++piece)
+      std::ranges::copy(input(rank(), piece), std::back_inserter(own));
+    context.stream.copy_now(data_.data, encode(own, dtype).data(), data_.bytes());
+  }
+
+  std::string reduce_scatter() {
+    context_.communicator.reduce_scatter(data_, context_.stream);
+    trial_.expect("the sum", piece_of(data_, rank()), sum_of(rank()), 0);
+    return trial_.fault();
+  }
+
+  std::string all_reduce() {
+    context_.communicator.all_reduce(data_, context_.stream);
+    for (const int piece : {0, rank(), ranks() - 1})
+      trial_.expect("the sum", piece_of(data_, piece), sum_of(piece), 0);
+    return trial_.fault();
+  }
+
+  std::string all_gather() {
+    context_.communicator.all_gather(data_, context_.stream);
+    return expect_pieces(data_, [](int piece) { return input(piece, piece); });
+  }
+
+  std::string all_to_all() {
+    const TensorView received = trial_.blank(data_.dtype, 1, data_.size());
+    context_.communicator.all_to_all(data_, received, context_.stream);
+    return expect_pieces(received, [this](int piece) { return input(piece, rank()); });
+  }
+
+  std::string broadcast() {
+    context_.communicator.broadcast(data_, ranks() - 1, context_.stream);
+    return expect_pieces(data_, [this](int piece) { return input(ranks() - 1, piece); });
+  }
+
+ private:
+  static constexpr Index kPiece = 4099;
+
+  int rank() const { return context_.world.rank(); }
+  int ranks() const { return context_.world.size(); }
+  static Values input(int source, int piece) {
+    return small_integers(kPiece, (Index{source} << 32) + piece);
+  }
+  static TensorView piece_of(TensorView array, int piece) {
+    return array.elements({piece * kPiece, (piece + 1) * kPiece});
+  }
+
+  Values sum_of(int piece) const {
+    Values sum(kPiece);
+    for (int source = 0; source < ranks(); ++source)
+      std::ranges::transform(sum, input(source, piece), sum.begin(), std::plus{});
+    return sum;
+  }
+
+  std::string expect_pieces(TensorView array, const std::function<Values(int)>& expected) {
+    for (int piece = 0; piece < ranks(); ++piece) {
+      trial_.expect_exactly(fmt::format("piece {}", piece), piece_of(array, piece),
+                            expected(piece));
+    }
+    return trial_.fault();
+  }
+
+  StepContext context_;
+  Buffer memory_;
+  TensorView data_;
+  Trial trial_;
+};
+
+std::string try_steps(const StepContext& context, DType weight_dtype, DType gradient_dtype) {
+  const std::vector<ParamSpec> tensors{{"matrix", {context.world.size(), kBlockSize + 3}},
+                                       {"bias", {129}, false}};
+  ShardedAdamW optimizer(context, tensors,
+                         {.adamw = {.max_norm = 1, .loss_scaling = {.initial = 8, .dynamic = true}},
+                          .weight_dtype = weight_dtype,
+                          .gradient_dtype = gradient_dtype,
+                          .bucket_elements = 1,
+                          .check_every = 1});
+  optimizer.load_weights([&](ParamId id) {
+    const Values values = random_values(tensors[id].size(), id);
+    return std::vector<float>(values.begin(), values.end());
+  });
+  for (const Index step : {0, 1, 2}) {
+    for (const ParamId id : {0, 1}) {
+      const TensorView gradient = optimizer.gradient(id).view;
+      Values values = random_values(gradient.size(), 3 * Index{context.world.rank()} + step);
+      if (step == 1 && context.world.is_root()) values.back() = kNan;
+      context.stream.copy_now(gradient.data, encode(values, gradient_dtype).data(),
+                              gradient.bytes());
+    }
+    try {
+      optimizer.step();
+    } catch (const Error& error) {
+      if (error.reach() != Reach::all_ranks) throw;
+      return error.what();
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+void check_kernels(const World& world, const Backend& backend, bool fast, const Report& report) {
+  const auto run = [&](const std::string& name, const Attempt& attempt) {
+    report(check(world, fast ? name + ", fast paths" : name, attempt));
+  };
+  run("products", [&](DType dtype) { return try_products(backend, dtype); });
+  run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });
+  if (fast) return;
+  run("GELU", [&](DType dtype) { return try_gelu(backend, dtype); });
+  run("sums", [&](DType dtype) { return try_sums(backend, dtype, 300, 136); });
+  run("layer norm", [&](DType dtype) { return try_layer_norm(backend, dtype, 40, 136, true); });
+  run("embedding", [&](DType dtype) { return try_embedding(backend, dtype, 24); });
+  run("cross-entropy", [&](DType dtype) { return try_cross_entropy(backend, dtype, 1029, 3); });
+}
+
+void check_collectives(const StepContext& context, const Report& report) {
+  const auto run = [&](const char* name, std::string (CollectiveTrial::*collective)()) {
+    report(check(context.world, name,
+                 [&](DType dtype) { return (CollectiveTrial(context, dtype).*collective)(); }));
+  };
+  run("reduce-scatter", &CollectiveTrial::reduce_scatter);
+  run("all-reduce", &CollectiveTrial::all_reduce);
+  run("all-gather", &CollectiveTrial::all_gather);
+  run("all-to-all", &CollectiveTrial::all_to_all);
+  run("broadcast", &CollectiveTrial::broadcast);
+}
+
+void check_step(const StepContext& context, const Report& report) {
+  for (const DType gradients : kAllDTypes) {
+    report(check(context.world, fmt::format("step, {} gradients", name_of(gradients)),
+                 [&](DType weights) { return try_steps(context, weights, gradients); }));
+  }
+}
+
+}  // namespace lockstep::doctor

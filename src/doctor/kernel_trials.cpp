@@ -1,0 +1,354 @@
+#include "doctor/kernel_trials.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/device_array.hpp"
+#include "doctor/trial.hpp"
+
+namespace lockstep::doctor {
+namespace {
+
+/// What fp32 arithmetic adds to a result near 1, and to a sum of up to a thousand such terms.
+constexpr double kNoise = 2e-6;
+constexpr double kProductNoise = 2e-4;
+
+Trial trial_on(const Backend& backend) { return {*backend.device, backend.device->main_stream()}; }
+
+double gelu_of(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+double gelu_slope_at(double x) { return (gelu_of(x + 0x1p-16) - gelu_of(x - 0x1p-16)) * 0x1p15; }
+
+template <class Function>
+Values mapped(Values values, const Function& function) {
+  std::ranges::transform(values, values.begin(), function);
+  return values;
+}
+
+Values softmax(Values scores) {
+  const double peak = std::ranges::max(scores);
+  double total = 0;
+  for (double& score : scores) total += score = std::exp(score - peak);
+  for (double& score : scores) score /= total;
+  return scores;
+}
+
+MatmulArgs operands_of(const MatmulCase& t, DType dtype, DType c_dtype, Trial& trial) {
+  // A padded product may come in parts, with a rounding between. Small whole numbers survive that.
+  const auto matrix = [&](DType type, Index rows, Index cols, bool transposed, bool padded) {
+    if (transposed) std::swap(rows, cols);
+    if (t.padded == Padded::none) return trial.random(type, rows, cols);
+    return trial.tensor(type, rows, cols, small_integers(rows * cols, rows, 2),
+                        padded ? round_up(cols + 1, 8) - cols : 0);
+  };
+  MatmulArgs args{.a = matrix(dtype, t.m, t.k, t.transpose_a, t.padded == Padded::a),
+                  .transpose_a = t.transpose_a,
+                  .b = matrix(dtype, t.k, t.n, t.transpose_b, false),
+                  .transpose_b = t.transpose_b,
+                  .bias = t.bias ? trial.random(dtype, 1, t.n) : TensorView{},
+                  .c = matrix(c_dtype, t.m, t.n, false, t.padded == Padded::c),
+                  .accumulate = t.ending == Ending::accumulate};
+  if (!args.accumulate) args.c = trial.blank(c_dtype, t.m, t.n, args.c.padding);
+  if (t.ending == Ending::addend) args.epilogue.addend = trial.random(c_dtype, t.m, t.n);
+  if (t.ending == Ending::gelu) args.epilogue.gelu_output = trial.blank(c_dtype, t.m, t.n);
+  if (t.ending == Ending::gelu_gradient) args.epilogue.gelu_input = trial.random(c_dtype, t.m, t.n);
+  return args;
+}
+
+/// a b + bias, plus what the case starts from.
+Values sums_of(const MatmulCase& t, const MatmulArgs& args, const Trial& trial) {
+  const Values a = trial.read(args.a);
+  const Values b = trial.read(args.b);
+  const Values bias = t.bias ? trial.read(args.bias) : Values(t.n);
+  Values sums =
+      t.ending == Ending::accumulate ? trial.read(args.c) : trial.read(args.epilogue.addend);
+  sums.resize(t.m * t.n);
+  for (Index i = 0; i < t.m; ++i) {
+    for (Index j = 0; j < t.n; ++j) {
+      double sum = bias[j];
+      for (Index k = 0; k < t.k; ++k) {
+        sum += a[t.transpose_a ? k * t.m + i : i * t.k + k] *
+               b[t.transpose_b ? j * t.k + k : k * t.n + j];
+      }
+      sums[i * t.n + j] += sum;
+    }
+  }
+  return sums;
+}
+
+struct LayerNormOracle {
+  Values weight, bias;
+  double epsilon;
+  Values output{};
+  Values input_grad{};
+  Values weight_grad = Values(weight.size());
+  Values bias_grad = Values(weight.size());
+
+  void add_row(Values centred, const Values& grad) {
+    const auto width = static_cast<double>(centred.size());
+    double mean = 0;
+    for (const double value : centred) mean += value / width;
+    for (double& value : centred) value -= mean;
+    const double scale = 1 / std::sqrt(std::pow(norm_of(centred), 2) / width + epsilon);
+    for (std::size_t i = 0; i < centred.size(); ++i) {
+      output.push_back(centred[i] * scale * weight[i] + bias[i]);
+      weight_grad[i] += grad[i] * centred[i] * scale;
+      bias_grad[i] += grad[i];
+      double sum = 0;  // Through the whole Jacobian.
+      for (std::size_t j = 0; j < centred.size(); ++j) {
+        sum += grad[j] * weight[j] * scale *
+               ((i == j ? 1 : 0) - (1 + centred[i] * centred[j] * scale * scale) / width);
+      }
+      input_grad.push_back(sum);
+    }
+  }
+};
+
+struct AttentionOracle {
+  Index length, heads, size;
+  Values qkv, output_grad;
+  Values output = Values(output_grad.size());
+  Values qkv_grad = Values(qkv.size());
+
+  void add_query(Index row, Index head) {
+    const Index width = heads * size;
+    const Index first = row / length * length;
+    const auto at = [&](Index token, Index part) {
+      return (3 * token + part) * width + head * size;
+    };
+    const Index out = row * width + head * size;
+    const double scale = 1 / std::sqrt(size);
+    Values scores(row - first + 1);
+    Values grads(scores.size());
+    for (Index j = 0; j < std::ssize(scores); ++j) {
+      for (Index d = 0; d < size; ++d) {
+        scores[j] += qkv[at(row, 0) + d] * qkv[at(first + j, 1) + d] * scale;
+        grads[j] += output_grad[out + d] * qkv[at(first + j, 2) + d];
+      }
+    }
+    const Values p = softmax(scores);
+    double mean = 0;
+    for (Index j = 0; j < std::ssize(p); ++j) mean += p[j] * grads[j];
+    for (Index j = 0; j < std::ssize(p); ++j) {
+      const double score_grad = p[j] * (grads[j] - mean) * scale;
+      for (Index d = 0; d < size; ++d) {
+        output[out + d] += p[j] * qkv[at(first + j, 2) + d];
+        qkv_grad[at(row, 0) + d] += score_grad * qkv[at(first + j, 1) + d];
+        qkv_grad[at(first + j, 1) + d] += score_grad * qkv[at(row, 0) + d];
+        qkv_grad[at(first + j, 2) + d] += p[j] * output_grad[out + d];
+      }
+    }
+  }
+};
+
+}  // namespace
+
+std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype,
+                       const MatmulCase& shape) {
+  Trial trial = trial_on(backend);
+  const MatmulArgs args = operands_of(shape, dtype, c_dtype, trial);
+  Values sums = sums_of(shape, args, trial);
+  backend.model_ops->matmul(args, trial.stream());
+
+  // GELU may start from a rounded sum, and in 16 bits use a tanh that is no more exact than those.
+  const Values gelu_noise = mapped(
+      sums, [&](double sum) { return kProductNoise + 4 * rounding_of(c_dtype) * std::abs(sum); });
+  if (shape.ending == Ending::gelu_gradient) {
+    const Values slopes = mapped(trial.read(args.epilogue.gelu_input), gelu_slope_at);
+    std::ranges::transform(sums, slopes, sums.begin(), std::multiplies{});
+    trial.expect("the product times GELU's slope", args.c, sums, gelu_noise);
+  } else {
+    trial.expect("the product", args.c, sums, kProductNoise);
+  }
+  if (shape.ending == Ending::gelu) {
+    trial.expect("the product's GELU", args.epilogue.gelu_output, mapped(sums, gelu_of),
+                 gelu_noise);
+  }
+  return trial.fault();
+}
+
+std::string try_gelu(const Backend& backend, DType dtype) {
+  Trial trial = trial_on(backend);
+  Values xs = random_values(1001, 1, dtype, 3);
+  xs.insert(xs.end(), {0, 16, -16, 32768, -32768, kNan});
+  const Index count = std::ssize(xs);
+  const TensorView input = trial.tensor(dtype, count, 1, xs);
+  const TensorView output = trial.blank(dtype, count, 1);
+  const TensorView grad = trial.blank(dtype, count, 1);
+  // Multiplying by one gives GELU exact inputs.
+  const TensorView one = trial.tensor(dtype, 1, 1, {1});
+  backend.model_ops->matmul({.a = input,
+                             .b = one,
+                             .c = trial.blank(dtype, count, 1),
+                             .epilogue = {.gelu_output = output}},
+                            trial.stream());
+  backend.model_ops->matmul({.a = trial.tensor(dtype, count, 1, Values(count, 2)),
+                             .b = one,
+                             .c = grad,
+                             .epilogue = {.gelu_input = input}},
+                            trial.stream());
+  trial.expect("GELU", output, mapped(xs, gelu_of), kNoise);
+  trial.expect("GELU's gradient", grad, mapped(xs, [](double x) { return 2 * gelu_slope_at(x); }),
+               5e-6);
+  return trial.fault();
+}
+
+std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols) {
+  Trial trial = trial_on(backend);
+  const Values values = small_integers(rows * cols, 1, 1);
+  const TensorView input = trial.tensor(dtype, rows, cols, values);
+  const TensorView sum = trial.blank(dtype, 1, cols);
+  backend.model_ops->sum_rows(input, {sum, false}, trial.stream());
+  backend.model_ops->sum_rows(input, {sum, true}, trial.stream());
+  Values expected(cols);
+  for (Index i = 0; i < std::ssize(values); ++i) expected[i % cols] += 2 * values[i];
+  trial.expect_exactly("the sum of rows", sum, expected);
+
+  const TensorView total = trial.tensor(dtype, rows, cols, Values(values.size(), 5));
+  backend.model_ops->add(input, total, trial.stream());
+  trial.expect_exactly("the sum of two tensors", total,
+                       mapped(values, [](double x) { return x + 5; }));
+  return trial.fault();
+}
+
+std::string try_layer_norm(const Backend& backend, DType dtype, Index rows, Index cols,
+                           bool with_addend) {
+  Trial trial = trial_on(backend);
+  const LayerNormArgs args{.input = trial.random(dtype, rows, cols),
+                           .weight = trial.random(dtype, 1, cols),
+                           .bias = trial.random(dtype, 1, cols),
+                           .epsilon = 0.25F,
+                           .output = trial.blank(dtype, rows, cols),
+                           .moments = trial.blank(DType::fp32, rows, 2)};
+  const LayerNormBackwardArgs back{
+      .input = args.input,
+      .weight = args.weight,
+      .moments = args.moments,
+      .output_grad = trial.random(dtype, rows, cols),
+      .input_grad = trial.blank(dtype, rows, cols),
+      .weight_grad = {trial.blank(DType::fp32, 1, cols), false},
+      .bias_grad = {trial.tensor(dtype, 1, cols, Values(cols, 1)), true},
+      .addend = with_addend ? trial.random(dtype, rows, cols) : TensorView{}};
+  backend.model_ops->layer_norm(args, trial.stream());
+  backend.model_ops->layer_norm_backward(back, trial.stream());
+
+  LayerNormOracle oracle{trial.read(args.weight), trial.read(args.bias), args.epsilon};
+  for (Index row = 0; row < rows; ++row) {
+    oracle.add_row(trial.read(args.input.row_range({row, row + 1})),
+                   trial.read(back.output_grad.row_range({row, row + 1})));
+  }
+  std::ranges::transform(oracle.input_grad, trial.read(back.addend), oracle.input_grad.begin(),
+                         std::plus{});
+  trial.expect("the output", args.output, oracle.output, kNoise);
+  trial.expect("the input's gradient", back.input_grad, oracle.input_grad, kNoise);
+  trial.expect("the weight's gradient", back.weight_grad.view, oracle.weight_grad, 1e-5);
+  trial.expect("the bias's gradient", back.bias_grad.view,
+               mapped(oracle.bias_grad, [](double x) { return x + 1; }), 1e-5);
+  return trial.fault();
+}
+
+std::string try_embedding(const Backend& backend, DType dtype, Index width) {
+  constexpr Index kRows = 600;
+  constexpr Index kSeqLen = 3;
+  constexpr Index kVocabulary = 1000;
+  Trial trial = trial_on(backend);
+  // Adding 1 as often as the last token occurs would stall at 256 in bf16.
+  std::vector<Token> tokens(kRows, kVocabulary - 1);
+  for (Index i = 0; i < 88; ++i) tokens[i * 5] = static_cast<Token>(i * i % 31);
+  const Values table = small_integers(kVocabulary * width, 1);
+  const Values positions = small_integers((kSeqLen + 1) * width, 2);
+  Values grads = small_integers(kRows * width, 3, 1);
+  for (Index row = 0; row < kRows; ++row) grads[row * width] = 1;
+  const EmbedArgs args{trial.array(tokens), kSeqLen, trial.tensor(dtype, kVocabulary, width, table),
+                       trial.tensor(dtype, kSeqLen + 1, width, positions),
+                       trial.blank(dtype, kRows, width)};
+  backend.model_ops->embed(args, trial.stream());
+
+  Values outputs;
+  Values token_sums(table.size());
+  Values position_sums(positions.size());
+  for (Index row = 0; row < kRows; ++row) {
+    for (Index i = 0; i < width; ++i) {
+      outputs.push_back(table[tokens[row] * width + i] + positions[row % kSeqLen * width + i]);
+      token_sums[tokens[row] * width + i] += grads[row * width + i];
+      position_sums[row % kSeqLen * width + i] += grads[row * width + i];
+    }
+  }
+  trial.expect_exactly("the output", args.output, outputs);
+
+  const TensorView token_grad = trial.blank(dtype, kVocabulary, width);
+  const TensorView position_grad = trial.blank(DType::fp32, kSeqLen + 1, width);
+  for (const double passes : {1, 2}) {
+    backend.model_ops->embed_backward({args.tokens,
+                                       kSeqLen,
+                                       trial.tensor(dtype, kRows, width, grads),
+                                       {token_grad, passes > 1},
+                                       {position_grad, passes > 1}},
+                                      trial.stream());
+    const auto so_far = [passes](double sum) { return passes * sum; };
+    trial.expect_exactly("the tokens' gradient", token_grad, mapped(token_sums, so_far));
+    trial.expect_exactly("the positions' gradient", position_grad, mapped(position_sums, so_far));
+  }
+  return trial.fault();
+}
+
+std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabulary,
+                              Index padding) {
+  Trial trial = trial_on(backend);
+  const std::vector<Token> targets{0, kIgnoredTarget, static_cast<Token>(vocabulary - 1), 17};
+  Values scores = random_values(4 * vocabulary, 1, dtype, 4);
+  scores[vocabulary] = kNan;
+  std::fill_n(scores.begin() + 2 * vocabulary, 16, -kInf);
+  scores[3 * vocabulary] = 1024;  // Its exponential overflows.
+  Values grads;
+  double loss = 1024 - scores[3 * vocabulary + 17];
+  for (Index row = 0; row < 4; ++row) {
+    const auto first = scores.begin() + row * vocabulary;
+    Values shares = row == 1 ? Values(vocabulary) : softmax({first, first + vocabulary});
+    if (row % 2 == 0) loss -= std::log(shares[targets[row]]);
+    if (row != 1) shares[targets[row]] -= 1;
+    for (const double share : shares) grads.push_back(4 * share);
+  }
+
+  const CrossEntropyArgs args{trial.tensor(dtype, 4, vocabulary, scores, padding),
+                              trial.array(targets), trial.array<LossTally>({{}})};
+  backend.model_ops->cross_entropy(args, trial.stream());
+  trial.expect_exactly("the logits of an evaluation", args.logits, scores);
+  backend.model_ops->cross_entropy(
+      {args.logits, args.targets, args.tally, trial.array<float>({16}), 0.25F}, trial.stream());
+  const LossTally tally = download(trial.stream(), args.tally, 1).front();
+  trial.expect_number("the loss", tally.loss, 2 * loss, 3e-4);
+  trial.expect_number("the count of tokens", tally.tokens, 6, 0);
+  trial.expect("the gradient", args.logits, grads, kNoise);
+  return trial.fault();
+}
+
+std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape) {
+  Trial trial = trial_on(backend);
+  const Index rows = 2 * shape.seq_len;
+  const Index width = shape.heads * shape.head_size;
+  const AttentionArgs args{shape.seq_len, shape.heads, trial.random(dtype, rows, 3 * width),
+                           trial.blank(dtype, rows, width),
+                           trial.blank(DType::fp32, rows, shape.heads)};
+  const AttentionBackwardArgs back{args, trial.random(dtype, rows, width),
+                                   trial.blank(dtype, rows, 3 * width)};
+  backend.model_ops->attention(args, trial.stream());
+  backend.model_ops->attention_backward(back, trial.stream());
+
+  AttentionOracle oracle{shape.seq_len, shape.heads, shape.head_size, trial.read(args.qkv),
+                         trial.read(back.output_grad)};
+  for (Index task = 0; task < rows * shape.heads; ++task)
+    oracle.add_query(task / shape.heads, task % shape.heads);
+  // A rounded probability meets values of up to 4, and in backward sums of a few such.
+  const double inside = shape.rounds_inside ? 4 * rounding_of(dtype) : 0;
+  trial.expect("the output", args.output, oracle.output, kNoise + inside);
+  // Backward may read the output as it was stored, so that rounding comes in once more.
+  trial.expect("the gradient", back.qkv_grad, oracle.qkv_grad,
+               1e-5 + 4 * rounding_of(dtype) + 2 * inside);
+  return trial.fault();
+}
+
+}  // namespace lockstep::doctor

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "kernels/backend.hpp"
+
+// Each runs a model's kernel, forward and backward, against its definition in fp64, with which it
+// shares no code. It returns the first fault, or nothing.
+
+namespace lockstep::doctor {
+
+enum class Ending : std::uint8_t { none, accumulate, addend, gelu, gelu_gradient };
+enum class Padded : std::uint8_t { none, a, c };
+
+struct MatmulCase {
+  Index m, n, k;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool bias = false;
+  Ending ending = Ending::none;
+  Padded padded = Padded::none;
+};
+
+struct AttentionCase {
+  Index seq_len;
+  Index heads;
+  Index head_size;
+  /// Allows for probabilities that are rounded to the dtype on the way, as a fused kernel's are.
+  bool rounds_inside = false;
+};
+
+std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype, const MatmulCase& shape);
+std::string try_gelu(const Backend& backend, DType dtype);
+/// sum_rows() and add().
+std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols);
+std::string try_layer_norm(const Backend& backend, DType dtype, Index rows, Index cols,
+                           bool with_addend);
+std::string try_embedding(const Backend& backend, DType dtype, Index width);
+/// For a vocabulary of 18 or more.
+std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabulary, Index padding);
+std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape);
+
+}  // namespace lockstep::doctor

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/index.hpp"
+
+// The CUDA runtime, cuBLASLt and NCCL on the host, for tests: what they can see and set. It shows
+// wrong arithmetic, indices, barriers and stream order, but not a GPU's rounding, fences or speed.
+//
+//   CUDA_VISIBLE_DEVICES     Some of the eight GPUs 0 to 7
+//   LOCKSTEP_STREAM_ORDER    k: the kth oldest live stream runs as early as is legal, and all
+//   others
+//                            as late. Odd values also run blocks and warps backwards
+//   LOCKSTEP_EMULATED_BYTES  The memory of a GPU, 4 GiB by default
+
+namespace lockstep::emulation {
+
+/// Calls that the host has made.
+struct Counts {
+  Index allocations = 0;
+  /// Of any kind: for a stream, for an event, by freeing memory, or by a copy to pageable memory.
+  Index waits = 0;
+  Index launches = 0;
+  Index fused_epilogues = 0;
+  Index fused_attentions = 0;
+};
+
+Counts& counts();
+
+/// Ways in which NVIDIA's libraries can let a program down.
+struct Faults {
+  bool no_epilogues = false;
+  bool wrong_epilogues = false;
+  bool wrong_fused_attention = false;
+};
+
+Faults& faults();
+/// It reports a network error from now on.
+void break_newest_communicator();
+
+/// Those that the program could launch, and has not run.
+std::vector<std::string> idle_kernels();
+
+/// For what would corrupt memory or hang on a GPU, and so has no status to return.
+[[noreturn]] void die(const std::string& cause);
+
+Index setting(const char* variable, Index fallback);
+int stream_order();
+/// The current GPU's number on its host.
+int physical_gpu();
+
+}  // namespace lockstep::emulation

@@ -1,0 +1,124 @@
+// The program with --device cuda, linked against the emulation.
+
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include <filesystem>
+
+#include "program/program.hpp"
+
+namespace lockstep::test {
+namespace {
+
+using testing::ContainsRegex;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class OnHost : public testing::Test {
+ protected:
+  /// `settings` are shell assignments for each rank, in which $RANK is its number.
+  static Outcome run_on(int ranks, const std::string& settings, const std::string& arguments) {
+    const std::string script =
+        fmt::format(R"(RANK=$OMPI_COMM_WORLD_RANK; {} exec "$0" "$@")", settings);
+    return run_shell(fmt::format("{} --oversubscribe --bind-to none -np {} sh -c {} {} {}",
+                                 shell_quoted(LOCKSTEP_MPIRUN), ranks, shell_quoted(script),
+                                 shell_quoted(LOCKSTEP_PROGRAM_ON_HOST), arguments));
+  }
+
+  std::vector<std::string> gpus_of(int ranks, const std::string& settings,
+                                   const std::string& options = "") const {
+    const Outcome outcome =
+        run_on(ranks, settings, tiny_run(run) + " --seq-len 4 --val-fraction 0 --json " + options);
+    std::filesystem::remove_all(run);
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    const Json summary = Json::parse(outcome.out);
+    std::vector<std::string> gpus;
+    for (const Json& rank : summary["hardware"])
+      gpus.push_back(rank["processor"].get<std::string>().substr(9, 5));
+    return gpus;
+  }
+
+  void expect_refusal(const Outcome& outcome, const std::string& pattern) const {
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_THAT(outcome.messages(), ElementsAre(ContainsRegex(pattern)));
+    EXPECT_FALSE(std::filesystem::exists(run));
+  }
+
+  static constexpr const char* kTwoGpus = "CUDA_VISIBLE_DEVICES=0,1";
+  const TempFolder folder;
+  const std::string run = folder / "run";
+};
+
+TEST_F(OnHost, ARunFollowsTheCpusAndItsModelCanBeUsed) {
+  const std::string options = " --warmup 1 --micro-batch 5 --check-every 2 --eval-every 2";
+  const Outcome outcome = run_on(2, kTwoGpus, tiny_run(run) + options);
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, HasSubstr("device cuda"));
+  EXPECT_THAT(outcome.messages(), testing::IsEmpty());
+  ASSERT_EQ(run_program(2, tiny_run(folder / "cpu") + options).status, 0);
+  const std::vector<Json> expected = read_metrics(folder / "cpu");
+  const std::vector<Json> actual = read_metrics(run);
+  ASSERT_EQ(actual.size(), 4);
+  for (int step = 0; step < 4; ++step) {
+    for (const char* field : {"loss", "grad_norm"})
+      EXPECT_NEAR(actual[step][field].get<double>() / expected[step][field].get<double>(), 1, 1e-5)
+          << field;
+  }
+  EXPECT_NEAR(read_summary(run)["val_loss"], read_summary(folder / "cpu")["val_loss"], 1e-5);
+  EXPECT_EQ(read_summary(run)["reference_checks"], 3);
+
+  const std::string model = " --model " + shell_quoted(run + "/model");
+  const std::string eval = "eval --json --data " + shell_quoted(fixture("parity/text.txt")) + model;
+  EXPECT_NEAR(Json::parse(run_on(2, kTwoGpus, eval).out)["loss"],
+              Json::parse(run_program(0, eval).out)["loss"], 1e-5);
+  const std::string sample = "sample --tokens 12 --temperature 0" + model;
+  EXPECT_EQ(run_on(2, kTwoGpus, sample).out, run_program(0, sample).out);
+}
+
+TEST_F(OnHost, R10EachRankTakesItsOwnGpu) {
+  EXPECT_THAT(gpus_of(3, "CUDA_VISIBLE_DEVICES=5,2,7"), ElementsAre("GPU 5", "GPU 2", "GPU 7"));
+  EXPECT_THAT(gpus_of(2, "CUDA_VISIBLE_DEVICES=$((RANK + 3))"), ElementsAre("GPU 3", "GPU 4"));
+}
+
+TEST_F(OnHost, R10ASharedGpuIsRefusedUnlessAskedFor) {
+  expect_refusal(run_on(3, kTwoGpus, tiny_run(run)), "rank 2 sees 2 GPU.*--share-gpu");
+  EXPECT_THAT(gpus_of(3, kTwoGpus, "--share-gpu"), ElementsAre("GPU 0", "GPU 1", "GPU 0"));
+}
+
+TEST_F(OnHost, ARankWithNoGpuIsNamedAndNothingFallsBackToTheCpu) {
+  const std::string only_rank_0 = "CUDA_VISIBLE_DEVICES=$([ $RANK = 1 ] || echo 0)";
+  expect_refusal(run_on(2, only_rank_0, tiny_run(run)), "only some ranks have a GPU.*on rank 1");
+  expect_refusal(run_on(2, only_rank_0, tiny_run(run) + " --device cuda"),
+                 "--device cuda: no CUDA.*on rank 1");
+  expect_refusal(run_on(2, kTwoGpus, tiny_run(run) + " --transport messages"),
+                 "--transport messages");
+}
+
+TEST_F(OnHost, TooLittleMemoryNamesTheNeedTheRoomAndTheOption) {
+  const auto with_memory = [&](int bytes, const std::string& options) {
+    return run_on(1, fmt::format("{} LOCKSTEP_EMULATED_BYTES={}", kTwoGpus, bytes),
+                  tiny_run(run) + options);
+  };
+  expect_refusal(with_memory(1 << 20, ""),
+                 "GPU memory: a rank needs [0-9.]+ MiB, and 1.0 MiB is free.*lower --micro-batch");
+  // The estimate fits, and then the libraries' workspace does not.
+  const Outcome late = with_memory(20 << 20, "");
+  EXPECT_EQ(late.status, 1);
+  EXPECT_THAT(late.messages(),
+              ElementsAre(ContainsRegex(
+                  "32.0 MiB more is needed, and [0-9.]+ MiB is free; lower --micro-batch")));
+}
+
+TEST_F(OnHost, DoctorAndTheBenchmarkRun) {
+  const Outcome doctor = run_on(2, kTwoGpus, "doctor --bytes 1000 --json");
+  ASSERT_EQ(doctor.status, 0) << doctor.err;
+  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 17);
+  EXPECT_EQ(Json::parse(doctor.out)["transfers"].size(), 9);
+  const Outcome bench =
+      run_on(2, kTwoGpus, "bench step --params 30000 --steps 1 --dtype bf16 --json");
+  ASSERT_EQ(bench.status, 0) << bench.err;
+  EXPECT_EQ(Json::parse(bench.out)["device"], "cuda");
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,108 @@
+// What only the emulation can see or stage, and that its NCCL refuses what the real one would.
+
+#include <gmock/gmock.h>
+#include <nccl.h>
+
+#include <chrono>
+#include <thread>
+
+#include "cuda/cuda_device.hpp"
+#include "cuda_on_host/emulation.hpp"
+#include "ranks/rig.hpp"
+#include "support/files.hpp"
+#include "train/trainer.hpp"
+
+namespace lockstep::test {
+namespace {
+
+using emulation::counts;
+
+TEST(SteadyStep, NeitherAllocatesNorWaitsAndLaunchesTwicePerBucket) {
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    const Index size = 3 * kBlockSize * ranks();
+    Rig rig({{"a", {size}}, {"unused", {1}}}, {.adamw = {.max_norm = 1},
+                                               .weight_dtype = dtype,
+                                               .gradient_dtype = dtype,
+                                               .bucket_elements = 1});
+    const auto step = [&] {
+      rig.optimizer.begin_micro_batch(MicroBatch::last);
+      rig.ops.convert(rig.optimizer.weight(0), rig.optimizer.gradient(0).view, *rig.stream);
+      rig.optimizer.finish_gradient(0);
+      return rig.optimizer.step();
+    };
+    step();
+    const emulation::Counts before = counts();
+    step();
+    const StepReport report = step();
+    EXPECT_EQ(counts().allocations, before.allocations);
+    EXPECT_EQ(counts().waits, before.waits);
+    if (ranks() == 1) {
+      // Beside the gradient's and the decision's.
+      EXPECT_EQ(counts().launches - before.launches,
+                2 * (2 + 2 * rig.optimizer.layout().bucket_count()));
+    }
+    EXPECT_FALSE(report.get().skipped());
+  }
+}
+
+TEST(SteadyStep, TheTrainerAllocatesNothingAndWaitsOnlyForTheStepBefore) {
+  TrainSettings settings;
+  settings.data = {fixture("parity/text.txt")};
+  settings.model = fixture("parity/start");
+  settings.dtype = DType::bf16;
+  settings.val_fraction = 0;
+  settings.seq_len = 8;
+  settings.global_batch = ranks();
+  settings.steps = 7;
+  const TrainPlan plan = plan_training(settings, runtime(), ignore);
+  std::vector<emulation::Counts> seen;
+  Trainer(runtime(), plan).run([&](const StepRecord& /*record*/) { seen.push_back(counts()); });
+  for (int step = 1; step < 6; ++step) {
+    EXPECT_EQ(seen[step].allocations, seen[0].allocations);
+    // For a slot of the ring of batches, and for the last step's report and timer.
+    EXPECT_EQ(seen[step].waits - seen[step - 1].waits, 3);
+  }
+}
+
+TEST(Nccl, AnAsynchronousErrorFailsTheDeviceWithNoCallFromTheHost) {
+  if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
+  const Runtime own(world(), hardware(), ignore);
+  emulation::break_newest_communicator();
+  const auto& device = dynamic_cast<const cuda::CudaDevice&>(own.device());
+  while (!device.has_failed()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  EXPECT_THAT([&] { own.stream().synchronize(); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("network error")));
+}
+
+TEST(Nccl, TheEmulationRefusesWhatTheManualForbids) {
+  if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t comm = nullptr;
+  EXPECT_EQ(ncclCommInitRankConfig(&comm, 2, world().all_gather(id).front(), rank(), &config),
+            ncclInProgress);
+
+  const Buffer buffer = runtime().device().allocate(bytes_of<float>(8));
+  auto* data = buffer.as<float>();
+  std::array<float, 8> on_host{};
+  cudaStream_t stream = cuda::CudaStream::of(runtime().stream()).handle();
+  EXPECT_EQ(ncclAllReduce(data, data, 8, ncclFloat32, ncclSum, comm, stream), ncclInvalidUsage)
+      << "before start-up has ended";
+  ncclResult_t state = ncclInProgress;
+  ncclCommGetAsyncError(comm, &state);
+  EXPECT_EQ(state, ncclSuccess);
+  float* other_piece = data + Index{4} * (1 - rank());
+  EXPECT_EQ(ncclReduceScatter(data, other_piece, 4, ncclFloat32, ncclSum, comm, stream),
+            ncclInvalidArgument);
+  EXPECT_EQ(ncclAllGather(other_piece, data, 4, ncclFloat32, comm, stream), ncclInvalidArgument);
+  EXPECT_EQ(ncclAllReduce(data, data, 9, ncclFloat32, ncclSum, comm, stream), ncclInvalidArgument);
+  EXPECT_EQ(ncclAllReduce(on_host.data(), data, 8, ncclFloat32, ncclSum, comm, stream),
+            ncclInvalidArgument);
+  EXPECT_EQ(ncclBroadcast(data, data, 8, ncclFloat32, 2, comm, stream), ncclInvalidArgument);
+  ncclCommAbort(comm);
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/device.hpp"
+
+namespace lockstep::test {
+
+/// Whether LOCKSTEP_TEST_DEVICE is "cuda", which is a real GPU or the emulation, by the program.
+bool on_gpu();
+
+/// Holds a stream up, to expose whoever fails to wait for it.
+void delay(Stream& stream);
+
+}  // namespace lockstep::test

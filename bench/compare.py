@@ -1,4 +1,4 @@
-"""Times Lockstep and PyTorch on the same work and two cores, in turns, and prints the ratios.
+"""Times Lockstep and PyTorch on the same work and hardware, in turns, and prints the ratios.
 
 Run it with a Python that has torch and transformers. A machine's speed drifts, so each ratio is
 taken within one round, against the fastest of PyTorch's variants in that round.
@@ -16,6 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PARAMS = 32_768_000
+ONE_CPU_THREAD = ("--device", "cpu", "--threads", 1)
 
 # Runs once, with a scratch folder, and returns the median milliseconds of a step.
 Timer = Callable[[Path], float]
@@ -49,7 +50,7 @@ def pytorch(ranks: int, *options: object) -> Timer:
 
 def lockstep_step(program: Path, ranks: int, *options: object) -> Timer:
     def timer(_: Path) -> float:
-        output = launch(ranks, program, "bench", "step", "--params", PARAMS, "--json", *options)
+        output = launch(ranks, program, "bench", "step", "--json", *options)
         return float(json.loads(output)["median_ms"])
 
     return timer
@@ -62,7 +63,7 @@ def train(program: Path, ranks: int, out: Path, *options: object) -> None:
 
 def lockstep_training(program: Path, ranks: int, *options: object) -> Timer:
     def timer(scratch: Path) -> float:
-        train(program, ranks, scratch, "--threads", 2 // ranks, *options)
+        train(program, ranks, scratch, *options)
         lines = (scratch / "metrics.jsonl").read_text().splitlines()
         return float(statistics.median(json.loads(line)["step_ms"] for line in lines[2:]))
 
@@ -74,7 +75,7 @@ def step_contests(program: Path) -> list[Contest]:
     alone = [
         Contest(
             f"guarded step, 1 process of {threads} thread(s)",
-            lockstep_step(program, 1, "--threads", threads),
+            lockstep_step(program, 1, *work, "--device", "cpu", "--threads", threads),
             [pytorch(1, *work, "--threads", threads)],
         )
         for threads in (1, 2)
@@ -82,7 +83,7 @@ def step_contests(program: Path) -> list[Contest]:
     together = [
         Contest(
             f"guarded step, 2 ranks, transport {transport}",
-            lockstep_step(program, 2, "--threads", 1, "--transport", transport),
+            lockstep_step(program, 2, *work, *ONE_CPU_THREAD, "--transport", transport),
             [pytorch(2, *work), pytorch(2, *work, "--zero")],
         )
         for transport in ("auto", "messages")
@@ -90,17 +91,54 @@ def step_contests(program: Path) -> list[Contest]:
     return alone + together
 
 
+def config_of(program: Path, model: str, scratch: Path) -> Path:
+    briefly = ("--steps", 1, "--global-batch", 1, "--seq-len", 1, "--check-every", 0)
+    train(program, 1, scratch / model, "--model", model, *briefly)
+    return scratch / model / "model" / "config.json"
+
+
 def training_contest(program: Path, model: str, batch: int, steps: int, scratch: Path) -> Contest:
-    train(program, 1, scratch / model, "--model", model, "--steps", 1, "--global-batch", 1)
-    config = scratch / model / "model" / "config.json"
-    work = ("--config", config, "--batch", batch, "--steps", steps)
+    work = ("--config", config_of(program, model, scratch), "--batch", batch, "--steps", steps)
+    ours = ("--model", model, "--global-batch", batch, "--steps", steps + 2)
     return Contest(
         f"training {model}, batch {batch}, 2 ranks",
-        lockstep_training(
-            program, 2, "--model", model, "--global-batch", batch, "--steps", steps + 2
-        ),
+        lockstep_training(program, 2, *ours, *ONE_CPU_THREAD),
         [pytorch(1, *work, "--threads", 2), pytorch(2, *work), pytorch(2, *work, "--zero")],
     )
+
+
+def cpu_contests(program: Path, scratch: Path) -> list[Contest]:
+    return [
+        *step_contests(program),
+        training_contest(program, "nano", 12, 60, scratch),
+        training_contest(program, "mini", 8, 4, scratch),
+    ]
+
+
+def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]:
+    """On one GPU; or in small on the CPU, which tests this script and measures nothing of note."""
+    device, params, model, batch = (
+        ("cpu", 2**20, "nano", 2) if rehearsal else ("cuda", 2**27, "gpt2", 32)
+    )
+    peer = ("--device", device, "--gpu-style")
+    step = lockstep_step(program, 1, "--device", device, "--params", params, "--no-check")
+    ours = ("--model", model, "--global-batch", batch, "--micro-batch", batch, "--steps", 22)
+    theirs = ("--config", config_of(program, model, scratch), "--batch", batch, "--steps", 20)
+    return [
+        Contest("guarded step", step, [pytorch(1, *peer, "--params", params)]),
+        Contest(
+            "guarded step against a copy of its traffic",
+            step,
+            [pytorch(1, *peer, "--copy", params)],
+        ),
+        Contest(
+            f"training {model} in bf16, batch {batch}",
+            lockstep_training(
+                program, 1, *ours, "--device", device, "--dtype", "bf16", "--check-every", 0
+            ),
+            [pytorch(1, *peer, *theirs)],
+        ),
+    ]
 
 
 def fastest(timers: list[Timer]) -> float:
@@ -116,23 +154,24 @@ def report(contest: Contest, rounds: int) -> None:
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     ratios = [their_ms / our_ms for our_ms, their_ms in pairs]
     ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {contest.name} | {ours:.1f} | {theirs:.1f} | {ratio} |", flush=True)
+    print(f"| {contest.name} | {ours:.2f} | {theirs:.2f} | {ratio} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
+    parser.add_argument("--contests", choices=["cpu", "gpu", "rehearsal"], default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="run the contests whose name contains this")
     args = parser.parse_args()
 
     print("| Work | Lockstep, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        for contest in [
-            *step_contests(args.program),
-            training_contest(args.program, "nano", 12, 60, Path(scratch)),
-            training_contest(args.program, "mini", 8, 4, Path(scratch)),
-        ]:
+        if args.contests == "cpu":
+            contests = cpu_contests(args.program, Path(scratch))
+        else:
+            contests = gpu_contests(args.program, Path(scratch), args.contests == "rehearsal")
+        for contest in contests:
             if args.only in contest.name:
                 report(contest, args.rounds)
 

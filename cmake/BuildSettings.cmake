@@ -13,6 +13,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 function(lockstep_add_cxx_options)
@@ -20,6 +21,9 @@ function(lockstep_add_cxx_options)
 endfunction()
 
 lockstep_add_cxx_options(-Wall -Wextra -Wpedantic -Wshadow)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  lockstep_add_cxx_options(-Wno-subobject-linkage)  # It takes every included file for a header.
+endif()
 # Where the compiler fuses a multiply and an add by itself, two copies of one loop can round apart.
 lockstep_add_cxx_options(-ffp-contract=off)
 

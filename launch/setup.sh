@@ -89,14 +89,19 @@ install_missing() {
   conda_install || die "cannot install these. Put micromamba, mamba or conda on PATH, or $cure"
 }
 
+# pip_install FOLDER REQUIREMENT...
+pip_install() {
+  say "installing with pip, into $1: ${*:2}"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
+    --retries 1 --no-deps --only-binary :all: --target "$@"
+}
+
 # Fused attention needs these headers, which NVIDIA ships on PyPI. Without them the build goes on.
 fetch_cudnn_frontend() {
   local folder=$root/build/cudnn-frontend
   if [[ -e $folder/include/cudnn_frontend.h ]]; then return; fi
   have nvcc || [[ -x /usr/local/cuda/bin/nvcc ]] || return 0
-  say "installing with pip, into $folder: $cudnn_frontend"
-  python3 -m pip install --quiet --disable-pip-version-check --retries 1 --no-deps \
-    --only-binary :all: --target "$folder" "$cudnn_frontend" ||
+  pip_install "$folder" "$cudnn_frontend" ||
     say "that failed, so attention on GPUs will take the slower path"
 }
 
@@ -107,6 +112,15 @@ install_dependencies() {
     export PATH=$conda_prefix/bin:$PATH CMAKE_PREFIX_PATH=$conda_prefix
   fi
   fetch_cudnn_frontend
+}
+
+# install_tools APT_PACKAGE...: for what only the project's developers need, and conda is not asked.
+install_tools() {
+  local missing
+  mapfile -t missing < <(missing_of "$@")
+  if ((${#missing[@]} == 0)); then return; fi
+  apt_update
+  apt_install "${missing[@]}"
 }
 
 # build PRESET [OPTIONS OF cmake --build]

@@ -6,6 +6,12 @@ target_link_libraries(lockstep_test_support PUBLIC lockstep_doctor lockstep_trai
 # Tests spend more time being compiled than being run.
 target_compile_options(lockstep_test_support PUBLIC $<$<CONFIG:Release>:-O1>)
 
+find_package(Boost CONFIG QUIET COMPONENTS context)
+set(LOCKSTEP_EMULATES_CUDA OFF)
+if(LOCKSTEP_HAS_CUDA AND NCCL_LIBRARY_DIR AND Boost_FOUND)
+  set(LOCKSTEP_EMULATES_CUDA ON)
+endif()
+
 # Tests stay on this host, whatever its core count and whoever runs them.
 set(test_environment
   OMPI_ALLOW_RUN_AS_ROOT=1
@@ -42,6 +48,12 @@ add_executable(unit_tests
 target_link_libraries(unit_tests PRIVATE lockstep_test_support GTest::gtest_main)
 lockstep_add_test(unit unit unit_tests)
 
+# A build for the sanitizers has no use for a GPU, and so spares itself nvcc and cuDNN.
+set(cuda_back_end lockstep_cuda)
+if(LOCKSTEP_SANITIZE AND LOCKSTEP_EMULATES_CUDA)
+  set(cuda_back_end lockstep_cuda_on_host)
+endif()
+
 # These two suites run on the device that LOCKSTEP_TEST_DEVICE names.
 add_library(kernel_suite OBJECT
   kernels/main.cpp
@@ -49,7 +61,7 @@ add_library(kernel_suite OBJECT
   kernels/optimizer_kernels_test.cpp)
 target_link_libraries(kernel_suite PUBLIC lockstep_test_support hwy::hwy)
 add_executable(kernel_tests)
-target_link_libraries(kernel_tests PRIVATE kernel_suite lockstep_cuda)
+target_link_libraries(kernel_tests PRIVATE kernel_suite ${cuda_back_end})
 lockstep_add_test(kernels unit kernel_tests ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 
 add_library(rank_suite OBJECT
@@ -62,7 +74,7 @@ add_library(rank_suite OBJECT
   ranks/trainer_test.cpp)
 target_link_libraries(rank_suite PUBLIC lockstep_test_support)
 add_executable(rank_tests)
-target_link_libraries(rank_tests PRIVATE rank_suite lockstep_cuda)
+target_link_libraries(rank_tests PRIVATE rank_suite ${cuda_back_end})
 foreach(ranks 1 2 3 4 5 8)
   lockstep_add_test(ranks_${ranks} ranks rank_tests RANKS ${ranks} ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 endforeach()
@@ -85,9 +97,11 @@ target_compile_definitions(lockstep_test_support PRIVATE LOCKSTEP_HAS_CUDA)
 target_include_directories(lockstep_test_support SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_sources(kernel_suite PRIVATE kernels/cuda_test.cpp)
 target_sources(rank_suite PRIVATE ranks/cuda_test.cpp)
+if(NCCL_LIBRARY_DIR AND NOT LOCKSTEP_SANITIZE)
+  target_sources(kernel_tests PRIVATE kernels/nvidia_libraries_test.cpp)
+endif()
 
-find_package(Boost CONFIG QUIET COMPONENTS context)
-if(NOT Boost_FOUND OR NOT NCCL_LIBRARY_DIR)
+if(NOT LOCKSTEP_EMULATES_CUDA)
   lockstep_do_without("Boost.Context or NCCL, which the tests of CUDA on the host need")
   return()
 endif()

@@ -42,7 +42,7 @@ Object settings_of(const TrainPlan& plan) {
           {"zero", settings.zero ? 1 : 0},
           {"bucket_size", plan.step.bucket_elements},
           {"no_overlap", settings.no_overlap},
-          {"check_every", settings.check_every},
+          {"check_every", plan.step.check_every},
           {"eval_every", settings.eval_every}};
 }
 

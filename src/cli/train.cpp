@@ -52,7 +52,8 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add_flag("--no-overlap", s.no_overlap, "Reduce only after backward");
 
   options.section("Checks");
-  options.add("--check-every", s.check_every, "Steps between reference checks; 0 for never");
+  options.add("--check-every", s.check_every,
+              "Steps between reference checks; 0 for never (default: 500; on a GPU 10000)");
   options.add("--eval-every", s.eval_every, "Steps between validations; 0 for at the end only");
 }
 

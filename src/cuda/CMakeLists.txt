@@ -19,7 +19,7 @@ target_link_libraries(lockstep_cuda_host PUBLIC lockstep_comm lockstep_kernels $
 if(NCCL_LIBRARY_DIR)
   target_sources(lockstep_cuda_host PRIVATE nccl_communicator.cpp nccl_session.cpp)
   target_include_directories(lockstep_cuda_host SYSTEM PUBLIC "${NCCL_INCLUDE_DIR}")
-  target_compile_definitions(lockstep_cuda_host PRIVATE LOCKSTEP_NCCL_LIBRARY_DIR="${NCCL_LIBRARY_DIR}")
+  target_compile_definitions(lockstep_cuda_host PUBLIC LOCKSTEP_NCCL_LIBRARY_DIR="${NCCL_LIBRARY_DIR}")
 else()
   target_sources(lockstep_cuda_host PRIVATE no_nccl.cpp)
 endif()

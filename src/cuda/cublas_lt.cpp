@@ -42,7 +42,7 @@ const Api& api() {
   return loaded;
 }
 
-void check(cublasStatus_t status, const char* operation) {
+void check_cublas(cublasStatus_t status, const char* operation) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   throw Error(
       fmt::format("cuBLASLt failed in {}: {}", operation, api().cublasLtGetStatusString(status)));
@@ -65,23 +65,24 @@ using Preference = OwnedByLt<cublasLtMatmulPreference_t, &Api::cublasLtMatmulPre
 template <class T>
 void set(const Operation& operation, cublasLtMatmulDescAttributes_t attribute,
          std::type_identity_t<T> value) {
-  check(api().cublasLtMatmulDescSetAttribute(operation.get(), attribute,
-                                             static_cast<const void*>(&value), sizeof(T)),
-        "describing a product");
+  check_cublas(api().cublasLtMatmulDescSetAttribute(operation.get(), attribute,
+                                                    static_cast<const void*>(&value), sizeof(T)),
+               "describing a product");
 }
 
 template <class T>
 void set(const Layout& layout, cublasLtMatrixLayoutAttribute_t attribute,
          std::type_identity_t<T> value) {
-  check(api().cublasLtMatrixLayoutSetAttribute(layout.get(), attribute, &value, sizeof(T)),
-        "describing a matrix");
+  check_cublas(api().cublasLtMatrixLayoutSetAttribute(layout.get(), attribute, &value, sizeof(T)),
+               "describing a matrix");
 }
 
 template <class T>
 void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t attribute,
          std::type_identity_t<T> value) {
-  check(api().cublasLtMatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof(T)),
-        "stating a preference");
+  check_cublas(
+      api().cublasLtMatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof(T)),
+      "stating a preference");
 }
 
 /// All about a matrix that the choice of algorithm depends on.
@@ -143,8 +144,9 @@ Layout describe(TensorView matrix, Index count) {
   if (matrix.dtype == DType::bf16) type = CUDA_R_16BF;
   if (matrix.dtype == DType::fp16) type = CUDA_R_16F;
   cublasLtMatrixLayout_t created = nullptr;
-  check(api().cublasLtMatrixLayoutCreate(&created, type, matrix.cols, matrix.rows, matrix.stride()),
-        "describing a matrix");
+  check_cublas(
+      api().cublasLtMatrixLayoutCreate(&created, type, matrix.cols, matrix.rows, matrix.stride()),
+      "describing a matrix");
   Layout layout(created);
   if (count > 1) {
     set<std::int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(count));
@@ -156,7 +158,7 @@ Layout describe(TensorView matrix, Index count) {
 
 Preference preference_for(const Operands& operands) {
   cublasLtMatmulPreference_t created = nullptr;
-  check(api().cublasLtMatmulPreferenceCreate(&created), "stating a preference");
+  check_cublas(api().cublasLtMatmulPreferenceCreate(&created), "stating a preference");
   Preference preference(created);
   set<std::uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                      CudaStream::kWorkspaceBytes);
@@ -200,9 +202,10 @@ struct CublasLt::State {
   Operation describe_operation(const MatmulArgs& args, const Operands& operands) const {
     const bool use_tf32 = tf32 && args.a.dtype == DType::fp32;
     cublasLtMatmulDesc_t created = nullptr;
-    check(api().cublasLtMatmulDescCreate(
-              &created, use_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-          "describing a product");
+    check_cublas(
+        api().cublasLtMatmulDescCreate(
+            &created, use_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
+        "describing a product");
     Operation operation(created);
     set<std::int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA,
                       args.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -225,7 +228,7 @@ struct CublasLt::State {
         handle.get(), plan.operation.get(), plan.a.get(), plan.b.get(), plan.c.get(), plan.d.get(),
         preference_for(operands).get(), 1, &best, &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plan;
-    check(status, "choosing an algorithm");
+    check_cublas(status, "choosing an algorithm");
     if (found > 0 && best.state == CUBLAS_STATUS_SUCCESS) plan.algorithm = best.algo;
     return plan;
   }
@@ -245,7 +248,7 @@ struct CublasLt::State {
 CublasLt::CublasLt(bool tf32) : state_(std::make_unique<State>()) {
   state_->tf32 = tf32;
   cublasLtHandle_t handle = nullptr;
-  check(api().cublasLtCreate(&handle), "start-up");
+  check_cublas(api().cublasLtCreate(&handle), "start-up");
   state_->handle.reset(handle);
 }
 
@@ -258,12 +261,13 @@ bool CublasLt::try_multiply(const MatmulArgs& args, CudaStream& stream, Repeats 
   if (!plan.algorithm) return false;
   point_at(plan.operation, operands);
   const float beta = args.start().is_given() ? 1 : 0;
-  check(api().cublasLtMatmul(state_->handle.get(), plan.operation.get(), &repeats.scale,
-                             operands.a.data, plan.a.get(), operands.b.data, plan.b.get(), &beta,
-                             operands.c.data, plan.c.get(), operands.d.data, plan.d.get(),
-                             &*plan.algorithm, stream.workspace(), CudaStream::kWorkspaceBytes,
-                             stream.handle()),
-        "a product");
+  const cublasStatus_t status = api().cublasLtMatmul(
+      state_->handle.get(), plan.operation.get(), &repeats.scale, operands.a.data, plan.a.get(),
+      operands.b.data, plan.b.get(), &beta, operands.c.data, plan.c.get(), operands.d.data,
+      plan.d.get(), &*plan.algorithm, stream.workspace(), CudaStream::kWorkspaceBytes,
+      stream.handle());
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;  // The heuristic can be wrong.
+  check_cublas(status, "a product");
   return true;
 }
 

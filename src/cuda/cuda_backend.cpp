@@ -167,7 +167,9 @@ Backend make_backend(const GpuOptions& options, const Notify& notify) {
           // Large enough that launching a kernel takes a small part of the time that it runs.
           .sizes = {.bucket_elements = Index{1} << 24,
                     .pass_tokens = 16384,
-                    .logit_elements = Index{1} << 28}};
+                    .logit_elements = Index{1} << 28,
+                    .check_period = 10000,
+                    .workspace_bytes = Index{1} << 30}};
 }
 
 }  // namespace lockstep::cuda

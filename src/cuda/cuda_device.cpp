@@ -61,6 +61,8 @@ void check(cudaError_t status, const char* operation) {
 
 CudaDevice::CudaDevice(int ordinal) {
   check(cudaSetDevice(ordinal), "choosing the GPU");
+  // A host that spins while it waits would starve NCCL's threads, where they share its core.
+  check(cudaSetDeviceFlags(cudaDeviceScheduleYield), "choosing the GPU");
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU");
   name_ =

@@ -1,8 +1,29 @@
 // The one file that sees cuDNN's frontend, which takes long to compile.
 
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+
+#include <string>
+
+namespace lockstep::cuda {
+namespace {
+
+std::string runtime_name() { return "libcudart.so." + std::to_string(CUDART_VERSION / 1000); }
+
+/// The frontend tries the runtimes of both CUDA 12 and 13, and gives up if it finds both.
+void* open_for_frontend(const std::string& name, int flags) {
+  if (name.starts_with("libcudart.") && name != runtime_name()) return nullptr;
+  return dlopen(name.c_str(), flags);
+}
+
+}  // namespace
+}  // namespace lockstep::cuda
+
 #define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
+#define dlopen lockstep::cuda::open_for_frontend  // NOLINT(readability-identifier-naming)
 #include <cudnn_frontend.h>
+#undef dlopen
 
 #include <cmath>
 #include <map>
@@ -23,8 +44,7 @@ using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 struct Api {
   /// The frontend opens this one by its name alone, which is enough once it is loaded.
-  SharedLibrary runtime{fmt::format("libcudart.so.{}", CUDART_VERSION / 1000),
-                        LOCKSTEP_CUDA_LIBRARY_DIR};
+  SharedLibrary runtime{runtime_name(), LOCKSTEP_CUDA_LIBRARY_DIR};
   SharedLibrary library{fmt::format("libcudnn.so.{}", CUDNN_MAJOR), LOCKSTEP_CUDNN_LIBRARY_DIR,
                         "cudnnCreate"};
   LOCKSTEP_IMPORT(cudnnCreate);
@@ -40,12 +60,12 @@ const Api& api() {
 
 cudnnStatus_t destroy(cudnnHandle_t handle) { return api().cudnnDestroy(handle); }
 
-void check(cudnnStatus_t status, const char* operation) {
+void check_cudnn(cudnnStatus_t status, const char* operation) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   throw Error(fmt::format("cuDNN failed in {}: {}", operation, api().cudnnGetErrorString(status)));
 }
 
-void check(fe::error_t status, const char* operation) {
+void check_cudnn(fe::error_t status, const char* operation) {
   if (status.is_bad())
     throw Error(fmt::format("cuDNN failed in {}: {}", operation, status.get_message()));
 }
@@ -83,8 +103,8 @@ class AttentionGraph {
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     direction == Direction::forward ? describe_forward() : describe_backward();
-    check(graph_.build(handle, {fe::HeurMode_t::A}), "planning attention");
-    check(graph_.get_workspace_size(workspace_bytes_), "planning attention");
+    check_cudnn(graph_.build(handle, {fe::HeurMode_t::A}), "planning attention");
+    check_cudnn(graph_.get_workspace_size(workspace_bytes_), "planning attention");
   }
 
   /// `first` is the queries' name, and the keys' and values' follow it.
@@ -98,9 +118,11 @@ class AttentionGraph {
     bind_qkv(kQ, args.qkv);
     bind(kOutput, args.output);
     bind(kStats, args.log_sum_exp);
-    check(api().cudnnSetStream(handle, stream.handle()), "choosing a stream");
-    check(graph_.execute(handle, addresses_, stream.scratch<std::byte>(workspace_bytes_)),
-          "attention");
+    check_cudnn(api().cudnnSetStream(handle, stream.handle()), "choosing a stream");
+    // The frontend adds entries of its own, and would never bring them up to date.
+    auto addresses = addresses_;
+    check_cudnn(graph_.execute(handle, addresses, stream.scratch<std::byte>(workspace_bytes_)),
+                "attention");
   }
 
  private:
@@ -162,7 +184,7 @@ class CudnnAttention final : public FusedAttention {
   explicit CudnnAttention(Notify notify) : notify_(std::move(notify)) {
     fe::cudnn_dlhandle = api().library.handle();
     cudnnHandle_t handle = nullptr;
-    check(api().cudnnCreate(&handle), "start-up");
+    check_cudnn(api().cudnnCreate(&handle), "start-up");
     handle_.reset(handle);
   }
 

@@ -15,6 +15,7 @@ struct NcclApi {
   LOCKSTEP_IMPORT(ncclAllReduce);
   LOCKSTEP_IMPORT(ncclBroadcast);
   LOCKSTEP_IMPORT(ncclCommAbort);
+  LOCKSTEP_IMPORT(ncclCommCount);
   LOCKSTEP_IMPORT(ncclCommDestroy);
   LOCKSTEP_IMPORT(ncclCommFinalize);
   LOCKSTEP_IMPORT(ncclCommGetAsyncError);

@@ -79,6 +79,16 @@ NcclSession::~NcclSession() {
   }
 }
 
+std::unique_lock<std::timed_mutex> NcclSession::take_turn() {
+  // An abort holds the lock until all captured graphs are gone, which may need this thread to
+  // throw.
+  for (;;) {
+    std::unique_lock lock(calling_, std::chrono::milliseconds(10));
+    device_.throw_if_failed();
+    if (lock) return lock;
+  }
+}
+
 void NcclSession::light_beacon(NcclOperation operation, CudaStream& stream) {
   signal(beacon_.as<Beacon>(), static_cast<std::uint8_t>(operation), stream);
 }
@@ -93,6 +103,12 @@ void NcclSession::settle(NcclOperation operation, ncclResult_t result) {
   for (const Stopwatch waited; result == ncclInProgress && waited.seconds() <= timeout_;) {
     std::this_thread::yield();
     result = with_communicator([this](ncclComm_t /*comm*/) { return state(); });
+  }
+  if (result == ncclSuccess && operation != NcclOperation::shutdown) {
+    // Some versions clear up after a call only in the next one on its communicator, and crash if
+    // one on another communicator comes first.
+    int ranks = 0;
+    result = with_communicator([&](ncclComm_t comm) { return nccl().ncclCommCount(comm, &ranks); });
   }
   if (result == ncclSuccess) return;
   give_up(result == ncclInProgress ? describe_timeout(operation, timeout_)

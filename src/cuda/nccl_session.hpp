@@ -51,11 +51,11 @@ class NcclSession {
   /// No call may overlap an abort, or follow one.
   template <class Call>
   ncclResult_t with_communicator(const Call& call) {
-    const std::scoped_lock lock(calling_);
-    device_.throw_if_failed();
+    const auto lock = take_turn();
     return call(comm_.load());
   }
 
+  std::unique_lock<std::timed_mutex> take_turn();
   void light_beacon(NcclOperation operation, CudaStream& stream);
   /// Waits until NCCL has done with a call that returned `result`. Only then is its work queued.
   void settle(NcclOperation operation, ncclResult_t result);

@@ -25,9 +25,9 @@ Finding check(const World& world, std::string name, const Attempt& attempt) {
   return {std::move(name), {}};
 }
 
-std::string try_products(const Backend& backend, DType dtype) {
+std::string try_products(const Backend& backend, DType dtype, bool fast) {
   constexpr Index kOdd = 261;
-  for (const MatmulCase& shape :
+  for (MatmulCase shape :
        {MatmulCase{.m = 96, .n = 136, .k = 72, .bias = true},
         MatmulCase{.m = 96, .n = 136, .k = 72, .bias = true, .ending = Ending::addend},
         MatmulCase{.m = 96, .n = 136, .k = 72, .bias = true, .ending = Ending::gelu},
@@ -37,6 +37,7 @@ std::string try_products(const Backend& backend, DType dtype) {
         MatmulCase{.m = 64, .n = kOdd, .k = 32, .transpose_b = true, .padded = Padded::c},
         MatmulCase{.m = kOdd, .n = 32, .k = 64, .transpose_a = true, .padded = Padded::a},
         MatmulCase{.m = 64, .n = 32, .k = kOdd, .padded = Padded::a}}) {
+    shape.rounds_inside = fast;
     // A transposed left operand makes a weight's gradient.
     const std::string fault =
         try_matmul(backend, dtype, shape.transpose_a ? DType::fp32 : dtype, shape);
@@ -158,7 +159,7 @@ void check_kernels(const World& world, const Backend& backend, bool fast, const 
   const auto run = [&](const std::string& name, const Attempt& attempt) {
     report(check(world, fast ? name + ", fast paths" : name, attempt));
   };
-  run("products", [&](DType dtype) { return try_products(backend, dtype); });
+  run("products", [&](DType dtype) { return try_products(backend, dtype, fast); });
   run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });
   if (fast) return;
   run("GELU", [&](DType dtype) { return try_gelu(backend, dtype); });

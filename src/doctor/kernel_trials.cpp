@@ -58,25 +58,17 @@ MatmulArgs operands_of(const MatmulCase& t, DType dtype, DType c_dtype, Trial& t
   return args;
 }
 
-/// a b + bias, plus what the case starts from.
-Values sums_of(const MatmulCase& t, const MatmulArgs& args, const Trial& trial) {
-  const Values a = trial.read(args.a);
-  const Values b = trial.read(args.b);
-  const Values bias = t.bias ? trial.read(args.bias) : Values(t.n);
-  Values sums =
-      t.ending == Ending::accumulate ? trial.read(args.c) : trial.read(args.epilogue.addend);
-  sums.resize(t.m * t.n);
+Values product_of(const MatmulCase& t, const Values& a, const Values& b) {
+  Values product(t.m * t.n);
   for (Index i = 0; i < t.m; ++i) {
     for (Index j = 0; j < t.n; ++j) {
-      double sum = bias[j];
       for (Index k = 0; k < t.k; ++k) {
-        sum += a[t.transpose_a ? k * t.m + i : i * t.k + k] *
-               b[t.transpose_b ? j * t.k + k : k * t.n + j];
+        product[i * t.n + j] += a[t.transpose_a ? k * t.m + i : i * t.k + k] *
+                                b[t.transpose_b ? j * t.k + k : k * t.n + j];
       }
-      sums[i * t.n + j] += sum;
     }
   }
-  return sums;
+  return product;
 }
 
 struct LayerNormOracle {
@@ -150,18 +142,30 @@ std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype,
                        const MatmulCase& shape) {
   Trial trial = trial_on(backend);
   const MatmulArgs args = operands_of(shape, dtype, c_dtype, trial);
-  Values sums = sums_of(shape, args, trial);
+  Values sums = product_of(shape, trial.read(args.a), trial.read(args.b));
+  Values start = trial.read(args.accumulate ? args.c : args.epilogue.addend);
+  start.resize(sums.size());
+  const Values bias = shape.bias ? trial.read(args.bias) : Values(shape.n);
   backend.model_ops->matmul(args, trial.stream());
 
-  // GELU may start from a rounded sum, and in 16 bits use a tanh that is no more exact than those.
-  const Values gelu_noise = mapped(
-      sums, [&](double sum) { return kProductNoise + 4 * rounding_of(c_dtype) * std::abs(sum); });
+  Values noise;
+  Values gelu_noise;
+  const double rounding = rounding_of(c_dtype);
+  for (Index i = 0; i < std::ssize(sums); ++i) {
+    const double inside =
+        shape.rounds_inside ? rounding * (std::abs(sums[i]) + std::abs(sums[i] + start[i])) : 0;
+    sums[i] += start[i] + bias[i % shape.n];
+    noise.push_back(kProductNoise + inside);
+    // GELU may start from a rounded sum, and in 16 bits use a tanh that is no more exact than
+    // those.
+    gelu_noise.push_back(noise.back() + 4 * rounding * std::abs(sums[i]));
+  }
   if (shape.ending == Ending::gelu_gradient) {
     const Values slopes = mapped(trial.read(args.epilogue.gelu_input), gelu_slope_at);
     std::ranges::transform(sums, slopes, sums.begin(), std::multiplies{});
     trial.expect("the product times GELU's slope", args.c, sums, gelu_noise);
   } else {
-    trial.expect("the product", args.c, sums, kProductNoise);
+    trial.expect("the product", args.c, sums, noise);
   }
   if (shape.ending == Ending::gelu) {
     trial.expect("the product's GELU", args.epilogue.gelu_output, mapped(sums, gelu_of),

@@ -20,6 +20,8 @@ struct MatmulCase {
   bool bias = false;
   Ending ending = Ending::none;
   Padded padded = Padded::none;
+  /// Allows for a product that is rounded to c's dtype before its epilogue, as cuBLASLt's may be.
+  bool rounds_inside = false;
 };
 
 struct AttentionCase {

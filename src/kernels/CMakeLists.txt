@@ -10,6 +10,8 @@ add_library(lockstep_kernels STATIC
   cpu/matmul.cpp
   cpu/sums.cpp
   cpu/threads.cpp)
+# Highway includes each of these files again for every instruction set.
+set_target_properties(lockstep_kernels PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(lockstep_kernels
   PUBLIC lockstep_core
   PRIVATE hwy::hwy lockstep_dnnl OpenMP::OpenMP_CXX)

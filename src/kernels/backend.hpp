@@ -15,6 +15,10 @@ struct WorkSizes {
   Index pass_tokens = 1024;
   /// How many logits exist at a time.
   Index logit_elements = Index{1} << 24;
+  /// Steps between reference checks, which run at the host's speed whatever the device's.
+  Index check_period = 500;
+  /// What to leave free for the workspaces of a model's kernels.
+  Index workspace_bytes = 0;
 };
 
 /// A device with its kernels: all that differs between one kind of hardware and another.

@@ -17,7 +17,7 @@ namespace {
 using reference::Expected;
 using Values = std::vector<double>;
 
-constexpr Index kLongestPiece = Index{1} << 16;
+constexpr Index kLongestFetch = Index{1} << 16;
 constexpr std::array kQuantities{Quantity::master, Quantity::m, Quantity::v};
 
 /// For the norm and what follows from it, which a back end may sum in scaled fp32.
@@ -34,7 +34,7 @@ class ReferenceCheck::Audit {
   Audit(const StepContext& context, const Subject& subject)
       : world_(context.world), stream_(context.stream), subject_(subject), layout_(subject.layout) {
     for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
-      std::ranges::copy(layout_.pieces_of(id, kLongestPiece), std::back_inserter(pieces_));
+      std::ranges::copy(layout_.pieces_of(id, kLongestFetch), std::back_inserter(pieces_));
     }
     world_.together([&] {
       gradients_before_ = allocate_host_memory(subject.reducer.gradients().bytes());

@@ -60,6 +60,7 @@ class ShardedAdamW final : public Parameters {
   /// In place of step() while the stream is being captured into a graph, after a plain step of the
   /// same shapes. The rate, the loss scale and skips all live on the device, so replays follow
   /// them.
+  /// Destroy the graph before the communicator, whose shutdown waits for it.
   void capture_step();
   /// After each replay of that graph. A reference check that falls due waits for the next step().
   StepReport count_replay();

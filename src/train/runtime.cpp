@@ -52,6 +52,12 @@ void Runtime::start_on_gpu(const RuntimeOptions& options, const GpuChoice& gpu) 
     return cuda::make_backend({.ordinal = gpu.ordinal.value_or(0), .tf32 = options.tf32}, notify_);
   });
   uses_tf32_ = options.tf32;
+  const bool confined = bound_cores().count() == 1 && permitted_cores().count() > 1;
+  if (world_.size() > 1 && std::ranges::count(world_.all_gather(confined ? 1 : 0), 1) > 0) {
+    notify_(
+        "ranks are bound to one core each, which NCCL's threads must share; start with `mpirun "
+        "--bind-to none`");
+  }
   communicator_ = world_.size() == 1 ? make_lone_communicator(device())
                                      : cuda::make_nccl_communicator(world_, device(), gpu.shared);
 }

@@ -67,7 +67,7 @@ StepOptions step_options_of(const TrainSettings& settings, Index seq_len, Index 
       .defer_gather = true,
       .nominal_tokens = static_cast<double>(settings.global_batch * seq_len),
       .micro_batches = ceil_div(settings.global_batch, micro_batch),
-      .check_every = settings.check_every};
+      .check_every = settings.check_every.value_or(sizes.check_period)};
   validate(options);
   return options;
 }
@@ -77,11 +77,13 @@ MemoryNeed memory_need(const ModelSource& source, const StepOptions& step, Index
   const ParamLayout layout = for_option("--model", [&] {
     return ParamLayout(source.model().params.specs(), runtime.world().size(), step.bucket_elements);
   });
-  const double activations = activation_bytes(source.config(), step.weight_dtype, tokens,
-                                              runtime.backend().sizes.logit_elements, true);
-  return {
-      .device_bytes = static_cast<double>(ShardedAdamW::state_bytes(layout, step)) + activations,
-      .host_bytes = static_cast<double>(ReferenceCheck::snapshot_bytes(layout, step))};
+  const WorkSizes& sizes = runtime.backend().sizes;
+  const double activations =
+      activation_bytes(source.config(), step.weight_dtype, tokens, sizes.logit_elements, true);
+  return {.device_bytes =
+              static_cast<double>(ShardedAdamW::state_bytes(layout, step) + sizes.workspace_bytes) +
+              activations,
+          .host_bytes = static_cast<double>(ReferenceCheck::snapshot_bytes(layout, step))};
 }
 
 std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,

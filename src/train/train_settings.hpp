@@ -44,7 +44,7 @@ struct TrainSettings {
   std::optional<Index> bucket_size;
   bool no_overlap = false;
 
-  Index check_every = StepOptions{}.check_every;
+  std::optional<Index> check_every;
   Index eval_every = 500;
 };
 

@@ -11,7 +11,8 @@ add_library(lockstep_emulation OBJECT
 target_include_directories(lockstep_emulation PUBLIC "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(lockstep_emulation PUBLIC lockstep_cuda_host Boost::context)
 # CUDA source moves floats as uint4, and has pragmas of its own.
-set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas;-O1")
+set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas;-O1")
 
 add_library(lockstep_cuda_on_host INTERFACE)
 target_link_libraries(lockstep_cuda_on_host INTERFACE

@@ -148,25 +148,27 @@ struct Call {
         std::vector<float> sums(rows);
         for (Index k = 0; k < depth; ++k) {
           add_multiple(sums.data(), &left[k * rows], right[col * depth + k], rows);
-          if (rounds_partial_sums && k == depth / 2) round_to_output(sums);
+          if (rounds_partial_sums && k == depth / 2) {
+            for (float& sum : sums) sum = rounded(sum);
+          }
         }
         for (Index row = 0; row < rows; ++row) finish(sums[row], batch, row, col);
       }
     }
   }
 
-  void round_to_output(std::vector<float>& sums) const {
-    for (float& sum : sums) {
-      float stored = 0;
-      product.d.put(&stored, 0, sum);
-      sum = product.d.get(&stored, 0);
-    }
+  float rounded(float sum) const {
+    float stored = 0;
+    product.d.put(&stored, 0, sum);
+    return product.d.get(&stored, 0);
   }
 
   void finish(float sum, Index batch, Index row, Index col) const {
     const Operation& operation = product.operation;
     double value = alpha * sum;
     if (beta != 0) value += beta * product.c.get(c, product.c.at(batch, row, col));
+    // On some GPUs the epilogue is a second kernel, which reads what the first has stored.
+    value = rounded(static_cast<float>(value));
     if (operation.has(CUBLASLT_EPILOGUE_BIAS)) value += product.d.get(operation.bias, row);
     const Index in_aux = product.aux().at(0, row, col);
     if (operation.has(CUBLASLT_EPILOGUE_GELU_AUX))
@@ -362,6 +364,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     return CUBLAS_STATUS_NOT_SUPPORTED;
 
   const bool fused = product.operation.epilogue != CUBLASLT_EPILOGUE_DEFAULT;
+  if (fused && faults().refused_epilogues) return CUBLAS_STATUS_NOT_SUPPORTED;
   const Call call{product,
                   *static_cast<const float*>(alpha),
                   *static_cast<const float*>(beta),

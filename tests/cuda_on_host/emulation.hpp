@@ -31,6 +31,8 @@ Counts& counts();
 /// Ways in which NVIDIA's libraries can let a program down.
 struct Faults {
   bool no_epilogues = false;
+  /// The heuristic offers them, and the product then fails.
+  bool refused_epilogues = false;
   bool wrong_epilogues = false;
   bool wrong_fused_attention = false;
 };

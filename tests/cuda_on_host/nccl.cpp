@@ -335,6 +335,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  *count = comm->group->size();
+  return comm->pending ? ncclInvalidArgument : ncclSuccess;
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return comm->defer([] { wait_for_all_streams(); });
 }

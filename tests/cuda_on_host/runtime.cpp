@@ -112,6 +112,8 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaSetDeviceFlags(unsigned /*flags*/) { return cudaSuccess; }
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   if (!is_ordinal(device)) return cudaErrorInvalidDevice;
   *prop = {};

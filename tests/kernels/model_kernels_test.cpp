@@ -39,16 +39,20 @@ TEST(Matmul, WritesAGradientOfAnyDType) {
   });
 }
 
-void check_epilogues(const Backend& subject, DType dtype) {
+void check_epilogues(const Backend& subject, DType dtype, bool rounds_inside) {
   for (const Index n : {13, 200}) {
     for (const Ending ending :
          {Ending::none, Ending::addend, Ending::gelu, Ending::gelu_gradient}) {
       for (const bool bias : {false, true}) {
-        EXPECT_EQ(
-            try_matmul(
-                subject, dtype, dtype,
-                {.m = 104, .n = n, .k = 24, .transpose_b = !bias, .bias = bias, .ending = ending}),
-            "")
+        EXPECT_EQ(try_matmul(subject, dtype, dtype,
+                             {.m = 104,
+                              .n = n,
+                              .k = 24,
+                              .transpose_b = !bias,
+                              .bias = bias,
+                              .ending = ending,
+                              .rounds_inside = rounds_inside}),
+                  "")
             << static_cast<int>(ending);
       }
     }
@@ -56,7 +60,7 @@ void check_epilogues(const Backend& subject, DType dtype) {
 }
 
 TEST(Matmul, MatchesWithEveryEpilogue) {
-  on_each_target([](DType dtype) { check_epilogues(backend(), dtype); });
+  on_each_target([](DType dtype) { check_epilogues(backend(), dtype, false); });
 }
 
 TEST(Matmul, TakesPaddedLogitsInAllThreePlaces) {
@@ -152,7 +156,7 @@ TEST(FastPaths, AreAcceptedAndMatch) {
          fast.model_ops->enable_fast_paths(dtype, fast.device->main_stream())) {
       EXPECT_NE(finding.find("did not find cuDNN"), std::string::npos) << finding;
     }
-    check_epilogues(fast, dtype);
+    check_epilogues(fast, dtype, true);
     check_attention(fast, dtype, dtype != DType::fp32);
   }
 }

@@ -30,9 +30,7 @@ const auto* const every_kernel_runs = testing::AddGlobalTestEnvironment(new Ever
 
 class FastPathChoice : public testing::Test {
  protected:
-  ~FastPathChoice() override {
-    faults().no_epilogues = faults().wrong_epilogues = faults().wrong_fused_attention = false;
-  }
+  ~FastPathChoice() override { faults() = {}; }
 
   std::vector<std::string> enable() const {
     return subject.model_ops->enable_fast_paths(DType::bf16, subject.device->main_stream());
@@ -42,11 +40,14 @@ class FastPathChoice : public testing::Test {
   std::pair<Index, Index> fused_epilogues_and_attentions() const {
     const emulation::Counts before = counts();
     for (const Ending ending : {Ending::addend, Ending::gelu, Ending::gelu_gradient}) {
-      EXPECT_EQ(
-          try_matmul(
-              subject, DType::bf16, DType::bf16,
-              {.m = 8, .n = 8, .k = 8, .bias = ending != Ending::gelu_gradient, .ending = ending}),
-          "");
+      EXPECT_EQ(try_matmul(subject, DType::bf16, DType::bf16,
+                           {.m = 8,
+                            .n = 8,
+                            .k = 8,
+                            .bias = ending != Ending::gelu_gradient,
+                            .ending = ending,
+                            .rounds_inside = true}),
+                "");
     }
     for (const Index head_size : {8, 7})
       EXPECT_EQ(try_attention(subject, DType::bf16, {5, 2, head_size}), "");
@@ -87,6 +88,12 @@ TEST_F(FastPathChoice, AnEpilogueThatCouldNotBeTriedStaysOff) {
 TEST_F(FastPathChoice, AShapeThatTheHeuristicHasNoKernelForTakesThePlainPath) {
   EXPECT_THAT(enable(), IsEmpty());
   faults().no_epilogues = true;
+  EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(0, 1));
+}
+
+TEST_F(FastPathChoice, AnAlgorithmThatIsOfferedAndThenRefusedGivesWayToThePlainPath) {
+  EXPECT_THAT(enable(), IsEmpty());
+  faults().refused_epilogues = true;
   EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(0, 1));
 }
 

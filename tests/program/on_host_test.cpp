@@ -95,18 +95,10 @@ TEST_F(OnHost, ARankWithNoGpuIsNamedAndNothingFallsBackToTheCpu) {
 }
 
 TEST_F(OnHost, TooLittleMemoryNamesTheNeedTheRoomAndTheOption) {
-  const auto with_memory = [&](int bytes, const std::string& options) {
-    return run_on(1, fmt::format("{} LOCKSTEP_EMULATED_BYTES={}", kTwoGpus, bytes),
-                  tiny_run(run) + options);
-  };
-  expect_refusal(with_memory(1 << 20, ""),
-                 "GPU memory: a rank needs [0-9.]+ MiB, and 1.0 MiB is free.*lower --micro-batch");
-  // The estimate fits, and then the libraries' workspace does not.
-  const Outcome late = with_memory(20 << 20, "");
-  EXPECT_EQ(late.status, 1);
-  EXPECT_THAT(late.messages(),
-              ElementsAre(ContainsRegex(
-                  "32.0 MiB more is needed, and [0-9.]+ MiB is free; lower --micro-batch")));
+  expect_refusal(
+      run_on(2, std::string(kTwoGpus) + " LOCKSTEP_EMULATED_BYTES=$((RANK ? 1 << 29 : 1 << 32))",
+             tiny_run(run)),
+      "GPU memory: a rank needs 1.0 GiB, and 512.0 MiB is free.*lower --micro-batch.*on rank 1");
 }
 
 TEST_F(OnHost, DoctorAndTheBenchmarkRun) {

@@ -62,6 +62,9 @@ TEST(SteadyStep, TheTrainerAllocatesNothingAndWaitsOnlyForTheStepBefore) {
     // For a slot of the ring of batches, and for the last step's report and timer.
     EXPECT_EQ(seen[step].waits - seen[step - 1].waits, 3);
   }
+  // Should the estimate have been too low.
+  EXPECT_THAT([] { runtime().device().allocate(Index{1} << 40); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("is free; lower --micro-batch")));
 }
 
 TEST(Nccl, AnAsynchronousErrorFailsTheDeviceWithNoCallFromTheHost) {

@@ -31,22 +31,59 @@ __global__ void sort_rows_kernel(const Token* tokens, Index rows, Index* sorted)
   if (lane() == 0) sorted[ahead] = row;
 }
 
-/// The threads of a token's first place sum all its rows: one writer, one order and one rounding.
-__global__ void sum_by_token_kernel(EmbedBackwardArgs args, const Index* sorted) {
-  const TensorView grads = args.output_grad;
+/// The rows in the order of their tokens, cut into bands. A common token's rows span many bands,
+/// which are summed side by side.
+struct SortedRows {
+  static constexpr Index kBand = 32;
+
+  EmbedBackwardArgs args;
+  const Index* sorted;
+  /// By band, in fp32: the sum of its rows that have its first token.
+  TensorView band_sums;
+
+  __device__ bool has(Index place, Token token) const {
+    return place >= 0 && place < args.output_grad.rows && args.tokens[sorted[place]] == token;
+  }
+
+  /// From `place` to the end of its token or its band.
+  template <class Lanes>
+  __device__ Pack<kWidePack> sum_from(Index place, Index col, Lanes lanes) const {
+    const Token token = args.tokens[sorted[place]];
+    Pack<kWidePack> sum{};
+    for (const Index end = round_up(place + 1, kBand); place < end && has(place, token); ++place) {
+      lanes.add_to(sum, lanes.get(args.output_grad, sorted[place] * args.output_grad.cols + col));
+    }
+    return sum;
+  }
+};
+
+__global__ void sum_band_heads_kernel(SortedRows rows) {
+  const TensorView grads = rows.args.output_grad;
+  const PackInGrid pack(thread_in_grid(), grads.cols);
+  if (pack.row >= rows.band_sums.rows) return;
+  on_pack<kWidePack>(pack.col, grads.cols, are_aligned(grads, rows.band_sums), [&](auto lanes) {
+    lanes.put(rows.sum_from(pack.row * SortedRows::kBand, pack.col, lanes), rows.band_sums,
+              pack.row * grads.cols + pack.col);
+  });
+}
+
+/// The threads of a token's first place finish its sum: one writer, one order and one rounding.
+__global__ void sum_by_token_kernel(SortedRows rows) {
+  const TensorView grads = rows.args.output_grad;
+  const GradientSlot table = rows.args.token_table_grad;
   const PackInGrid pack(thread_in_grid(), grads.cols);
   if (pack.row >= grads.rows) return;
-  const Token token = args.tokens[sorted[pack.row]];
-  if (pack.row > 0 && args.tokens[sorted[pack.row - 1]] == token) return;
+  const Token token = rows.args.tokens[rows.sorted[pack.row]];
+  if (rows.has(pack.row - 1, token)) return;
 
-  on_pack<kWidePack>(pack.col, grads.cols, are_aligned(grads, args.token_table_grad.view),
+  on_pack<kWidePack>(pack.col, grads.cols, are_aligned(grads, rows.band_sums, table.view),
                      [&](auto lanes) {
-                       Pack<kWidePack> sum{};
-                       for (Index place = pack.row;
-                            place < grads.rows && args.tokens[sorted[place]] == token; ++place) {
-                         lanes.add_to(sum, lanes.get(grads, sorted[place] * grads.cols + pack.col));
+                       Pack<kWidePack> sum = rows.sum_from(pack.row, pack.col, lanes);
+                       for (Index band = pack.row / SortedRows::kBand + 1;
+                            rows.has(band * SortedRows::kBand, token); ++band) {
+                         lanes.add_to(sum, lanes.get(rows.band_sums, band * grads.cols + pack.col));
                        }
-                       lanes.deposit(sum, args.token_table_grad, token * grads.cols + pack.col);
+                       lanes.deposit(sum, table, token * grads.cols + pack.col);
                      });
 }
 
@@ -61,10 +98,15 @@ void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream) {
     if (!table.accumulate) stream.zero(table.view.data, table.view.bytes());
   }
   const TensorView grads = args.output_grad;
-  auto* sorted = stream.scratch<Index>(grads.rows);
+  TensorView band_sums{nullptr, DType::fp32, ceil_div(grads.rows, SortedRows::kBand), grads.cols};
+  const Index sorted_size = round_up(grads.rows, kWidePack);
+  auto* sorted = stream.scratch<Index>(sorted_size + ceil_div(band_sums.bytes(), sizeof(Index)));
+  band_sums.data = sorted + sorted_size;
+  const SortedRows rows{args, sorted, band_sums};
   launch_warps<sort_rows_kernel>(stream, grads.rows, args.tokens, grads.rows, sorted);
-  launch_threads<sum_by_token_kernel>(stream, PackInGrid::count(grads.rows, grads.cols), args,
-                                      sorted);
+  launch_threads<sum_band_heads_kernel>(stream, PackInGrid::count(band_sums.rows, grads.cols),
+                                        rows);
+  launch_threads<sum_by_token_kernel>(stream, PackInGrid::count(grads.rows, grads.cols), rows);
 
   const TensorView sequences{grads.data, grads.dtype, grads.rows / args.seq_len,
                              args.seq_len * grads.cols};

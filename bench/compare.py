@@ -16,6 +16,11 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PARAMS = 32_768_000
+PRESETS = {
+    "nano": (4, 4, 128, 64, 256),
+    "mini": (6, 6, 384, 256, 256),
+    "gpt2": (12, 12, 768, 1024, 50257),
+}
 ONE_CPU_THREAD = ("--device", "cpu", "--threads", 1)
 
 # Runs once, with a scratch folder, and returns the median milliseconds of a step.
@@ -91,15 +96,21 @@ def step_contests(program: Path) -> list[Contest]:
     return alone + together
 
 
-def config_of(program: Path, model: str, scratch: Path) -> Path:
-    briefly = ("--steps", 1, "--global-batch", 1, "--seq-len", 1, "--check-every", 0)
-    train(program, 1, scratch / model, "--model", model, *briefly)
-    return scratch / model / "model" / "config.json"
+def config_of(model: str, scratch: Path) -> Path:
+    """Lockstep's preset, for both sides to read."""
+    sizes = zip(
+        ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size"), PRESETS[model], strict=True
+    )
+    no_dropout = {f"{where}_pdrop": 0 for where in ("attn", "embd", "resid")}
+    config = scratch / f"{model}.json"
+    config.write_text(json.dumps({"model_type": "gpt2", **dict(sizes), **no_dropout}))
+    return config
 
 
 def training_contest(program: Path, model: str, batch: int, steps: int, scratch: Path) -> Contest:
-    work = ("--config", config_of(program, model, scratch), "--batch", batch, "--steps", steps)
-    ours = ("--model", model, "--global-batch", batch, "--steps", steps + 2)
+    config = config_of(model, scratch)
+    work = ("--config", config, "--batch", batch, "--steps", steps)
+    ours = ("--model", config, "--global-batch", batch, "--steps", steps + 2)
     return Contest(
         f"training {model}, batch {batch}, 2 ranks",
         lockstep_training(program, 2, *ours, *ONE_CPU_THREAD),
@@ -122,8 +133,9 @@ def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]
     )
     peer = ("--device", device, "--gpu-style")
     step = lockstep_step(program, 1, "--device", device, "--params", params, "--no-check")
-    ours = ("--model", model, "--global-batch", batch, "--micro-batch", batch, "--steps", 22)
-    theirs = ("--config", config_of(program, model, scratch), "--batch", batch, "--steps", 20)
+    config = config_of(model, scratch)
+    ours = ("--model", config, "--global-batch", batch, "--micro-batch", batch, "--steps", 22)
+    theirs = ("--config", config, "--batch", batch, "--steps", 20)
     return [
         Contest("guarded step", step, [pytorch(1, *peer, "--params", params)]),
         Contest(
@@ -132,7 +144,7 @@ def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]
             [pytorch(1, *peer, "--copy", params)],
         ),
         Contest(
-            f"training {model} in bf16, batch {batch}",
+            f"training {model} in bf16 on {batch * PRESETS[model][3]} tokens",
             lockstep_training(
                 program, 1, *ours, "--device", device, "--dtype", "bf16", "--check-every", 0
             ),
@@ -161,6 +173,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
     parser.add_argument("--contests", choices=["cpu", "gpu", "rehearsal"], default="cpu")
+    parser.add_argument(
+        "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="run the contests whose name contains this")
     args = parser.parse_args()
@@ -172,7 +187,11 @@ def main() -> None:
         else:
             contests = gpu_contests(args.program, Path(scratch), args.contests == "rehearsal")
         for contest in contests:
-            if args.only in contest.name:
+            if args.only not in contest.name:
+                continue
+            if args.warm_up:
+                fastest(contest.theirs)
+            else:
                 report(contest, args.rounds)
 
 

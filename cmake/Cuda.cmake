@@ -8,9 +8,10 @@ if(NOT LOCKSTEP_CUDA)
   return()
 endif()
 
-function(lockstep_do_without what)
+# `level` is that of the message under AUTO.
+function(lockstep_do_without level what)
   if(LOCKSTEP_CUDA STREQUAL "AUTO")
-    message(STATUS "Building without ${what}")
+    message(${level} "Building without ${what}")
   else()
     message(FATAL_ERROR "LOCKSTEP_CUDA is ON, and the build lacks ${what}")
   endif()
@@ -18,9 +19,12 @@ endfunction()
 
 find_package(CUDAToolkit 12 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cublasLt)
-  lockstep_do_without("a CUDA toolkit of version 12 or later, with cuBLAS")
+  lockstep_do_without(STATUS "a CUDA toolkit of version 12 or later, with cuBLAS")
   return()
 endif()
+# CUDAToolkit_LIBRARY_DIR can be a folder that holds only a link to the runtime.
+file(REAL_PATH "${CUDA_cublasLt_LIBRARY}" cublas)
+cmake_path(GET cublas PARENT_PATH LOCKSTEP_CUDA_LIBRARY_DIR)
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
@@ -29,22 +33,22 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90)
 endif()
 
-# A toolkit may refuse the host's compiler, which should not stop a build for the CPU.
+# A toolkit may be partial, or refuse the host's compiler, which should not stop a build for the CPU.
 if(NOT LOCKSTEP_NVCC_WORKS)
-  file(WRITE "${PROJECT_BINARY_DIR}/CMakeFiles/probe.cu" "#include <cmath>\n__global__ void probe() {}\n")
+  file(WRITE "${PROJECT_BINARY_DIR}/CMakeFiles/probe.cu"
+    "#include <cublasLt.h>\n#include <nvtx3/nvToolsExt.h>\n#include <cmath>\n")
   set(host_compiler "")
-  if(CMAKE_CUDA_HOST_COMPILER OR DEFINED ENV{CUDAHOSTCXX})
+  if(DEFINED ENV{CUDAHOSTCXX})
+    set(host_compiler "-ccbin=$ENV{CUDAHOSTCXX}")
+  elseif(CMAKE_CUDA_HOST_COMPILER)
     set(host_compiler "-ccbin=${CMAKE_CUDA_HOST_COMPILER}")
-    if(NOT CMAKE_CUDA_HOST_COMPILER)
-      set(host_compiler "-ccbin=$ENV{CUDAHOSTCXX}")
-    endif()
   endif()
   execute_process(COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" ${host_compiler} -std=c++20 -c probe.cu
     WORKING_DIRECTORY "${PROJECT_BINARY_DIR}/CMakeFiles"
     RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE complaint)
   if(NOT status EQUAL 0)
-    message(WARNING "nvcc fails; CUDAHOSTCXX can name another host compiler:\n${complaint}")
-    lockstep_do_without("a working nvcc")
+    lockstep_do_without(NOTICE
+      "a working nvcc, for which CUDAHOSTCXX can name another compiler:\n${complaint}")
     return()
   endif()
   set(LOCKSTEP_NVCC_WORKS ON CACHE INTERNAL "")
@@ -73,21 +77,26 @@ function(lockstep_find_nvidia_library name soname)
   string(TOLOWER ${name} lower)
   set(wheel "${python_packages}/nvidia/${lower}")
   find_path(${name}_INCLUDE_DIR ${lower}.h HINTS ${CUDAToolkit_INCLUDE_DIRS} PATHS "${wheel}/include")
-  find_library(${name}_LIBRARY ${soname} HINTS "${CUDAToolkit_LIBRARY_DIR}" PATHS "${wheel}/lib")
+  find_library(${name}_LIBRARY ${soname} HINTS "${LOCKSTEP_CUDA_LIBRARY_DIR}" PATHS "${wheel}/lib")
   if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
     cmake_path(GET ${name}_LIBRARY PARENT_PATH folder)
     set(${name}_LIBRARY_DIR "${folder}" PARENT_SCOPE)
   endif()
 endfunction()
 
+# Searched last: it may be /usr/include, whose C library is not that of conda's compiler.
+function(lockstep_use_headers target scope folder)
+  target_compile_options(${target} ${scope} "SHELL:-idirafter \"${folder}\"")
+endfunction()
+
 lockstep_find_nvidia_library(NCCL libnccl.so.2)
 if(NOT NCCL_LIBRARY_DIR)
-  lockstep_do_without("NCCL, which more than one GPU needs")
+  lockstep_do_without(NOTICE "NCCL, which more than one GPU needs")
 endif()
 
 lockstep_find_nvidia_library(CUDNN libcudnn.so.9)
 find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h
   HINTS "${PROJECT_SOURCE_DIR}/build/cudnn-frontend/include" PATHS "${python_packages}/include")
 if(NOT CUDNN_LIBRARY_DIR OR NOT CUDNN_FRONTEND_INCLUDE_DIR)
-  lockstep_do_without("cuDNN 9 or its frontend, which fused attention needs")
+  lockstep_do_without(NOTICE "cuDNN 9 or its frontend, which fused attention needs")
 endif()

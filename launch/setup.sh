@@ -126,5 +126,5 @@ install_tools() {
 # build PRESET [OPTIONS OF cmake --build]
 build() {
   say "building in build/$1"
-  (cd "$root" && cmake --preset "$1" --log-level=WARNING >/dev/null && cmake --build --preset "$@")
+  (cd "$root" && cmake --preset "$1" --log-level=NOTICE >/dev/null && cmake --build --preset "$@")
 }

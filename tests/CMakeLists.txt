@@ -83,8 +83,12 @@ add_executable(program_tests
   program/bad_input_test.cpp
   program/commands_test.cpp
   program/program.cpp)
-add_dependencies(program_tests lockstep_cli)
+# As a machine without the toolkit builds it.
+add_executable(lockstep_cpu_only)
+target_link_libraries(lockstep_cpu_only PRIVATE lockstep_commands lockstep_no_cuda)
+add_dependencies(program_tests lockstep_cli lockstep_cpu_only)
 target_compile_definitions(program_tests PRIVATE
+  LOCKSTEP_PROGRAM_CPU_ONLY="$<TARGET_FILE:lockstep_cpu_only>"
   LOCKSTEP_PROGRAM="$<TARGET_FILE:lockstep_cli>" LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(program_tests PRIVATE lockstep_test_support GTest::gtest_main)
 lockstep_add_test(program program program_tests
@@ -102,7 +106,7 @@ if(NCCL_LIBRARY_DIR AND NOT LOCKSTEP_SANITIZE)
 endif()
 
 if(NOT LOCKSTEP_EMULATES_CUDA)
-  lockstep_do_without("Boost.Context or NCCL, which the tests of CUDA on the host need")
+  lockstep_do_without(STATUS "Boost.Context or NCCL, which the tests of CUDA on the host need")
   return()
 endif()
 add_subdirectory(cuda_on_host)
@@ -113,8 +117,9 @@ add_executable(rank_tests_on_host ranks/on_host_test.cpp)
 target_link_libraries(rank_tests_on_host PRIVATE rank_suite lockstep_cuda_on_host)
 
 # The rank suite has up to three streams at work, and so three orders.
+set(gpus LOCKSTEP_TEST_DEVICE=cuda CUDA_VISIBLE_DEVICES=0,1,2,3)
 foreach(order 0 1 2)
-  set(emulated LOCKSTEP_TEST_DEVICE=cuda LOCKSTEP_STREAM_ORDER=${order} CUDA_VISIBLE_DEVICES=0,1,2,3)
+  set(emulated ${gpus} LOCKSTEP_STREAM_ORDER=${order})
   if(order LESS 2)
     lockstep_add_test(on_host_kernels_order_${order} cuda-on-host kernel_tests_on_host ENVIRONMENT ${emulated})
   endif()
@@ -123,6 +128,8 @@ foreach(order 0 1 2)
       RANKS ${ranks} ENVIRONMENT ${emulated})
   endforeach()
 endforeach()
+lockstep_add_test(on_host_ranks_2_eager cuda-on-host rank_tests_on_host
+  RANKS 2 ENVIRONMENT ${gpus} LOCKSTEP_STREAM_ORDER=-1)
 
 add_executable(lockstep_on_host)
 target_link_libraries(lockstep_on_host PRIVATE lockstep_commands lockstep_cuda_on_host)
@@ -131,4 +138,4 @@ target_sources(program_tests PRIVATE program/on_host_test.cpp)
 set_property(SOURCE program/on_host_test.cpp PROPERTY COMPILE_DEFINITIONS
   LOCKSTEP_PROGRAM_ON_HOST="$<TARGET_FILE:lockstep_on_host>")
 lockstep_add_test(on_host_program cuda-on-host program_tests
-  ARGUMENTS --gtest_filter=OnHost.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+  ARGUMENTS --gtest_filter=OnHost.* ENVIRONMENT CUDA_VISIBLE_DEVICES= LOCKSTEP_STREAM_ORDER=1)

@@ -15,8 +15,6 @@ namespace {
 using Object = nlohmann::ordered_json;
 
 void show_placement(const Console& console, const Runtime& runtime) {
-  console.line(
-      fmt::format("lockstep {}, compiler {}, {}", LOCKSTEP_VERSION, __VERSION__, mpi_library()));
   console.line(fmt::format("device {}; transport: {}\n", runtime.device_choice(),
                            runtime.communicator().transport()));
   const auto row = [&](const auto&... cells) {
@@ -39,7 +37,7 @@ Object run_checks(const Console& console, const Runtime& runtime) {
         {{"check", finding.check}, {"passed", finding.fault.empty()}, {"fault", finding.fault}});
   };
   doctor::check_kernels(runtime.world(), runtime.backend(), false, report);
-  if (runtime.ranks().front().device != "cpu") {
+  if (runtime.on_gpu()) {
     for (const DType dtype : doctor::kAllDTypes) runtime.enable_fast_paths(dtype);
     doctor::check_kernels(runtime.world(), runtime.backend(), true, report);
   }
@@ -76,14 +74,19 @@ void run_doctor(const Invocation& call) {
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
+  call.world.together([&] {
+    require(bytes.value_or(1) > 0, "--bytes must be positive, not {}", bytes.value_or(0));
+  });
   Console& console = call.console;
   if (json) console.reserve_stdout();
+  // First, since start-up is one of the things that can fail.
+  console.line(fmt::format("lockstep {}, compiler {}, {}, {} rank(s)", LOCKSTEP_VERSION,
+                           __VERSION__, mpi_library(), call.world.size()));
   hardware.tf32 = false;  // The checks' bounds are those of fp32.
   const Runtime runtime(call.world, hardware, console.notifier());
-  const bool on_gpu = runtime.ranks().front().device != "cpu";
+  const bool on_gpu = runtime.on_gpu();
   const Index size = bytes.value_or(Index{on_gpu ? 512 : 64} << 20);
   call.world.together([&] {
-    require(size > 0, "--bytes must be positive, not {}", size);
     const auto each = static_cast<double>(size);
     runtime.require_memory({2 * each, on_gpu ? each : 0}, fmt::format("--bytes {}", size),
                            "lower --bytes");

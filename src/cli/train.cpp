@@ -83,8 +83,7 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   for (Index rank = 0; rank < std::min(std::ssize(ranks), kMostRows); ++rank) {
     const RankInfo& info = ranks[rank];
     row(rank, info.host, info.device, info.threads, format_bytes(optimizer.state_bytes()),
-        format_bytes(plan.memory.device_bytes +
-                     (info.device == "cpu" ? plan.memory.host_bytes : 0)),
+        format_bytes(plan.memory.device_bytes + (runtime.on_gpu() ? 0 : plan.memory.host_bytes)),
         info.kernels);
   }
   if (std::ssize(ranks) > kMostRows)

@@ -94,8 +94,8 @@ class CudaModelOps final : public ModelOps {
 
   /// Returns what is wrong with the path, if anything.
   std::string try_to_enable(FastPath path, DType dtype, Stream& stream) {
-    const auto plain = probe(path, dtype, *this, device_, stream);
     try {
+      const auto plain = probe(path, dtype, *this, device_, stream);
       if (path == FastPath::attention && !fused_attention_)
         fused_attention_ = make_fused_attention(notify_);
       enabled_.insert({path, dtype});

@@ -157,7 +157,14 @@ std::string try_steps(const StepContext& context, DType weight_dtype, DType grad
 
 void check_kernels(const World& world, const Backend& backend, bool fast, const Report& report) {
   const auto run = [&](const std::string& name, const Attempt& attempt) {
-    report(check(world, fast ? name + ", fast paths" : name, attempt));
+    // No other rank is waiting inside these, so an error is one more finding.
+    report(check(world, fast ? name + ", fast paths" : name, [&](DType dtype) -> std::string {
+      try {
+        return attempt(dtype);
+      } catch (const Error& error) {
+        return error.what();
+      }
+    }));
   };
   run("products", [&](DType dtype) { return try_products(backend, dtype, fast); });
   run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });

@@ -16,6 +16,7 @@ ModelSource open_trained_model(const std::string& name, const Runtime& runtime) 
   const WorkSizes& sizes = runtime.backend().sizes;
   double bytes = activation_bytes(config, DType::fp32, std::max(config.context, sizes.pass_tokens),
                                   sizes.logit_elements, false);
+  bytes += static_cast<double>(sizes.workspace_bytes);
   for (const ParamSpec& spec : source.model().params.specs()) {
     bytes += static_cast<double>(bytes_of<float>(spec.size()));
   }

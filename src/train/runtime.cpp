@@ -49,7 +49,12 @@ void Runtime::start_on_gpu(const RuntimeOptions& options, const GpuChoice& gpu) 
   backend_ = world_.together([&] {
     require(options.transport == TransportChoice::automatic,
             "--transport messages is for --device cpu; GPUs use NCCL");
-    return cuda::make_backend({.ordinal = gpu.ordinal.value_or(0), .tf32 = options.tf32}, notify_);
+    try {
+      return cuda::make_backend({.ordinal = gpu.ordinal.value_or(0), .tf32 = options.tf32},
+                                notify_);
+    } catch (const Error& error) {
+      reject("{}; or say --device cpu", error.what());
+    }
   });
   uses_tf32_ = options.tf32;
   const bool confined = bound_cores().count() == 1 && permitted_cores().count() > 1;

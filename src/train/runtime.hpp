@@ -59,6 +59,7 @@ class Runtime {
   const std::vector<RankInfo>& ranks() const { return ranks_; }
   /// "cuda", or "cpu" with the reason if it was not asked for.
   const std::string& device_choice() const { return device_choice_; }
+  bool on_gpu() const { return ranks_.front().device == "cuda"; }
   bool uses_tf32() const { return uses_tf32_; }
 
   /// Lets a model in `dtype` take the fast paths that prove right here, and reports the others.

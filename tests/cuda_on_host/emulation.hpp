@@ -11,7 +11,8 @@
 //   CUDA_VISIBLE_DEVICES     Some of the eight GPUs 0 to 7
 //   LOCKSTEP_STREAM_ORDER    k: the kth oldest live stream runs as early as is legal, and all
 //   others
-//                            as late. Odd values also run blocks and warps backwards
+//                            as late. Odd values also run blocks and warps backwards. With -1, all
+//                            work runs as it is queued
 //   LOCKSTEP_EMULATED_BYTES  The memory of a GPU, 4 GiB by default
 
 namespace lockstep::emulation {

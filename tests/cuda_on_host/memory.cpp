@@ -68,6 +68,7 @@ Index total_bytes() { return setting("LOCKSTEP_EMULATED_BYTES", Index{4} << 30);
 Index free_bytes() { return total_bytes() - heap().device_bytes; }
 
 void* allocate(Space space, Index bytes) {
+  unmap_all();
   if (space == Space::device && bytes > free_bytes()) return nullptr;
   const Index aligned = round_up(bytes, kAlignment);
   const Index paged = round_up(aligned, sysconf(_SC_PAGESIZE));
@@ -91,6 +92,7 @@ void* allocate(Space space, Index bytes) {
 }
 
 bool release(Space space, void* data) {
+  unmap_all();
   const auto found = heap().allocations.find(data);
   if (found == heap().allocations.end() || found->second.space != space) return false;
   Allocation& allocation = found->second;

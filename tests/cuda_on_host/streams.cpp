@@ -94,9 +94,9 @@ Scheduler& scheduler() {
 cudaError_t host_waits_for(const Milestone& goal) {
   ++counts().waits;
   if (goal.is_reached()) return cudaSuccess;
-  if (stream_order() < std::ssize(scheduler().streams)) {
+  if (stream_order() >= 0 && stream_order() < std::ssize(scheduler().streams)) {
     // Its collectives may be waiting for a peer that is waiting for this host.
-    constexpr double kPatience = 0.5;
+    constexpr double kPatience = 2;
     const Milestone favoured = scheduler().streams[stream_order()]->tail();
     for (const Stopwatch waited; !favoured.try_to_reach() && waited.seconds() < kPatience;)
       std::this_thread::yield();
@@ -122,6 +122,7 @@ cudaError_t enqueue(cudaStream_t stream, Kind kind, Work work) {
   if (kind == Kind::collective) stream->wait_for(scheduler().last_collective);
   stream->queue->waiting.push_back(std::move(work));
   if (kind == Kind::collective) scheduler().last_collective = stream->tail();
+  if (stream_order() < 0) stream->tail().try_to_reach();
   return cudaSuccess;
 }
 

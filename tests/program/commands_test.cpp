@@ -213,6 +213,15 @@ TEST_F(Program, DoctorChecksEverythingAndTimesEachTransfer) {
   for (const Json& transfer : findings["transfers"]) EXPECT_GT(transfer["gb_per_s"], 0);
 }
 
+TEST_F(Program, ABuildWithoutCudaTrainsAndSaysWhyNotOnAGpu) {
+  const std::string command = shell_quoted(LOCKSTEP_PROGRAM_CPU_ONLY) + " " + tiny_run(run);
+  EXPECT_THAT(run_shell(command + " --device cuda").err,
+              HasSubstr("--device cuda: this build has no CUDA"));
+  const Outcome outcome = run_shell(command);
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_THAT(outcome.out, HasSubstr("device cpu, since this build has no CUDA"));
+}
+
 TEST_F(Program, HelpIsPrintedOnce) {
   const Outcome outcome = run_program(2, "train --help");
   EXPECT_EQ(outcome.status, 0);

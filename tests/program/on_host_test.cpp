@@ -101,6 +101,16 @@ TEST_F(OnHost, TooLittleMemoryNamesTheNeedTheRoomAndTheOption) {
       "GPU memory: a rank needs 1.0 GiB, and 512.0 MiB is free.*lower --micro-batch.*on rank 1");
 }
 
+TEST_F(OnHost, DoctorNamesWhatFailsOnOneRankAndGoesOn) {
+  // Too little for cuBLASLt's workspace.
+  const Outcome doctor =
+      run_on(2, std::string(kTwoGpus) + " LOCKSTEP_EMULATED_BYTES=$((RANK ? 1 << 24 : 1 << 32))",
+             "doctor --bytes 1000");
+  EXPECT_EQ(doctor.status, 1);
+  EXPECT_THAT(doctor.out, ContainsRegex("products +FAILED on rank 1: out of GPU memory"));
+  EXPECT_THAT(doctor.out, ContainsRegex("broadcast +ok"));
+}
+
 TEST_F(OnHost, DoctorAndTheBenchmarkRun) {
   const Outcome doctor = run_on(2, kTwoGpus, "doctor --bytes 1000 --json");
   ASSERT_EQ(doctor.status, 0) << doctor.err;

@@ -138,6 +138,34 @@ TEST(Overlap, ByDefaultTheStreamHasAllWeightsAfterAStep) {
   EXPECT_THAT(rig.read(weights), testing::Each(testing::Lt(1)));
 }
 
+TEST(Overlap, ATallyWrittenAfterTheLastBucketHasLeftStillCounts) {
+  Rig rig({{"w", {1}}}, {.nominal_tokens = 4, .micro_batches = ranks(), .check_every = 0});
+  const TensorView tally = rig.upload(DType::fp64, {6, 2});
+  rig.optimizer.begin_micro_batch(MicroBatch::last);
+  rig.add_gradient(0, {1});
+  rig.optimizer.finish_gradient(0);
+  delay(*rig.stream);
+  rig.stream->copy(rig.optimizer.tally(rank()), tally.data, tally.bytes());
+  EXPECT_EQ(rig.step().tokens, 2 * ranks());
+}
+
+TEST(Overlap, LoadingWeightsWaitsForTheGatherBeforeAndForItsOwn) {
+  const Index size = kBlockSize * ranks();
+  Rig rig({{"w", {size}}}, {.defer_gather = true, .check_every = 0}, 1);
+  const TensorView weights = rig.optimizer.weight(0);
+  rig.communicator.on_all_gather = [&](TensorView data, Stream& stream) {
+    delay(stream);
+    rig.communicator.real->all_gather(data, stream);
+  };
+  rig.add_gradient(0, Values(size, 1));
+  rig.optimizer.step();
+  rig.optimizer.load_weights([&](ParamId /*id*/) {
+    EXPECT_THAT(rig.read(weights), testing::Each(testing::Lt(1)));
+    return std::vector<float>(size, 7);
+  });
+  EXPECT_THAT(rig.read(weights), testing::Each(7));
+}
+
 TEST(Overlap, AReportCanBeReadLateButNotForever) {
   Rig rig({{"w", {1}}}, {.check_every = 0});
   std::vector<StepReport> reports;

@@ -1,16 +1,15 @@
 #include "cuda/shared_library.hpp"
 
-#include <dlfcn.h>
-
 #include "core/error.hpp"
 
 namespace lockstep::cuda {
 
 SharedLibrary::SharedLibrary(const std::string& soname, const std::string& folder,
                              const char* symbol)
-    : soname_(soname), handle_(RTLD_DEFAULT) {
+    : soname_(soname) {
   if (symbol != nullptr && dlsym(RTLD_DEFAULT, symbol) != nullptr) return;
-  for (const std::string& name : {soname, folder + "/" + soname}) {
+  const std::string path = folder + "/" + soname;
+  for (const std::string& name : {soname, path}) {
     handle_ = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle_ != nullptr) return;
   }

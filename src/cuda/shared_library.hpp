@@ -1,5 +1,7 @@
 #pragma once
 
+#include <dlfcn.h>
+
 #include <string>
 
 namespace lockstep::cuda {
@@ -23,7 +25,7 @@ class SharedLibrary {
   void* address_of(const char* name) const;
 
   std::string soname_;
-  void* handle_;
+  void* handle_ = RTLD_DEFAULT;
 };
 
 /// Declares a member with the name and type of a function of the struct's `library`.

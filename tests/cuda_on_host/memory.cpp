@@ -1,6 +1,5 @@
 #include "cuda_on_host/memory.hpp"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +8,10 @@
 #include <span>
 #include <utility>
 #include <vector>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include "cuda_on_host/emulation.hpp"
 
@@ -20,6 +23,14 @@ constexpr Index kGuardBytes = Index{1} << 20;
 constexpr std::byte kNanByte{0xff};
 /// Larger allocations stay sparse beyond this.
 constexpr Index kMostPoisonedBytes = Index{2} << 20;
+
+/// Lets AddressSanitizer catch what stays within the pages.
+void forbid([[maybe_unused]] std::span<std::byte> bytes, [[maybe_unused]] bool forbidden) {
+#ifdef __SANITIZE_ADDRESS__
+  (forbidden ? __asan_poison_memory_region : __asan_unpoison_memory_region)(bytes.data(),
+                                                                            bytes.size());
+#endif
+}
 
 struct Allocation {
   Space space;
@@ -81,8 +92,8 @@ void* allocate(Space space, Index bytes) {
   allocation.protect(true);
   std::ranges::fill(pages.first(std::min(paged, kMostPoisonedBytes)), kNanByte);
   std::ranges::fill(allocation.slack(), kNanByte);
-  ASAN_POISON_MEMORY_REGION(pages.data(), paged - aligned);
-  ASAN_POISON_MEMORY_REGION(allocation.slack().data(), allocation.slack().size());
+  forbid(pages.first(paged - aligned), true);
+  forbid(allocation.slack(), true);
   if (space == Space::device) {
     allocation.protect(false);
     heap().device_bytes += bytes;
@@ -97,7 +108,7 @@ bool release(Space space, void* data) {
   if (found == heap().allocations.end() || found->second.space != space) return false;
   Allocation& allocation = found->second;
   allocation.protect(true);
-  ASAN_UNPOISON_MEMORY_REGION(allocation.slack().data(), allocation.slack().size());
+  forbid(allocation.slack(), false);
   if (std::ranges::count(allocation.slack(), kNanByte) != std::ssize(allocation.slack())) {
     die("something wrote past the end of an allocation");
   }

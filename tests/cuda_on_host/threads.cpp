@@ -1,7 +1,6 @@
 #include "cuda_on_host/threads.hpp"
 
 #include <fmt/format.h>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -12,13 +11,17 @@
 #include <list>
 #include <vector>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "cuda_on_host/emulation.hpp"
 #include "cuda_on_host/memory.hpp"
 #include "cuda_on_host/streams.hpp"
 
 uint3 threadIdx;
 uint3 blockIdx;
-dim3 blockDim;
+uint3 blockDim;
 
 namespace lockstep::emulation {
 namespace {
@@ -204,7 +207,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, Kernel& kernel, std::functi
   return enqueue(config.stream, [grid, block, &kernel, body = std::move(body)] {
     map_all();
     kernel.has_run = true;
-    blockDim = block;
+    blockDim = {block.x, 1, 1};
     BlockRunner::backwards = stream_order() % 2 == 1;
     for (unsigned turn = 0; turn < grid.x; ++turn) {
       blockIdx = {BlockRunner::in_order(turn, grid.x), 0, 0};

@@ -13,7 +13,7 @@
 // NOLINTBEGIN(readability-identifier-naming)
 extern uint3 threadIdx;
 extern uint3 blockIdx;
-extern dim3 blockDim;
+extern uint3 blockDim;
 // NOLINTEND(readability-identifier-naming)
 
 namespace lockstep::emulation {

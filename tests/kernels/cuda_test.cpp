@@ -70,7 +70,7 @@ TEST_F(Cuda, ArraysThatAreNotAlignedGiveTheSameBits) {
       const TensorView master = array(DType::fp32, random_values(kBlockSize, 2));
       const TensorView weights = dtype == DType::fp32 ? master : array(dtype, Values(kBlockSize));
       const Block* block = trial.array<Block>({{0, kBlockSize}});
-      BlockStats* stats = trial.array<BlockStats>({{}});
+      auto* stats = trial.array<BlockStats>({{}});
       backend().optimizer_ops->analyse({block, 1, gradients, stats}, stream());
       backend().optimizer_ops->update(
           {block, 1,

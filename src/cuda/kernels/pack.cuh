@@ -129,25 +129,26 @@ struct Lanes {
   }
 };
 
-/// Calls body(lanes) for the pack that starts at element `first` of `size`, if there is one.
+/// Calls body(lanes) for the pack that starts at element `first` of `length`, if there is one.
 template <int kSize, class Body>
-__device__ void on_pack(Index first, Index size, bool aligned, const Body& body) {
-  if (aligned && first + kSize <= size) return body(Lanes<kSize, true>{});
-  if (first < size)
-    body(Lanes<kSize, false>{static_cast<int>(size - first < kSize ? size - first : kSize)});
+__device__ void on_pack(Index first, Index length, bool aligned, const Body& body) {
+  if (aligned && first + kSize <= length) return body(Lanes<kSize, true>{});
+  if (first < length)
+    body(Lanes<kSize, false>{static_cast<int>(length - first < kSize ? length - first : kSize)});
 }
 
-/// Deals the packs of `size` elements out to a team, and calls body(first, lanes) for each of
+/// Deals the packs of `length` elements out to a team, and calls body(first, lanes) for each of
 /// this member's.
 template <int kSize, class Body>
-__device__ void for_each_pack(Index member, Index members, Index size, bool aligned,
+__device__ void for_each_pack(Index member, Index members, Index length, bool aligned,
                               const Body& body) {
-  const Index whole = aligned ? size / kSize * kSize : 0;
+  const Index whole = aligned ? length / kSize * kSize : 0;
   Index first = member * kSize;
   for (; first < whole; first += members * kSize) body(first, Lanes<kSize, true>{});
 #pragma unroll 1
-  for (; first < size; first += members * kSize) {
-    body(first, Lanes<kSize, false>{static_cast<int>(size - first < kSize ? size - first : kSize)});
+  for (; first < length; first += members * kSize) {
+    body(first,
+         Lanes<kSize, false>{static_cast<int>(length - first < kSize ? length - first : kSize)});
   }
 }
 

@@ -12,6 +12,12 @@ if(LOCKSTEP_HAS_CUDA AND NCCL_LIBRARY_DIR AND Boost_FOUND)
   set(LOCKSTEP_EMULATES_CUDA ON)
 endif()
 
+# A build for the sanitizers has no use for a GPU, and so spares itself nvcc and cuDNN.
+set(cuda_back_end lockstep_cuda)
+if(LOCKSTEP_SANITIZE AND LOCKSTEP_EMULATES_CUDA)
+  set(cuda_back_end lockstep_cuda_on_host)
+endif()
+
 # Tests stay on this host, whatever its core count and whoever runs them.
 set(test_environment
   OMPI_ALLOW_RUN_AS_ROOT=1
@@ -45,14 +51,8 @@ add_executable(unit_tests
   unit/model_source_test.cpp
   unit/placement_test.cpp
   unit/schedule_test.cpp)
-target_link_libraries(unit_tests PRIVATE lockstep_test_support GTest::gtest_main)
+target_link_libraries(unit_tests PRIVATE lockstep_test_support ${cuda_back_end} GTest::gtest_main)
 lockstep_add_test(unit unit unit_tests)
-
-# A build for the sanitizers has no use for a GPU, and so spares itself nvcc and cuDNN.
-set(cuda_back_end lockstep_cuda)
-if(LOCKSTEP_SANITIZE AND LOCKSTEP_EMULATES_CUDA)
-  set(cuda_back_end lockstep_cuda_on_host)
-endif()
 
 # These two suites run on the device that LOCKSTEP_TEST_DEVICE names.
 add_library(kernel_suite OBJECT
@@ -90,7 +90,7 @@ add_dependencies(program_tests lockstep_cli lockstep_cpu_only)
 target_compile_definitions(program_tests PRIVATE
   LOCKSTEP_PROGRAM_CPU_ONLY="$<TARGET_FILE:lockstep_cpu_only>"
   LOCKSTEP_PROGRAM="$<TARGET_FILE:lockstep_cli>" LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
-target_link_libraries(program_tests PRIVATE lockstep_test_support GTest::gtest_main)
+target_link_libraries(program_tests PRIVATE lockstep_test_support ${cuda_back_end} GTest::gtest_main)
 lockstep_add_test(program program program_tests
   ARGUMENTS --gtest_filter=-OnHost.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 

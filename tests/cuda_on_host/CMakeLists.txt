@@ -13,6 +13,9 @@ target_link_libraries(lockstep_emulation PUBLIC lockstep_cuda_host Boost::contex
 # CUDA source moves floats as uint4, and has pragmas of its own.
 set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas;-O1")
+# The sanitizers are after the kernels' faults, and these two take most of the time.
+set_source_files_properties(cublas_lt.cpp threads.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "-O2;-fno-sanitize=undefined")
 
 add_library(lockstep_cuda_on_host INTERFACE)
 target_link_libraries(lockstep_cuda_on_host INTERFACE

@@ -38,8 +38,11 @@ struct Stack {
   std::size_t bytes = 0;
 };
 
-context::transfer_t switch_to(context::fcontext_t target, [[maybe_unused]] Stack stack,
-                              [[maybe_unused]] bool for_good) {
+// A finished thread never returns from the functions that are marked like this. Were they
+// instrumented, they would leave poison on its stack for the next thread.
+[[gnu::no_sanitize_address]] context::transfer_t switch_to(context::fcontext_t target,
+                                                           [[maybe_unused]] Stack stack,
+                                                           [[maybe_unused]] bool for_good) {
 #ifdef __SANITIZE_ADDRESS__
   void* fake_stack = nullptr;
   __sanitizer_start_switch_fiber(for_good ? nullptr : &fake_stack, stack.bottom, stack.bytes);
@@ -143,7 +146,7 @@ class BlockRunner {
     return stack;
   }
 
-  static void start(context::transfer_t from) {
+  [[gnu::no_sanitize_address]] static void start(context::transfer_t from) {
 #ifdef __SANITIZE_ADDRESS__
     __sanitizer_finish_switch_fiber(nullptr, &instance.host_stack_.bottom,
                                     &instance.host_stack_.bytes);
@@ -153,7 +156,7 @@ class BlockRunner {
     instance.pause(State::done, 0);
   }
 
-  void pause(State state, unsigned line) {
+  [[gnu::no_sanitize_address]] void pause(State state, unsigned line) {
     threads_[threadIdx.x].state = state;
     threads_[threadIdx.x].line = line;
     host_ = switch_to(host_, host_stack_, state == State::done).fctx;

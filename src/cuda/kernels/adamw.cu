@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kDecideThreads, 1) decide_kernel(DecideArgs ar
 }
 
 template <class Gradient, class Weight>
-__global__ void __launch_bounds__(kThreads) update_kernel(UpdateArgs args) {
+__global__ void __launch_bounds__(kThreads, 3) update_kernel(UpdateArgs args) {
   constexpr int kPack = kPackOf<Gradient> > kPackOf<Weight> ? kPackOf<Gradient> : kPackOf<Weight>;
   const Block block = args.blocks[blockIdx.x];
   if (block.length == 0) return;

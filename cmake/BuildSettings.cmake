@@ -7,12 +7,16 @@ if(PROJECT_IS_TOP_LEVEL)
     set(CMAKE_CXX_COMPILER_LAUNCHER "${LOCKSTEP_CCACHE}")
   endif()
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+elseif(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  # For this folder alone. A project that names no build type does not want unoptimized kernels.
+  set(CMAKE_BUILD_TYPE Release)
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
@@ -20,7 +24,7 @@ function(lockstep_add_cxx_options)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${ARGN}>")
 endfunction()
 
-lockstep_add_cxx_options(-Wall -Wextra -Wpedantic -Wshadow)
+lockstep_add_cxx_options(-Wall -Wextra -Wpedantic -Wshadow -fno-semantic-interposition)
 if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   lockstep_add_cxx_options(-Wno-subobject-linkage)  # It takes every included file for a header.
 endif()

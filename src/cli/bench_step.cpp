@@ -1,29 +1,35 @@
 #include <algorithm>
 #include <limits>
 
+#include "api/optimizer_plan.hpp"
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
 #include "core/random.hpp"
 #include "core/stopwatch.hpp"
 #include "io/json.hpp"
-#include "optim/sharded_adamw.hpp"
+#include "lockstep/sharded_adamw.hpp"
 
 namespace lockstep {
 namespace {
 
 constexpr double kLossScale = 1024;
+constexpr Choices<bool, 2> kOwners{{{"library", false}, {"caller", true}}};
 
 struct BenchSettings {
   Index params = 32'768'000;
   Index tensors = 64;
   Index steps = 20;
+  DType dtype = DType::fp32;
+  DType grad_dtype = DType::fp32;
+  bool callers_buffers = false;
   // The norm of the random gradients is far above the limit. The first step, which is not timed,
   // goes through the reference check.
-  StepOptions step{.adamw = {.max_norm = 1e-3, .loss_scaling = {.initial = kLossScale}},
-                   .check_every = std::numeric_limits<Index>::max()};
+  Options options{.max_norm = 1e-3,
+                  .loss_scaling = {.initial = kLossScale},
+                  .check_every = std::numeric_limits<Index>::max()};
 };
 
-std::vector<ParamSpec> plan_tensors(const BenchSettings& settings, const Runtime& runtime) {
+std::vector<Parameter> plan_parameters(const BenchSettings& settings, const Runtime& runtime) {
   constexpr Index kMostParams = Index{1} << 50;
   constexpr Index kMostTensors = Index{1} << 20;
   require(settings.params > 0 && settings.params <= kMostParams,
@@ -31,59 +37,66 @@ std::vector<ParamSpec> plan_tensors(const BenchSettings& settings, const Runtime
   require(settings.tensors > 0 && settings.tensors <= kMostTensors,
           "--tensors must be from 1 to 2^20, not {}", settings.tensors);
   require(settings.steps > 0, "--steps must be positive, not {}", settings.steps);
-  validate(settings.step);
 
-  std::vector<ParamSpec> tensors;
+  std::vector<Parameter> parameters;
   const Index size = ceil_div(settings.params, settings.tensors);
-  tensors.reserve(settings.tensors);
+  parameters.reserve(settings.tensors);
   for (Index index = 0; index < ceil_div(settings.params, size); ++index) {
-    tensors.push_back({.name = fmt::format("tensor.{}", index),
-                       .shape = {piece_of({0, settings.params}, size, index).size()}});
+    const Shape shape{piece_of({0, settings.params}, size, index).size()};
+    parameters.push_back({fmt::format("tensor.{}", index), Flat{shape, settings.dtype},
+                          Flat{shape, settings.grad_dtype}});
   }
-  const ParamLayout layout(tensors, runtime.world().size(), settings.step.bucket_elements);
-  const auto with_a_tensor = [size](Index bytes) {
-    return static_cast<double>(bytes + bytes_of<float>(size));
-  };
-  runtime.require_memory(
-      {.device_bytes = with_a_tensor(ShardedAdamW::state_bytes(layout, settings.step)),
-       .host_bytes = with_a_tensor(ReferenceCheck::snapshot_bytes(layout, settings.step))},
-      fmt::format("--params {}", settings.params), "lower --params");
-  return tensors;
+  MemoryNeed need =
+      memory_need(plan_layout(runtime, parameters, settings.options), settings.options);
+  need.device_bytes += static_cast<double>(bytes_of<float>(size));
+  need.host_bytes += static_cast<double>(bytes_of<float>(size));
+  runtime.require_memory(need, fmt::format("--params {}", settings.params), "lower --params");
+  if (!settings.callers_buffers) return parameters;
+
+  for (Parameter& parameter : parameters) {
+    const Shape shape = std::get<Flat>(parameter.value).shape;
+    parameter.value = runtime.context().zeros(shape, settings.dtype);
+    parameter.grad = runtime.context().zeros(shape, settings.grad_dtype);
+  }
+  return parameters;
 }
 
-std::vector<float> normal_values(Index count, const Random& random, double deviation) {
-  std::vector<float> values(count);
+Tensor normal_values(const Context& context, const Shape& shape, const Random& random,
+                     double deviation) {
+  std::vector<float> values(element_count(shape));
   random.fill_normal(values, deviation);
-  return values;
+  return context.upload(values, shape);
 }
 
 /// The slowest rank's time for each step, in milliseconds, sorted.
-std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, Index steps) {
+std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, Index tensors,
+                               Index steps) {
   constexpr Index kWarmUpSteps = 3;
-  const StepContext context = runtime.step_context();
-  const ParamLayout& layout = optimizer.layout();
-  const Index longest = layout.elements_of(0).size();
-  const DeviceArray<float> noise(
-      context.device, context.stream,
-      normal_values(longest, Random(1).fork(context.world.rank()), kLossScale));
+  const Context& context = runtime.context();
+  const MpiWorld& world = runtime.world();
+  // The first tensor is the longest.
+  const Tensor noise =
+      normal_values(context, optimizer.weight(0).shape, Random(1).fork(world.rank()), kLossScale);
+  const auto fill_with_noise = [&](const Tensor& tensor) {
+    const TensorView to = matrix_view(tensor);
+    context.state().optimizer_ops().convert(flat_view(noise.data, DType::fp32, to.size()), to,
+                                            runtime.stream());
+  };
+  for (ParamId id = 0; id < tensors; ++id) fill_with_noise(optimizer.weight(id));
+  optimizer.broadcast_weights();
 
   std::vector<double> times;
   for (Index step = -kWarmUpSteps; step < steps; ++step) {
     // Reduction is in place, so the gradients are written anew each time, off the clock.
-    for (ParamId id = 0; id < layout.tensor_count(); ++id) {
-      const TensorView gradient = optimizer.gradient(id).view;
-      context.ops.convert(flat_view(noise.data(), DType::fp32, gradient.size()), gradient,
-                          context.stream);
-    }
-    context.stream.synchronize();
-    context.world.barrier();
+    for (ParamId id = 0; id < tensors; ++id) fill_with_noise(optimizer.gradient(id));
+    context.synchronize();
+    world.barrier();
     const Stopwatch clock;
     const StepReport report = optimizer.step();
-    context.stream.synchronize();
-    const double slowest = std::ranges::max(context.world.all_gather(1e3 * clock.seconds()));
+    context.synchronize();
+    const double slowest = std::ranges::max(world.all_gather(1e3 * clock.seconds()));
 
-    const StepResult result = report.get();
-    if (result.skipped() || result.clip_factor >= 1) {
+    if (report.skipped() || report.clip_factor() >= 1) {
       throw Error("a benchmark step was skipped or not clipped", Reach::all_ranks);
     }
     if (step >= 0) times.push_back(slowest);
@@ -96,9 +109,8 @@ std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, 
 
 void run_bench_step(const Invocation& call) {
   BenchSettings settings;
-  StepOptions& step = settings.step;
-  RuntimeOptions hardware;
-  std::optional<Index> bucket_size;
+  Options& step = settings.options;
+  WorldOptions hardware{.device = DeviceChoice::automatic};
   bool no_check = false;
   bool json = false;
   CommandLine options("bench step",
@@ -106,21 +118,22 @@ void run_bench_step(const Invocation& call) {
   options.add("--params", settings.params, "Parameters");
   options.add("--tensors", settings.tensors, "Tensors to split them into");
   options.add("--steps", settings.steps, "Steps to time");
+  options.add("--buffers", settings.callers_buffers, kOwners,
+              "Whose memory holds the weights and gradients");
   options.add_flag("--no-check", no_check, "Leave out the reference check of the first step");
   options.add_flag("--json", json, "Print the result as JSON");
-  add_precision_options(options, step.weight_dtype, step.gradient_dtype);
-  add_sharding_options(options, step.reduction, step.sharded, bucket_size);
+  add_precision_options(options, settings.dtype, settings.grad_dtype);
+  add_sharding_options(options, step.reduction, step.sharded, step.bucket_size);
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
-  const Runtime runtime(call.world, hardware, call.console.notifier());
-  step.bucket_elements = bucket_size.value_or(runtime.backend().sizes.bucket_elements);
+  const World ranks = call.start(hardware);
+  const Runtime& runtime = ranks.runtime();
   if (no_check) step.check_every = 0;
-  const auto tensors = call.world.together([&] { return plan_tensors(settings, runtime); });
-  ShardedAdamW optimizer(runtime.step_context(), tensors, step);
-  optimizer.load_weights(
-      [&](ParamId id) { return normal_values(tensors[id].size(), Random(0).fork(id), 0.02); });
-  const std::vector<double> times = time_steps(runtime, optimizer, settings.steps);
+  const auto parameters = call.world.together([&] { return plan_parameters(settings, runtime); });
+  ShardedAdamW optimizer(ranks, parameters, step);
+  const std::vector<double> times =
+      time_steps(runtime, optimizer, std::ssize(parameters), settings.steps);
 
   const double median = (times[times.size() / 2] + times[(times.size() - 1) / 2]) / 2;
   const double ns_per_param = 1e6 * median / static_cast<double>(settings.params);
@@ -136,14 +149,16 @@ void run_bench_step(const Invocation& call) {
                                      {"max_ms", times.back()},
                                      {"ns_per_param", ns_per_param},
                                      {"steps", settings.steps},
+                                     {"tensors", parameters.size()},
+                                     {"buffers", spelling_of(settings.callers_buffers, kOwners)},
                                      {"ranks", call.world.size()},
                                      {"threads", runtime.ranks().front().threads},
                                      {"device", runtime.ranks().front().device},
-                                     {"dtype", spelling_of(step.weight_dtype, kDTypes)},
-                                     {"grad_dtype", spelling_of(step.gradient_dtype, kDTypes)},
+                                     {"dtype", spelling_of(settings.dtype, kDTypes)},
+                                     {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
                                      {"reduce", spelling_of(step.reduction, kReductions)},
                                      {"zero", step.sharded ? 1 : 0},
-                                     {"transport", runtime.communicator().transport()}}));
+                                     {"transport", optimizer.diagnostics().transport}}));
 }
 
 }  // namespace lockstep

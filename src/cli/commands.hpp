@@ -5,13 +5,14 @@
 
 #include "cli/command_line.hpp"
 #include "cli/console.hpp"
-#include "comm/world.hpp"
+#include "comm/mpi_world.hpp"
+#include "lockstep/world.hpp"
 
 namespace lockstep {
 
 /// A command as every rank was given it.
 struct Invocation {
-  World& world;
+  MpiWorld& world;
   Console& console;
   /// After the command's name.
   std::span<const std::string> arguments;
@@ -22,6 +23,14 @@ struct Invocation {
     world.together([&] { help = options.parse(arguments); });
     if (help) console.result(*help);
     return !help;
+  }
+
+  /// Collective.
+  World start(WorldOptions hardware) const {
+    hardware.notify = console.notifier();
+    World started(world.mpi(), hardware);
+    world.set_timeout(hardware.timeout);
+    return started;
   }
 };
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "comm/world.hpp"
+#include "comm/mpi_world.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {
@@ -11,7 +11,7 @@ namespace lockstep {
 /// The program's voice. Only rank 0 has one.
 class Console {
  public:
-  explicit Console(const World& world);
+  explicit Console(const MpiWorld& world);
 
   /// From now on stdout is for result() alone, and other text goes to stderr.
   void reserve_stdout();

@@ -14,9 +14,9 @@ namespace {
 
 using Object = nlohmann::ordered_json;
 
-void show_placement(const Console& console, const Runtime& runtime) {
+void show_placement(const Console& console, const Runtime& runtime, const StepContext& steps) {
   console.line(fmt::format("device {}; transport: {}\n", runtime.device_choice(),
-                           runtime.communicator().transport()));
+                           steps.communicator.transport()));
   const auto row = [&](const auto&... cells) {
     console.line(fmt::format("{:>4}  {:<16}  {:>7}  {}; {}", cells...));
   };
@@ -28,7 +28,7 @@ void show_placement(const Console& console, const Runtime& runtime) {
 }
 
 /// Shows each finding at once: if the next check hangs, the last line says where.
-Object run_checks(const Console& console, const Runtime& runtime) {
+Object run_checks(const Console& console, const Runtime& runtime, const StepContext& steps) {
   Object findings = Object::array();
   const doctor::Report report = [&](const doctor::Finding& finding) {
     console.line(fmt::format("{:<24}{}", finding.check,
@@ -41,15 +41,15 @@ Object run_checks(const Console& console, const Runtime& runtime) {
     for (const DType dtype : doctor::kAllDTypes) runtime.enable_fast_paths(dtype);
     doctor::check_kernels(runtime.world(), runtime.backend(), true, report);
   }
-  doctor::check_collectives(runtime.step_context(), report);
-  doctor::check_step(runtime.step_context(), report);
+  doctor::check_collectives(steps, report);
+  doctor::check_step(steps, report);
   return findings;
 }
 
-Object run_timings(const Console& console, const Runtime& runtime, Index bytes) {
+Object run_timings(const Console& console, const StepContext& steps, Index bytes) {
   Object timings = Object::array();
   console.line(fmt::format("\n{:<20}{:>12}{:>12}{:>10}", "transfer", "array", "ms", "GB/s"));
-  for (const doctor::Timing& timing : doctor::time_transfers(runtime.step_context(), bytes)) {
+  for (const doctor::Timing& timing : doctor::time_transfers(steps, bytes)) {
     const double rate = 1e-9 * static_cast<double>(timing.bytes) / timing.seconds;
     console.line(fmt::format("{:<20}{:>12}{:>12.3f}{:>10.1f}", timing.transfer,
                              format_bytes(timing.bytes), 1e3 * timing.seconds, rate));
@@ -66,7 +66,7 @@ Object run_timings(const Console& console, const Runtime& runtime, Index bytes) 
 void run_doctor(const Invocation& call) {
   std::optional<Index> bytes;
   bool json = false;
-  RuntimeOptions hardware;
+  WorldOptions hardware{.device = DeviceChoice::automatic};
   CommandLine options("doctor",
                       "Check every kernel and collective on this hardware, and time transfers");
   options.add("--bytes", bytes, "Of the arrays that are timed (default: 64 MiB; on a GPU 512 MiB)");
@@ -83,7 +83,8 @@ void run_doctor(const Invocation& call) {
   console.line(fmt::format("lockstep {}, compiler {}, {}, {} rank(s)", LOCKSTEP_VERSION,
                            __VERSION__, mpi_library(), call.world.size()));
   hardware.tf32 = false;  // The checks' bounds are those of fp32.
-  const Runtime runtime(call.world, hardware, console.notifier());
+  const World ranks = call.start(hardware);
+  const Runtime& runtime = ranks.runtime();
   const bool on_gpu = runtime.on_gpu();
   const Index size = bytes.value_or(Index{on_gpu ? 512 : 64} << 20);
   call.world.together([&] {
@@ -92,15 +93,17 @@ void run_doctor(const Invocation& call) {
                            "lower --bytes");
   });
 
-  show_placement(console, runtime);
-  const Object checks = run_checks(console, runtime);
-  const Object transfers = run_timings(console, runtime, size);
+  const auto communicator = runtime.make_communicator();
+  const StepContext steps = runtime.step_context(*communicator);
+  show_placement(console, runtime, steps);
+  const Object checks = run_checks(console, runtime, steps);
+  const Object transfers = run_timings(console, steps, size);
   const auto failures =
       std::ranges::count_if(checks, [](const Object& check) { return check["passed"] == false; });
   if (json) {
     console.result(to_text(Object{{"passed", failures == 0},
                                   {"versions", versions()},
-                                  {"transport", runtime.communicator().transport()},
+                                  {"transport", steps.communicator.transport()},
                                   {"hardware", hardware_of(runtime)},
                                   {"checks", checks},
                                   {"transfers", transfers}},

@@ -14,7 +14,7 @@ void run_eval(const Invocation& call) {
   std::vector<std::string> data;
   std::optional<Index> seq_len;
   bool json = false;
-  RuntimeOptions hardware;
+  WorldOptions hardware{.device = DeviceChoice::automatic};
   CommandLine options("eval", "Measure a model's loss over all whole windows of some text");
   options.add("--model", model, "A Hugging Face folder");
   options.add("--data", data, "Text, a token per byte: files, folders or globs");
@@ -25,7 +25,8 @@ void run_eval(const Invocation& call) {
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
-  const Runtime runtime(call.world, hardware, call.console.notifier());
+  const World ranks = call.start(hardware);
+  const Runtime& runtime = ranks.runtime();
   const ModelSource source =
       call.world.together([&] { return open_trained_model(model, runtime); });
   const Windows windows = call.world.together([&] {
@@ -42,10 +43,10 @@ void run_eval(const Invocation& call) {
   ModelRunner runner(runtime, source.model(), *weights, DType::fp32,
                      comfortable_batch(runtime, windows.seq_len()) * windows.seq_len());
   const LossTally tally = runner.evaluate(windows);
-  const double loss = tally.loss / tally.tokens;
+  const double loss = tally.loss / tally.count;
   if (!std::isfinite(loss))
     throw Error("the loss of " + model + " is not finite", Reach::all_ranks);
-  const Index tokens = std::llround(tally.tokens);
+  const Index tokens = std::llround(tally.count);
   call.console.result(json
                           ? to_text(Json{{"loss", loss}, {"tokens", tokens}})
                           : fmt::format("loss {:.4f} over {} tokens\n", loss, with_commas(tokens)));

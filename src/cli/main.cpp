@@ -1,3 +1,4 @@
+#include <array>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
@@ -28,7 +29,33 @@ Commands:
 `lockstep COMMAND --help` lists a command's options, and `lockstep --version` gives the version.
 )";
 
-void dispatch(World& world, Console& console, std::span<const std::string> arguments) {
+/// The library names its options in its own way.
+std::string in_terms_of_options(const std::exception& error) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 15> kSpellings{
+      {{"`lr`", "--lr"},
+       {"`beta1`", "--beta1"},
+       {"`beta2`", "--beta2"},
+       {"`eps`", "--eps"},
+       {"`weight_decay`", "--weight-decay"},
+       {"`max_norm`", "--clip"},
+       {"`schedule.warmup`", "--warmup"},
+       {"`loss_scaling.initial`", "--loss-scale"},
+       {"`bucket_size`", "--bucket-size"},
+       {"`check_every`", "--check-every"},
+       {"`device`", "--device"},
+       {"`threads`", "--threads"},
+       {"`transport`", "--transport"},
+       {"`timeout`", "--timeout"},
+       {"`share_gpu`", "--share-gpu"}}};
+  std::string message = error.what();
+  for (const auto& [name, spelling] : kSpellings) {
+    while (message.find(name) != std::string::npos)
+      message.replace(message.find(name), name.size(), spelling);
+  }
+  return message;
+}
+
+void dispatch(MpiWorld& world, Console& console, std::span<const std::string> arguments) {
   const auto word = [&](std::size_t index) {
     return index < arguments.size() ? arguments[index] : "";
   };
@@ -56,7 +83,7 @@ void dispatch(World& world, Console& console, std::span<const std::string> argum
 int run(std::span<const std::string> arguments) {
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));  // So that `| head` does not end a run.
   const MpiSession session;
-  World world;
+  MpiWorld world;
   Console console(world);
   try {
     dispatch(world, console, arguments);
@@ -65,13 +92,14 @@ int run(std::span<const std::string> arguments) {
     const int status = dynamic_cast<const InputError*>(&exception) != nullptr ? kBadInput : kFailed;
     const auto* error = dynamic_cast<const Error*>(&exception);
     if (world.size() == 1 || (error != nullptr && error->reach() == Reach::all_ranks)) {
-      console.notice(fmt::format("error: {}", exception.what()));
+      console.notice(fmt::format("error: {}", in_terms_of_options(exception)));
       return status;
     }
     // The others do not know, and would wait for this rank until their time is up. If rank 0
     // has met the same fault, the pause lets it end the job with a single message.
     if (!world.is_root()) std::this_thread::sleep_for(std::chrono::seconds(1));
-    fmt::print(stderr, "lockstep: error on rank {}: {}\n", world.rank(), exception.what());
+    fmt::print(stderr, "lockstep: error on rank {}: {}\n", world.rank(),
+               in_terms_of_options(exception));
     MPI_Abort(MPI_COMM_WORLD, status);
     return status;
   }

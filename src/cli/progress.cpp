@@ -11,7 +11,7 @@ std::string Progress::figures(const StepRecord& record) const {
   const double left = clock_.seconds() / static_cast<double>(record.step) *
                       static_cast<double>(steps_ - record.step);
   return fmt::format("{}/{}  loss {:.4f}  norm {:.3g}  {} tokens/s  {} left", record.step, steps_,
-                     record.result.loss, record.result.grad_norm,
+                     record.report.loss(), record.report.grad_norm(),
                      with_commas(std::llround(recent_tokens_ / recent_seconds_)),
                      format_duration(left));
 }
@@ -20,7 +20,7 @@ void Progress::show(const StepRecord& record) {
   constexpr double kBarPeriod = 0.1;
   constexpr double kLogPeriod = 5;
   constexpr double kFade = 0.9;
-  recent_tokens_ = kFade * recent_tokens_ + record.result.tokens;
+  recent_tokens_ = kFade * recent_tokens_ + record.report.count();
   recent_seconds_ = kFade * recent_seconds_ + record.seconds;
 
   const bool on_terminal = console_.columns() > 0;
@@ -28,9 +28,9 @@ void Progress::show(const StepRecord& record) {
   const bool due = clock_.seconds() - shown_at_ >= (on_terminal ? kBarPeriod : kLogPeriod);
   if (on_terminal ? last : last || due || record.step == 1)
     console_.line("step " + figures(record));
-  if (record.result.skipped()) {
+  if (record.report.skipped()) {
     console_.line(fmt::format("step {} skipped: {}, at loss scale {:g}", record.step,
-                              record.skip_cause, record.result.loss_scale));
+                              record.skip_cause, record.report.loss_scale()));
   }
   if (record.val_loss) {
     console_.line(fmt::format("step {}  validation loss {:.4f}", record.step, *record.val_loss));

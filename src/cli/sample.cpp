@@ -65,7 +65,7 @@ void write_sample(const SampleSettings& settings, const Gpt2Config& config, Mode
 
 void run_sample(const Invocation& call) {
   SampleSettings settings;
-  RuntimeOptions hardware;
+  WorldOptions hardware{.device = DeviceChoice::automatic};
   CommandLine options("sample", "Write text with a byte-level model");
   options.add("--model", settings.model, "A Hugging Face folder");
   options.add("--prompt", settings.prompt, "The text to go on from (default: a new line)");
@@ -77,8 +77,9 @@ void run_sample(const Invocation& call) {
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
-  const Runtime runtime(call.world, hardware, call.console.notifier());
-  const World& world = call.world;
+  const World ranks = call.start(hardware);
+  const Runtime& runtime = ranks.runtime();
+  const MpiWorld& world = call.world;
   world.together([&] { check(settings); });
   const ModelSource source =
       world.together([&] { return open_byte_model(settings.model, runtime); });

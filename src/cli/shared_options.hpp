@@ -1,7 +1,8 @@
 #pragma once
 
+#include "api/runtime.hpp"
 #include "cli/command_line.hpp"
-#include "train/runtime.hpp"
+#include "lockstep/options.hpp"
 
 // The options that several commands have.
 
@@ -21,7 +22,7 @@ inline constexpr Choices<DeviceChoice, 3> kDevices{
 inline constexpr Choices<TransportChoice, 2> kTransports{
     {{"auto", TransportChoice::automatic}, {"messages", TransportChoice::messages}}};
 
-inline void add_runtime_options(CommandLine& options, RuntimeOptions& runtime) {
+inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {
   options.section("Hardware");
   options.add("--device", runtime.device, kDevices, "Where to compute");
   options.add("--threads", runtime.threads,

@@ -26,7 +26,7 @@ Object settings_of(const TrainPlan& plan) {
           {"seed", settings.seed},
           {"no_shuffle", settings.no_shuffle},
           {"lr", settings.lr},
-          {"min_lr", plan.step.adamw.schedule.min_lr},
+          {"min_lr", min_lr_of(settings)},
           {"warmup", settings.warmup},
           {"schedule", spelling_of(settings.schedule, kSchedules)},
           {"beta1", settings.beta1},
@@ -36,13 +36,13 @@ Object settings_of(const TrainPlan& plan) {
           {"clip", settings.clip},
           {"dtype", spelling_of(settings.dtype, kDTypes)},
           {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
-          {"loss_scale", plan.step.adamw.loss_scaling.initial},
+          {"loss_scale", plan.options.loss_scaling.initial},
           {"max_skips", settings.max_skips},
           {"reduce", spelling_of(settings.reduce, kReductions)},
           {"zero", settings.zero ? 1 : 0},
-          {"bucket_size", plan.step.bucket_elements},
+          {"bucket_size", plan.options.bucket_size.value_or(0)},
           {"no_overlap", settings.no_overlap},
-          {"check_every", plan.step.check_every},
+          {"check_every", plan.options.check_every.value_or(0)},
           {"eval_every", settings.eval_every}};
 }
 
@@ -66,20 +66,21 @@ Object hardware_of(const Runtime& runtime) {
 
 std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,
                       const RunTotals& totals) {
-  const std::string hash = state_hash(optimizer);
+  const std::string hash = state_hash(optimizer, plan);
+  const Diagnostics diagnostics = optimizer.diagnostics();
   const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
   const Object summary = {{"ranks", runtime.world().size()},
                           {"steps", plan.settings.steps},
                           {"skipped_steps", totals.skipped_steps},
                           {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
-                          {"reference_checks", optimizer.reference_checks()},
-                          {"parameters", optimizer.layout().parameter_count()},
-                          {"state_bytes_per_rank", optimizer.state_bytes()},
-                          {"staging_bytes_per_rank", runtime.communicator().staging_bytes()},
+                          {"reference_checks", diagnostics.reference_checks},
+                          {"parameters", plan.parameter_count()},
+                          {"state_bytes_per_rank", diagnostics.state_bytes},
+                          {"staging_bytes_per_rank", diagnostics.staging_bytes},
                           {"peak_rss_bytes", peak},
                           {"state_hash", hash},
                           {"seconds", totals.seconds},
-                          {"transport", runtime.communicator().transport()},
+                          {"transport", diagnostics.transport},
                           {"tf32", runtime.uses_tf32()},
                           {"settings", settings_of(plan)},
                           {"versions", versions()},

@@ -62,8 +62,7 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   constexpr Index kMostRows = 8;
   const TrainSettings& settings = plan.settings;
   console.line(fmt::format("model  {}: {} parameters in {}", settings.model,
-                           with_commas(optimizer.layout().parameter_count()),
-                           name_of(settings.dtype)));
+                           with_commas(plan.parameter_count()), name_of(settings.dtype)));
   console.line(fmt::format("data   {} training and {} validation sequences of {} tokens",
                            with_commas(plan.training.count()),
                            with_commas(plan.validation ? plan.validation->count() : 0),
@@ -71,7 +70,7 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   console.line(fmt::format(
       "step   {} sequences, {} a pass; reduce {}, ZeRO-{}, transport: {}", settings.global_batch,
       plan.micro_batch, spelling_of(settings.reduce, kReductions),
-      spelling_of(settings.zero, kZeroStages), runtime.communicator().transport()));
+      spelling_of(settings.zero, kZeroStages), optimizer.diagnostics().transport));
   console.line("device " + runtime.device_choice());
 
   const std::vector<RankInfo>& ranks = runtime.ranks();
@@ -82,7 +81,8 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   row("rank", "host", "device", "threads", "state", "memory", "kernels");
   for (Index rank = 0; rank < std::min(std::ssize(ranks), kMostRows); ++rank) {
     const RankInfo& info = ranks[rank];
-    row(rank, info.host, info.device, info.threads, format_bytes(optimizer.state_bytes()),
+    row(rank, info.host, info.device, info.threads,
+        format_bytes(optimizer.diagnostics().state_bytes),
         format_bytes(plan.memory.device_bytes + (runtime.on_gpu() ? 0 : plan.memory.host_bytes)),
         info.kernels);
   }
@@ -104,7 +104,7 @@ RunTotals train_and_log(Trainer& trainer, std::optional<RunFolder>& folder, cons
 
 void run_train(const Invocation& call) {
   TrainSettings settings;
-  RuntimeOptions hardware;
+  WorldOptions hardware{.device = DeviceChoice::automatic};
   bool json = false;
   CommandLine options("train", "Train or fine-tune a GPT-2");
   options.add_flag("--json", json, "Print the summary, and nothing else, on stdout");
@@ -112,15 +112,16 @@ void run_train(const Invocation& call) {
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
-  const World& world = call.world;
+  const MpiWorld& world = call.world;
   Console& console = call.console;
   if (json) console.reserve_stdout();
-  const Runtime runtime(call.world, hardware, console.notifier());
+  const World ranks = call.start(hardware);
+  const Runtime& runtime = ranks.runtime();
   const TrainPlan plan = world.together([&] {
     if (world.is_root()) RunFolder::require_unused(settings.out);
     return plan_training(settings, runtime, console.notifier());
   });
-  Trainer trainer(runtime, plan);
+  Trainer trainer(ranks, plan);
 
   // Only now, so that bad input of any kind leaves nothing behind.
   std::optional<RunFolder> folder;
@@ -131,7 +132,7 @@ void run_train(const Invocation& call) {
   const RunTotals totals = train_and_log(trainer, folder, console, settings.steps);
 
   const std::filesystem::path model = RunFolder::model_folder(settings.out);
-  export_model(world, trainer.optimizer(), plan.source.config_file().text, model);
+  export_model(world, trainer.optimizer(), plan, model);
   const std::string summary = summarize(runtime, plan, trainer.optimizer(), totals);
   world.together([&] {
     if (folder) folder->write_summary(summary);
@@ -149,7 +150,7 @@ void run_train(const Invocation& call) {
   }
   console.line(fmt::format("done in {}; steps skipped: {}; reference checks passed: {}; model: {}",
                            format_duration(totals.seconds), totals.skipped_steps,
-                           trainer.optimizer().reference_checks(), model.string()));
+                           trainer.optimizer().diagnostics().reference_checks, model.string()));
   if (json) console.result(summary);
 }
 

@@ -7,5 +7,5 @@ add_library(lockstep_comm STATIC
   placement.cpp
   shared_barrier.cpp
   shared_window.cpp
-  world.cpp)
+  mpi_world.cpp)
 target_link_libraries(lockstep_comm PUBLIC lockstep_core MPI::MPI_CXX PRIVATE lockstep_kernels)

@@ -16,7 +16,7 @@
 namespace lockstep {
 namespace {
 
-std::vector<int> group_of(const World& world, int group_size) {
+std::vector<int> group_of(const MpiWorld& world, int group_size) {
   const std::vector<int>& host = world.host_ranks();
   if (group_size == 0) return host;
   const Index index = std::ranges::find(host, world.rank()) - host.begin();
@@ -26,7 +26,7 @@ std::vector<int> group_of(const World& world, int group_size) {
 
 class HostCommunicator final : public Communicator {
  public:
-  HostCommunicator(const World& world, HostTransport transport, Notify notify)
+  HostCommunicator(const MpiWorld& world, HostTransport transport, Notify notify)
       : world_(world),
         notify_(std::move(notify)),
         group_(group_of(world, transport.group_size)),
@@ -221,7 +221,7 @@ class HostCommunicator final : public Communicator {
     exchange(operand, "a broadcast", route, copy_from_root);
   }
 
-  const World& world_;
+  const MpiWorld& world_;
   Notify notify_;
   std::vector<int> group_;
   std::vector<int> all_peers_;
@@ -238,7 +238,7 @@ class HostCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_host_communicator(const World& world, HostTransport transport,
+std::unique_ptr<Communicator> make_host_communicator(const MpiWorld& world, HostTransport transport,
                                                      Notify notify) {
   return std::make_unique<HostCommunicator>(world, transport, std::move(notify));
 }

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "comm/communicator.hpp"
-#include "comm/world.hpp"
+#include "comm/mpi_world.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {
@@ -18,7 +18,7 @@ struct HostTransport {
 /// and in at least fp32, so the bits do not depend on the transport.
 ///
 /// Collective. If shared memory cannot be had, it tells `notify` once and uses messages.
-std::unique_ptr<Communicator> make_host_communicator(const World& world, HostTransport transport,
+std::unique_ptr<Communicator> make_host_communicator(const MpiWorld& world, HostTransport transport,
                                                      Notify notify);
 
 }  // namespace lockstep

@@ -16,7 +16,7 @@ Index chunk_bytes_for(int ranks) {
 
 }  // namespace
 
-MessageExchange::MessageExchange(const World& world)
+MessageExchange::MessageExchange(const MpiWorld& world)
     : world_(world),
       comm_(world.mpi()),
       chunk_bytes_(chunk_bytes_for(world.size())),

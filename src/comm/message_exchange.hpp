@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "comm/world.hpp"
+#include "comm/mpi_world.hpp"
 #include "core/device.hpp"
 
 namespace lockstep {
@@ -21,7 +21,7 @@ class MessageExchange {
     std::byte* incoming;
   };
 
-  explicit MessageExchange(const World& world);
+  explicit MessageExchange(const MpiWorld& world);
 
   /// For each chunk of [0, bytes), trades route(peer, chunk) with every peer, and then calls
   /// use(chunk).
@@ -53,7 +53,7 @@ class MessageExchange {
   void post(int peer, Transfer transfer, Range chunk, std::string_view operation);
   void finish(Range chunk, std::string_view operation);
 
-  const World& world_;
+  const MpiWorld& world_;
   MpiComm comm_;
   Index chunk_bytes_;
   Buffer staging_;

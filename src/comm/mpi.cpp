@@ -16,6 +16,19 @@ bool mpi_is_finalized() {
   return MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0;
 }
 
+/// False if it was running already.
+bool start_mpi() {
+  int started = 0;
+  check_mpi(MPI_Initialized(&started), "start-up");
+  if (started != 0) return false;
+
+  // Without this, Open MPI 4 starts a daemon for a lone process, and fails where ssh is missing.
+  setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);  // NOLINT(concurrency-mt-unsafe)
+  int granted = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "start-up");
+  return true;
+}
+
 }  // namespace
 
 void check_mpi(int status, std::string_view operation) {
@@ -35,16 +48,17 @@ std::string mpi_library() {
   return version.substr(0, version.find_first_of(",\n"));
 }
 
-MpiSession::MpiSession() {
-  int started = 0;
-  check_mpi(MPI_Initialized(&started), "start-up");
-  if (started != 0) return;
+MpiSession::MpiSession() : started_here_(start_mpi()) {}
 
-  // Without this, Open MPI 4 starts a daemon for a lone process, and fails where ssh is missing.
-  setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);  // NOLINT(concurrency-mt-unsafe)
-  int granted = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "start-up");
-  started_here_ = true;
+void start_mpi_until_exit() {
+  require<UsageError>(!mpi_is_finalized(), "MPI has been finalized, and cannot start again");
+  if (!start_mpi()) return;
+  // MPI_Finalize waits for the other ranks. A rank that fails leaves without it, which ends the
+  // job.
+  const auto finalize = [](int status, void* /*nothing*/) {
+    if (status == 0 && !mpi_is_finalized()) MPI_Finalize();
+  };
+  if (on_exit(finalize, nullptr) != 0) throw Error("cannot arrange for MPI to be finalized");
 }
 
 MpiSession::~MpiSession() {
@@ -52,6 +66,10 @@ MpiSession::~MpiSession() {
 }
 
 MpiComm::MpiComm(MPI_Comm parent) {
+  require(parent != MPI_COMM_NULL, "the communicator is MPI_COMM_NULL");
+  int joins_two_groups = 0;
+  check_mpi(MPI_Comm_test_inter(parent, &joins_two_groups), "start-up");
+  require(joins_two_groups == 0, "the communicator is an intercommunicator; merge it first");
   check_mpi(MPI_Comm_dup(parent, &comm_), "duplicating a communicator");
   check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "setting an error handler");
 }

@@ -25,8 +25,11 @@ class MpiSession {
   ~MpiSession();
 
  private:
-  bool started_here_ = false;
+  bool started_here_;
 };
+
+/// The same, for the rest of the process.
+void start_mpi_until_exit();
 
 /// A private duplicate of a communicator: its messages meet no others, and its errors return.
 class MpiComm {

@@ -49,7 +49,19 @@ ThreadPlan plan_threads(const HostCores& cores, Index index, int requested) {
   return plan;
 }
 
-int choose_threads(const World& world, int requested, const Notify& notify) {
+void require_thread_count(Index threads) {
+  constexpr Index kMostThreads = 4096;
+  require<OptionError>(threads >= 0 && threads <= kMostThreads,
+                       "`threads` must be from 1 to {}, or 0 to follow the binding, not {}",
+                       kMostThreads, threads);
+}
+
+int threads_when_alone() {
+  const CoreSet own = bound_cores() | cpu::pinned_cores();
+  return fair_share({{&own, 1}, own, core_quota()}, 0);
+}
+
+int choose_threads(const MpiWorld& world, int requested, const Notify& notify) {
   // Where OpenMP pins threads, it has cut this thread's mask down to one place already.
   const CoreSet pinned = cpu::pinned_cores();
   const std::vector<CoreSet> masks = world.all_gather(bound_cores() | pinned);

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "comm/world.hpp"
+#include "comm/mpi_world.hpp"
 #include "core/error.hpp"
 #include "core/host.hpp"
 
@@ -29,7 +29,12 @@ struct ThreadPlan {
 /// `requested` is positive.
 ThreadPlan plan_threads(const HostCores& cores, Index index, int requested);
 
+/// Throws OptionError unless `threads` is a count, or 0 to follow the binding.
+void require_thread_count(Index threads);
+/// For a process that knows of no other rank.
+int threads_when_alone();
+
 /// This rank's thread count. Collective. However many ranks have a warning, `notify` gets one.
-int choose_threads(const World& world, int requested, const Notify& notify);
+int choose_threads(const MpiWorld& world, int requested, const Notify& notify);
 
 }  // namespace lockstep

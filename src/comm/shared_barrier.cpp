@@ -28,7 +28,7 @@ void wake_all(std::uint32_t& word) {
 
 }  // namespace
 
-SharedBarrier::SharedBarrier(const World& world, std::vector<int> group)
+SharedBarrier::SharedBarrier(const MpiWorld& world, std::vector<int> group)
     : world_(world), group_(std::move(group)), counters_(world, group_, sizeof arrivals_) {}
 
 std::uint32_t& SharedBarrier::arrivals_of(int rank) const {

@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "comm/mpi_world.hpp"
 #include "comm/shared_window.hpp"
-#include "comm/world.hpp"
 
 namespace lockstep {
 
@@ -13,7 +13,7 @@ namespace lockstep {
 class SharedBarrier {
  public:
   /// Collective, and fails, as SharedWindow's constructor does.
-  SharedBarrier(const World& world, std::vector<int> group);
+  SharedBarrier(const MpiWorld& world, std::vector<int> group);
 
   /// Writes made before it are visible to the group after it. Names a late rank in its time-out.
   void arrive_and_wait(std::string_view operation);
@@ -22,7 +22,7 @@ class SharedBarrier {
   std::uint32_t& arrivals_of(int rank) const;
   void wait_for(int peer, std::string_view operation) const;
 
-  const World& world_;
+  const MpiWorld& world_;
   std::vector<int> group_;
   SharedWindow counters_;
   std::uint32_t arrivals_ = 0;

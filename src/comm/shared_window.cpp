@@ -54,7 +54,7 @@ Buffer map(const FileDescriptor& file, Index bytes, int protection) {
 
 }  // namespace
 
-SharedWindow::SharedWindow(const World& world, std::span<const int> group, Index bytes)
+SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, Index bytes)
     : segments_(world.size()), bytes_(bytes) {
   FileDescriptor own;
   {

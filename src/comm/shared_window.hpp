@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/world.hpp"
+#include "comm/mpi_world.hpp"
 #include "core/device.hpp"
 
 namespace lockstep {
@@ -18,7 +18,7 @@ class SharedWindow {
  public:
   /// Collective over the whole world, in which each rank names its own `group`. If any rank cannot
   /// have its segment, all throw an error that reaches all ranks.
-  SharedWindow(const World& world, std::span<const int> group, Index bytes);
+  SharedWindow(const MpiWorld& world, std::span<const int> group, Index bytes);
 
   /// Null for a rank outside the group.
   std::byte* segment(int rank) const { return segments_[rank].as<std::byte>(); }

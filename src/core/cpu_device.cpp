@@ -59,6 +59,10 @@ CpuDevice::CpuDevice(int threads) : threads_(threads), main_stream_(make_inline_
 
 std::string CpuDevice::name() const { return processor_name(); }
 
+std::string CpuDevice::foreign_home_of(const void* address) const {
+  return is_readable(address) ? "" : "GPU memory, or none at all";
+}
+
 std::unique_ptr<Stream> CpuDevice::create_stream() {
   // A side stream competes with the main one for cores, and a few of them saturate memory.
   return make_worker_stream(std::max(1, threads_ / 4));

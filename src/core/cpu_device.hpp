@@ -19,6 +19,7 @@ class CpuDevice final : public Device {
   explicit CpuDevice(int threads);
 
   std::string name() const override;
+  std::string foreign_home_of(const void* address) const override;
   std::optional<Index> free_memory() const override { return std::nullopt; }
   Buffer allocate(Index bytes) override { return allocate_host_memory(bytes); }
   Buffer allocate_pinned(Index bytes) override { return allocate_host_memory(bytes); }

@@ -11,6 +11,8 @@
 
 namespace lockstep {
 
+class Device;
+
 /// Base of the abstract classes: held by reference or pointer, never copied.
 class Interface {
  public:
@@ -26,12 +28,15 @@ class Buffer {
   using Release = std::function<void(void*)>;
 
   Buffer() = default;
-  Buffer(void* data, Index bytes, Release release)
-      : data_(data, std::move(release)), bytes_(bytes) {}
+  Buffer(void* data, Index bytes, Release release, const Device* gpu = nullptr)
+      : data_(data, std::move(release)), bytes_(bytes), gpu_(gpu) {}
 
   void* data() const { return data_.get(); }
   Index bytes() const { return data_ ? bytes_ : 0; }
   TensorView view(DType dtype) const { return flat_view(data(), dtype, bytes() / size_of(dtype)); }
+
+  /// The device in whose streams' order it is used, unless it is host memory. Only for comparing.
+  const Device* gpu() const { return gpu_; }
 
   template <class T>
   T* as() const {
@@ -41,6 +46,7 @@ class Buffer {
  private:
   std::unique_ptr<void, Release> data_;
   Index bytes_ = 0;
+  const Device* gpu_ = nullptr;
 };
 
 /// A point in a stream's work. One that was never recorded counts as reached.
@@ -99,6 +105,10 @@ class Timer : public Interface {
 class Device : public Interface {
  public:
   virtual std::string name() const = 0;
+  /// Its number among the GPUs, or nothing for the CPU.
+  virtual std::optional<int> ordinal() const { return std::nullopt; }
+  /// Where `address` lies, such as "host memory", if kernels here cannot use it; or else empty.
+  virtual std::string foreign_home_of(const void* address) const = 0;
 
   /// What allocate() could still get, if the device has memory apart from the host's.
   virtual std::optional<Index> free_memory() const = 0;
@@ -117,12 +127,29 @@ class Device : public Interface {
   virtual std::unique_ptr<Event> create_event() = 0;
   virtual std::unique_ptr<Timer> create_timer() = 0;
 
+  /// For DeviceScope. The one returns what the other takes.
+  virtual int make_current() const { return 0; }
+  virtual void restore_current(int /*before*/) const noexcept {}
+
   /// For Phase.
   virtual void begin_phase(const char* /*name*/) noexcept {}
   virtual void end_phase() noexcept {}
 
  private:
   std::string memory_cure_;
+};
+
+/// Makes a device the calling thread's during its life, whichever GPU the caller had chosen.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Device& device) : device_(device), before_(device.make_current()) {}
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() { device_.restore_current(before_); }
+
+ private:
+  const Device& device_;
+  int before_;
 };
 
 /// Names the work that is queued during its life, for the device's profiler.

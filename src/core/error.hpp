@@ -3,43 +3,30 @@
 #include <fmt/format.h>
 
 #include <functional>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "lockstep/error.hpp"
+
 namespace lockstep {
 
-/// Who else is throwing the same error. After a local one, the other ranks may still be waiting.
-enum class Reach : bool { this_rank, all_ranks };
+// A message names an option of the library in `backticks`, the one at fault first.
 
-class Error : public std::runtime_error {
- public:
-  explicit Error(const std::string& message, Reach reach = Reach::this_rank)
-      : std::runtime_error(message), reach_(reach) {}
-
-  Reach reach() const { return reach_; }
-
- private:
-  Reach reach_;
-};
-
-/// The caller's options, files or calls are at fault.
-class InputError : public Error {
- public:
-  using Error::Error;
-};
-
-template <class... Args>
+template <class Kind = InputError, class... Args>
 [[noreturn]] void reject(fmt::format_string<Args...> message, Args&&... args) {
-  throw InputError(fmt::format(message, std::forward<Args>(args)...));
+  throw Kind(fmt::format(message, std::forward<Args>(args)...));
 }
 
-/// Throws InputError unless `holds`. The message is formatted only then.
-template <class... Args>
+/// Throws unless `holds`. The message is formatted only then.
+template <class Kind = InputError, class... Args>
 void require(bool holds, fmt::format_string<Args...> message, Args&&... args) {
-  if (!holds) reject(message, std::forward<Args>(args)...);
+  if (!holds) reject<Kind>(message, std::forward<Args>(args)...);
 }
+
+/// An error's type as a number, in which form it travels between ranks.
+int kind_of(const std::exception& error);
+[[noreturn]] void throw_kind(int kind, const std::string& message, Reach reach);
 
 /// Runs `work`, and puts the option's name before the message of any InputError.
 template <class Work>
@@ -51,7 +38,7 @@ auto for_option(std::string_view option, const Work& work) {
   }
 }
 
-/// Receives what the user should know but need not act on. The library itself never prints.
+/// Receives what the user should know but need not act on.
 using Notify = std::function<void(const std::string&)>;
 
 }  // namespace lockstep

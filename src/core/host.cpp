@@ -1,5 +1,6 @@
 #include "core/host.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <sched.h>
 #include <sys/resource.h>
@@ -16,6 +17,7 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "core/file_descriptor.hpp"
 
 namespace lockstep {
 namespace {
@@ -47,6 +49,19 @@ std::vector<fs::path> control_groups() {
   }
   return groups;
 }
+
+struct Pipe {
+  Pipe() {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0)
+      throw Error("cannot make a pipe: " + describe_errno(errno));
+    outlet = FileDescriptor(ends[0]);
+    inlet = FileDescriptor(ends[1]);
+  }
+
+  FileDescriptor outlet;
+  FileDescriptor inlet;
+};
 
 }  // namespace
 
@@ -115,6 +130,13 @@ Index peak_resident_bytes() {
     throw Error("cannot read memory use: " + describe_errno(errno));
   }
   return usage.ru_maxrss * 1024;
+}
+
+bool is_readable(const void* address) {
+  // The kernel reports a fault where this process would crash. Asking CUDA would start it up.
+  static const Pipe pipe;
+  char byte = 0;
+  return write(pipe.inlet.get(), address, 1) == 1 && read(pipe.outlet.get(), &byte, 1) == 1;
 }
 
 std::string processor_name() {

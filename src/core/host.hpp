@@ -24,6 +24,8 @@ Index available_memory();
 /// Bytes that this process may still map under `ulimit -v`.
 Index address_space_left();
 Index peak_resident_bytes();
+/// Whether the host can read a byte there, which it cannot in a GPU's memory.
+bool is_readable(const void* address);
 
 std::string processor_name();
 

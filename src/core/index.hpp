@@ -1,11 +1,8 @@
 #pragma once
 
-#include <cstdint>
+#include "lockstep/types.hpp"
 
 namespace lockstep {
-
-/// Every size, count and offset. Signed, so that differences and loops hold no surprises.
-using Index = std::int64_t;
 
 constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }

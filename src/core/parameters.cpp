@@ -11,7 +11,7 @@ Index element_count(const Shape& shape) {
   Index count = 1;
   for (const Index extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(count, extent, &count) || count > kMostElements) {
-      reject("the shape {} is negative or too large", format_shape(shape));
+      reject<TensorError>("the shape {} is negative or too large", format_shape(shape));
     }
   }
   return count;
@@ -19,9 +19,9 @@ Index element_count(const Shape& shape) {
 
 std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
-TensorView ParamSpec::view(void* data, DType dtype) const {
+TensorView matrix_view(void* data, DType dtype, const Shape& shape) {
   const Index cols = shape.empty() ? 1 : shape.back();
-  return {data, dtype, cols == 0 ? 0 : size() / cols, cols};
+  return {data, dtype, cols == 0 ? 0 : element_count(shape) / cols, cols};
 }
 
 }  // namespace lockstep

@@ -1,22 +1,26 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "core/device.hpp"
 #include "core/tensor_view.hpp"
+#include "lockstep/adamw.hpp"
+#include "lockstep/parameter.hpp"
 
-// All that a model and an optimizer know of each other.
+// All that a model knows of an optimizer.
 
 namespace lockstep {
-
-using Shape = std::vector<Index>;
 
 /// The product of the extents. Throws if one is negative, or if the bytes would not fit an Index.
 Index element_count(const Shape& shape);
 /// "[3, 4]"
 std::string format_shape(const Shape& shape);
+/// `data` as a matrix, whose columns are the last dimension.
+TensorView matrix_view(void* data, DType dtype, const Shape& shape);
+inline TensorView matrix_view(const Tensor& tensor) {
+  return matrix_view(tensor.data, tensor.dtype, tensor.shape);
+}
 
 struct ParamSpec {
   std::string name;
@@ -26,12 +30,8 @@ struct ParamSpec {
   int uses = 1;
 
   Index size() const { return element_count(shape); }
-  /// `data` as this tensor: its last dimension gives the columns.
-  TensorView view(void* data, DType dtype) const;
+  TensorView view(void* data, DType dtype) const { return matrix_view(data, dtype, shape); }
 };
-
-/// A parameter's position in the list of specs, which is in forward order.
-using ParamId = std::int32_t;
 
 /// Where backward puts a gradient. A step's first write replaces what is there, so that nobody has
 /// to clear the gradients.
@@ -48,12 +48,6 @@ class Parameters : public Interface {
   virtual GradientSlot gradient(ParamId id) = 0;
   /// Ends one use of the gradient in this backward pass.
   virtual void finish_gradient(ParamId id) = 0;
-};
-
-/// The summed loss of some tokens, and how many of them counted.
-struct LossTally {
-  double loss = 0;
-  double tokens = 0;
 };
 
 }  // namespace lockstep

@@ -26,7 +26,7 @@ else()
 endif()
 
 add_library(lockstep_cuda_kernels STATIC kernels/all.cu)
-target_include_directories(lockstep_cuda_kernels PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_include_directories(lockstep_cuda_kernels PRIVATE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/include")
 # As on the CPU, a multiply and an add are fused only where the source says so.
 target_compile_options(lockstep_cuda_kernels PRIVATE
   --fmad=false --expt-relaxed-constexpr --threads=0 -Xptxas=-warn-spills)

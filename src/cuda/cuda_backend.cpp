@@ -28,6 +28,15 @@ class CudaOptimizerOps final : public OptimizerOps {
   void convert(TensorView from, TensorView to, Stream& stream) override {
     cuda::convert(from, to, CudaStream::of(stream));
   }
+  void copy_blocks(const CopyBlocksArgs& args, Stream& stream) override {
+    cuda::copy_blocks(args, CudaStream::of(stream));
+  }
+  void divide(TensorView values, float divisor, Stream& stream) override {
+    cuda::divide(values, divisor, CudaStream::of(stream));
+  }
+  void store(const StoreArgs& args, Stream& stream) override {
+    cuda::store(args, CudaStream::of(stream));
+  }
 };
 
 class CudaModelOps final : public ModelOps {
@@ -84,6 +93,15 @@ class CudaModelOps final : public ModelOps {
   }
   void cross_entropy(const CrossEntropyArgs& args, Stream& stream) override {
     cuda::cross_entropy(args, CudaStream::of(stream));
+  }
+  void nonlinearity(const NonlinearityArgs& args, Stream& stream) override {
+    cuda::nonlinearity(args, CudaStream::of(stream));
+  }
+  void squared_error(const SquaredErrorArgs& args, Stream& stream) override {
+    cuda::squared_error(args, CudaStream::of(stream));
+  }
+  void tally_share(const TallyShareArgs& args, Stream& stream) override {
+    cuda::tally_share(args, CudaStream::of(stream));
   }
 
  private:
@@ -151,13 +169,17 @@ GpuSurvey survey_gpus() {
   return survey;
 }
 
+GpuStream native_stream(Stream& stream) { return CudaStream::of(stream).handle(); }
+
+void adopt_stream(Stream& stream, GpuStream native) { CudaStream::of(stream).adopt(native); }
+
 Backend make_backend(const GpuOptions& options, const Notify& notify) {
   auto device = std::make_unique<CudaDevice>(options.ordinal);
   const cudaError_t status = probe_kernels();
-  require(status == cudaSuccess,
-          "this build's kernels cannot run on the {} ({}); name its architecture in "
-          "CMAKE_CUDA_ARCHITECTURES",
-          device->name(), cudaGetErrorString(status));
+  require<DeviceError>(status == cudaSuccess,
+                       "this build's kernels cannot run on the {} ({}); name its architecture in "
+                       "CMAKE_CUDA_ARCHITECTURES",
+                       device->name(), cudaGetErrorString(status));
   auto model_ops = std::make_unique<CudaModelOps>(*device, options.tf32, notify);
   return {.device = std::move(device),
           .optimizer_ops = std::make_unique<CudaOptimizerOps>(),

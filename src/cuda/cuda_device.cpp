@@ -59,7 +59,7 @@ void check(cudaError_t status, const char* operation) {
   throw Error(fmt::format("CUDA failed in {}: {}", operation, cudaGetErrorString(status)));
 }
 
-CudaDevice::CudaDevice(int ordinal) {
+CudaDevice::CudaDevice(int ordinal) : ordinal_(ordinal) {
   check(cudaSetDevice(ordinal), "choosing the GPU");
   // A host that spins while it waits would starve NCCL's threads, where they share its core.
   check(cudaSetDeviceFlags(cudaDeviceScheduleYield), "choosing the GPU");
@@ -70,6 +70,26 @@ CudaDevice::CudaDevice(int ordinal) {
                   properties.pciBusID, properties.pciDeviceID, properties.major, properties.minor,
                   format_bytes(static_cast<Index>(properties.totalGlobalMem)));
   main_stream_ = std::make_unique<CudaStream>(*this, false);
+}
+
+std::string CudaDevice::foreign_home_of(const void* address) const {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, address), "looking up an address");
+  if (attributes.type == cudaMemoryTypeManaged) return {};
+  if (attributes.type != cudaMemoryTypeDevice) return "host memory";
+  return attributes.device == ordinal_ ? ""
+                                       : fmt::format("the memory of GPU {}", attributes.device);
+}
+
+int CudaDevice::make_current() const {
+  int before = 0;
+  check(cudaGetDevice(&before), "choosing the GPU");
+  if (before != ordinal_) check(cudaSetDevice(ordinal_), "choosing the GPU");
+  return before;
+}
+
+void CudaDevice::restore_current(int before) const noexcept {
+  if (before != ordinal_) static_cast<void>(cudaSetDevice(before));
 }
 
 std::optional<Index> CudaDevice::free_memory() const {
@@ -90,7 +110,7 @@ Buffer CudaDevice::allocate(Index bytes) {
                             memory_cure().empty() ? "" : "; ", memory_cure()));
   }
   check(status, "allocating memory");
-  return {data, bytes, Destroyer<cudaFree>()};
+  return {data, bytes, Destroyer<cudaFree>(), this};
 }
 
 Buffer CudaDevice::allocate_pinned(Index bytes) {
@@ -129,10 +149,24 @@ CudaStream::CudaStream(CudaDevice& device, bool urgent) : device_(device) {
   int lowest = 0;
   int highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "creating a stream");
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest),
+  check(cudaStreamCreateWithPriority(&handle_, cudaStreamNonBlocking, urgent ? highest : lowest),
         "creating a stream");
-  handle_.reset(stream);
+  own_.reset(handle_);
+}
+
+void CudaStream::adopt(cudaStream_t stream) {
+  if (stream == handle_) return;
+  // An event can be recorded only on a stream of its own GPU.
+  CudaEvent event(device_, cudaEventDisableTiming);
+  const cudaError_t status = cudaEventRecord(event.handle(), stream);
+  if (status == cudaErrorInvalidResourceHandle) {
+    static_cast<void>(cudaGetLastError());
+    reject<DeviceError>("the stream does not belong to GPU {}", device_.ordinal().value_or(0));
+  }
+  check(status, "recording an event");
+  record(event);
+  handle_ = stream;
+  wait(event);
 }
 
 void CudaStream::copy(void* to, const void* from, Index bytes) {

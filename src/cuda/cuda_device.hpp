@@ -17,6 +17,8 @@ class CudaDevice final : public Device {
   explicit CudaDevice(int ordinal);
 
   std::string name() const override { return name_; }
+  std::optional<int> ordinal() const override { return ordinal_; }
+  std::string foreign_home_of(const void* address) const override;
   std::optional<Index> free_memory() const override;
   Buffer allocate(Index bytes) override;
   Buffer allocate_pinned(Index bytes) override;
@@ -24,6 +26,8 @@ class CudaDevice final : public Device {
   std::unique_ptr<Stream> create_stream() override;
   std::unique_ptr<Event> create_event() override;
   std::unique_ptr<Timer> create_timer() override;
+  int make_current() const override;
+  void restore_current(int before) const noexcept override;
   void begin_phase(const char* name) noexcept override;
   void end_phase() noexcept override;
 
@@ -34,6 +38,7 @@ class CudaDevice final : public Device {
   void throw_if_failed() const;
 
  private:
+  int ordinal_;
   std::string name_;
   std::mutex failing_;
   std::string cause_;
@@ -50,7 +55,9 @@ class CudaStream final : public Stream {
   CudaStream(CudaDevice& device, bool urgent);
 
   static CudaStream& of(Stream& stream) { return dynamic_cast<CudaStream&>(stream); }
-  cudaStream_t handle() const { return handle_.get(); }
+  cudaStream_t handle() const { return handle_; }
+  /// Goes on in a stream that it does not own. Throws DeviceError if that is another GPU's.
+  void adopt(cudaStream_t stream);
 
   void copy(void* to, const void* from, Index bytes) override;
   void zero(void* to, Index bytes) override;
@@ -71,7 +78,8 @@ class CudaStream final : public Stream {
   void* scratch_bytes(Index bytes);
 
   CudaDevice& device_;
-  Owned<cudaStream_t, cudaStreamDestroy> handle_;
+  Owned<cudaStream_t, cudaStreamDestroy> own_;
+  cudaStream_t handle_ = nullptr;
   /// The last is the largest. A captured graph may still point into the others.
   std::vector<Buffer> scratch_;
   Buffer workspace_;

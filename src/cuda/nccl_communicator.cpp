@@ -10,7 +10,7 @@ namespace {
 
 /// NCCL refuses two ranks on one GPU only if it takes them to be on one host. NVIDIA does not
 /// support this. NCCL reads these once, so they must be set before its first use.
-void pose_as_separate_hosts(const World& world) {
+void pose_as_separate_hosts(const MpiWorld& world) {
   const auto set = [](const char* name, const std::string& value) {
     setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
   };
@@ -29,7 +29,7 @@ ncclDataType_t sum_type(DType dtype) { return dtype == DType::fp64 ? ncclFloat64
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(const World& world, CudaDevice& device, bool shares_gpus)
+  NcclCommunicator(const MpiWorld& world, CudaDevice& device, bool shares_gpus)
       : world_(world), device_(device), shares_gpus_(shares_gpus), session_(world, device) {}
 
   Buffer allocate(Index bytes) override {
@@ -128,7 +128,7 @@ class NcclCommunicator final : public Communicator {
     sum_in_order(terms, own, stream);
   }
 
-  const World& world_;
+  const MpiWorld& world_;
   CudaDevice& device_;
   bool shares_gpus_;
   NcclSession session_;
@@ -137,7 +137,7 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_nccl_communicator(const World& world, Device& device,
+std::unique_ptr<Communicator> make_nccl_communicator(const MpiWorld& world, Device& device,
                                                      bool share_gpus) {
   if (share_gpus) pose_as_separate_hosts(world);
   return std::make_unique<NcclCommunicator>(world, dynamic_cast<CudaDevice&>(device), share_gpus);

@@ -35,7 +35,7 @@ std::string describe_timeout(NcclOperation operation, double timeout) {
                      describe(operation));
 }
 
-ncclUniqueId share_unique_id(const World& world) {
+ncclUniqueId share_unique_id(const MpiWorld& world) {
   // Loading NCCL can fail on any rank, so all do it here.
   const ncclUniqueId own = world.together([&] {
     const NcclApi& api = nccl();
@@ -49,7 +49,7 @@ ncclUniqueId share_unique_id(const World& world) {
 
 }  // namespace
 
-NcclSession::NcclSession(const World& world, CudaDevice& device)
+NcclSession::NcclSession(const MpiWorld& world, CudaDevice& device)
     : world_(world),
       device_(device),
       beacon_(device.allocate_pinned(sizeof(Beacon))),

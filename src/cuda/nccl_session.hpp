@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include "comm/world.hpp"
+#include "comm/mpi_world.hpp"
 #include "cuda/cuda_device.hpp"
 #include "cuda/nccl_api.hpp"
 
@@ -33,7 +33,7 @@ enum class NcclOperation : std::uint8_t {
 class NcclSession {
  public:
   /// Collective.
-  NcclSession(const World& world, CudaDevice& device);
+  NcclSession(const MpiWorld& world, CudaDevice& device);
   NcclSession(const NcclSession&) = delete;
   NcclSession& operator=(const NcclSession&) = delete;
   ~NcclSession();
@@ -64,7 +64,7 @@ class NcclSession {
   void give_up(const std::string& cause) noexcept;
   void abort() noexcept;
 
-  const World& world_;
+  const MpiWorld& world_;
   CudaDevice& device_;
   Buffer beacon_;
   std::atomic<double> timeout_;

@@ -2,7 +2,7 @@
 
 namespace lockstep::cuda {
 
-std::unique_ptr<Communicator> make_nccl_communicator(const World& /*world*/, Device& /*device*/,
+std::unique_ptr<Communicator> make_nccl_communicator(const MpiWorld& /*world*/, Device& /*device*/,
                                                      bool /*share_gpus*/) {
   throw InputError("several ranks on GPUs need NCCL, and this build did not find it",
                    Reach::all_ranks);

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "optim/options.hpp"
+#include "optim/step_context.hpp"
 
 namespace lockstep::doctor {
 

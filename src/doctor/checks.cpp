@@ -5,7 +5,7 @@
 #include "core/error.hpp"
 #include "doctor/kernel_trials.hpp"
 #include "doctor/trial.hpp"
-#include "optim/sharded_adamw.hpp"
+#include "optim/step_engine.hpp"
 
 namespace lockstep::doctor {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 using Attempt = std::function<std::string(DType)>;
 
 /// Every rank tries every dtype, so that none is missed in a collective.
-Finding check(const World& world, std::string name, const Attempt& attempt) {
+Finding check(const MpiWorld& world, std::string name, const Attempt& attempt) {
   std::string own;
   for (const DType dtype : kAllDTypes) {
     const std::string fault = attempt(dtype);
@@ -123,21 +123,35 @@ class CollectiveTrial {
 };
 
 std::string try_steps(const StepContext& context, DType weight_dtype, DType gradient_dtype) {
-  const std::vector<ParamSpec> tensors{{"matrix", {context.world.size(), kBlockSize + 3}},
-                                       {"bias", {129}, false}};
-  ShardedAdamW optimizer(context, tensors,
-                         {.adamw = {.max_norm = 1, .loss_scaling = {.initial = 8, .dynamic = true}},
-                          .weight_dtype = weight_dtype,
-                          .gradient_dtype = gradient_dtype,
-                          .bucket_elements = 1,
-                          .check_every = 1});
-  optimizer.load_weights([&](ParamId id) {
-    const Values values = random_values(tensors[id].size(), id);
-    return std::vector<float>(values.begin(), values.end());
-  });
+  Trial trial(context.device, context.stream);
+  // One tensor in the flat buffers, and one as if in a caller's.
+  const Format flat{.weight_dtype = weight_dtype,
+                    .gradient_dtype = gradient_dtype,
+                    .master = weight_dtype != DType::fp32};
+  const Format callers{.weight_dtype = weight_dtype,
+                       .gradient_dtype = gradient_dtype,
+                       .amsgrad = true,
+                       .callers_weights = true,
+                       .callers_gradients = true};
+  const Index size = context.world.size() * (kBlockSize + 3);
+  const std::vector<TensorPlan> tensors{{.name = "matrix", .shape = {size}, .format = flat},
+                                        {.name = "bias",
+                                         .shape = {size},
+                                         .format = callers,
+                                         .rule = {.decays = false},
+                                         .weights = trial.blank(weight_dtype, 1, size).data,
+                                         .gradients = trial.blank(gradient_dtype, 1, size).data}};
+  StepEngine optimizer(
+      context, {tensors, context.world.size(), 1},
+      {.max_norm = 1, .loss_scaling = {.initial = 8, .dynamic = true}, .check_every = 1});
+  for (const ParamId id : {0, 1}) {
+    const Values values = random_values(size, id);
+    optimizer.settled_state().write(Quantity::master, id,
+                                    std::vector<float>(values.begin(), values.end()));
+  }
   for (const Index step : {0, 1, 2}) {
     for (const ParamId id : {0, 1}) {
-      const TensorView gradient = optimizer.gradient(id).view;
+      const TensorView gradient = optimizer.view(Role::gradients, id);
       Values values = random_values(gradient.size(), 3 * Index{context.world.rank()} + step);
       if (step == 1 && context.world.is_root()) values.back() = kNan;
       context.stream.copy_now(gradient.data, encode(values, gradient_dtype).data(),
@@ -155,7 +169,7 @@ std::string try_steps(const StepContext& context, DType weight_dtype, DType grad
 
 }  // namespace
 
-void check_kernels(const World& world, const Backend& backend, bool fast, const Report& report) {
+void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, const Report& report) {
   const auto run = [&](const std::string& name, const Attempt& attempt) {
     // No other rank is waiting inside these, so an error is one more finding.
     report(check(world, fast ? name + ", fast paths" : name, [&](DType dtype) -> std::string {
@@ -170,6 +184,8 @@ void check_kernels(const World& world, const Backend& backend, bool fast, const 
   run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });
   if (fast) return;
   run("GELU", [&](DType dtype) { return try_gelu(backend, dtype); });
+  run("ReLU and GELU alone", [&](DType dtype) { return try_nonlinearities(backend, dtype); });
+  run("squared error", [&](DType dtype) { return try_squared_error(backend, dtype, 5003); });
   run("sums", [&](DType dtype) { return try_sums(backend, dtype, 300, 136); });
   run("layer norm", [&](DType dtype) { return try_layer_norm(backend, dtype, 40, 136, true); });
   run("embedding", [&](DType dtype) { return try_embedding(backend, dtype, 24); });

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "kernels/backend.hpp"
-#include "optim/options.hpp"
+#include "optim/step_context.hpp"
 
 namespace lockstep::doctor {
 
@@ -20,7 +20,7 @@ using Report = std::function<void(const Finding&)>;
 
 /// The model's kernels, on whichever paths are enabled. If `fast`, only those that have a fast
 /// path.
-void check_kernels(const World& world, const Backend& backend, bool fast, const Report& report);
+void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, const Report& report);
 void check_collectives(const StepContext& context, const Report& report);
 /// The optimizer's kernels, through clipped and skipped steps under the reference check.
 void check_step(const StepContext& context, const Report& report);

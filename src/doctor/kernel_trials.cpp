@@ -200,6 +200,47 @@ std::string try_gelu(const Backend& backend, DType dtype) {
   return trial.fault();
 }
 
+std::string try_nonlinearities(const Backend& backend, DType dtype) {
+  Trial trial = trial_on(backend);
+  Values xs = random_values(1001, 1, dtype, 3);
+  xs.insert(xs.end(), {0, 16, -16, kNan});
+  const Index count = std::ssize(xs);
+  const TensorView input = trial.tensor(dtype, 1, count, xs);
+  const TensorView twos = trial.tensor(dtype, 1, count, Values(count, 2));
+  const auto apply = [&](Nonlinearity function, TensorView output_grad) {
+    const TensorView output = trial.blank(dtype, 1, count);
+    backend.model_ops->nonlinearity({function, input, output, output_grad}, trial.stream());
+    return output;
+  };
+  trial.expect("GELU", apply(Nonlinearity::gelu, {}), mapped(xs, gelu_of), kNoise);
+  trial.expect("GELU's gradient", apply(Nonlinearity::gelu, twos),
+               mapped(xs, [](double x) { return 2 * gelu_slope_at(x); }), 5e-6);
+  trial.expect_exactly("ReLU", apply(Nonlinearity::relu, {}),
+                       mapped(xs, [](double x) { return (x + std::abs(x)) / 2; }));
+  trial.expect_exactly("ReLU's gradient", apply(Nonlinearity::relu, twos),
+                       mapped(xs, [](double x) { return x > 0 || std::isnan(x) ? 2 : 0; }));
+  return trial.fault();
+}
+
+std::string try_squared_error(const Backend& backend, DType dtype, Index size) {
+  Trial trial = trial_on(backend);
+  const Values prediction = random_values(size, 1, dtype);
+  const Values target = random_values(size, 2);
+  Values errors(size);
+  std::ranges::transform(prediction, target, errors.begin(), std::minus{});
+  const SquaredErrorArgs args{
+      trial.tensor(dtype, 1, size, prediction), trial.tensor(DType::fp32, 1, size, target),
+      trial.array<LossTally>({{5, 3}}), trial.array<float>({4}), trial.blank(dtype, 1, size)};
+  const TensorView mean = trial.blank(DType::fp32, 1, 1);
+  backend.model_ops->squared_error(args, trial.stream());
+  backend.model_ops->tally_share({args.tally, nullptr, true, mean.as<float>()}, trial.stream());
+  trial.expect("the mean", mean,
+               {(5 + std::pow(norm_of(errors), 2)) / static_cast<double>(3 + size)}, kNoise);
+  trial.expect("the gradient", args.grad, mapped(errors, [](double error) { return 8 * error; }),
+               kNoise);
+  return trial.fault();
+}
+
 std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols) {
   Trial trial = trial_on(backend);
   const Values values = small_integers(rows * cols, 1, 1);
@@ -325,7 +366,7 @@ std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabul
       {args.logits, args.targets, args.tally, trial.array<float>({16}), 0.25F}, trial.stream());
   const LossTally tally = download(trial.stream(), args.tally, 1).front();
   trial.expect_number("the loss", tally.loss, 2 * loss, 3e-4);
-  trial.expect_number("the count of tokens", tally.tokens, 6, 0);
+  trial.expect_number("the count of tokens", tally.count, 6, 0);
   trial.expect("the gradient", args.logits, grads, kNoise);
   return trial.fault();
 }

@@ -34,6 +34,8 @@ struct AttentionCase {
 
 std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype, const MatmulCase& shape);
 std::string try_gelu(const Backend& backend, DType dtype);
+std::string try_nonlinearities(const Backend& backend, DType dtype);
+std::string try_squared_error(const Backend& backend, DType dtype, Index size);
 /// sum_rows() and add().
 std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols);
 std::string try_layer_norm(const Backend& backend, DType dtype, Index rows, Index cols,

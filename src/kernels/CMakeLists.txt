@@ -2,12 +2,12 @@ add_library(lockstep_kernels STATIC
   cpu/adamw.cpp
   cpu/attention.cpp
   cpu/cpu_backend.cpp
-  cpu/cross_entropy.cpp
   cpu/embedding.cpp
-  cpu/gelu.cpp
   cpu/gemm.cpp
   cpu/layer_norm.cpp
+  cpu/losses.cpp
   cpu/matmul.cpp
+  cpu/nonlinearity.cpp
   cpu/sums.cpp
   cpu/threads.cpp)
 # Highway includes each of these files again for every instruction set.

@@ -111,6 +111,40 @@ struct CrossEntropyArgs {
   float token_weight = 1;
 };
 
+enum class Nonlinearity : std::uint8_t { relu, gelu };
+
+/// output = f(input), or given the gradient of that, output = f'(input) * output_grad.
+struct NonlinearityArgs {
+  Nonlinearity function;
+  TensorView input;
+  TensorView output;
+  TensorView output_grad{};
+};
+
+struct SquaredErrorArgs {
+  TensorView prediction;
+  /// Of any dtype.
+  TensorView target;
+  /// The squared differences and their number are added to this.
+  LossTally* tally;
+  /// If given, `grad` receives the gradient of their sum times this.
+  const float* loss_scale = nullptr;
+  TensorView grad{};
+};
+
+/// *result = *value, or the tally's loss if that is null, divided by the tally's count if `mean`.
+struct TallyShareArgs {
+  const LossTally* tally;
+  const float* value;
+  bool mean;
+  float* result;
+
+  LOCKSTEP_HOST_DEVICE void compute() const {
+    const double whole = value != nullptr ? *value : tally->loss;
+    *result = static_cast<float>(mean && tally->count > 0 ? whole / tally->count : whole);
+  }
+};
+
 /// The kernels of the layers. Each gives the same bits however its work is split among threads.
 class ModelOps : public Interface {
  public:
@@ -134,7 +168,12 @@ class ModelOps : public Interface {
   virtual void attention(const AttentionArgs& args, Stream& stream) = 0;
   virtual void attention_backward(const AttentionBackwardArgs& args, Stream& stream) = 0;
 
+  /// Keeps NaN.
+  virtual void nonlinearity(const NonlinearityArgs& args, Stream& stream) = 0;
+
   virtual void cross_entropy(const CrossEntropyArgs& args, Stream& stream) = 0;
+  virtual void squared_error(const SquaredErrorArgs& args, Stream& stream) = 0;
+  virtual void tally_share(const TallyShareArgs& args, Stream& stream) = 0;
 };
 
 }  // namespace lockstep

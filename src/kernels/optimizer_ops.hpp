@@ -1,62 +1,96 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "core/device.hpp"
-#include "core/parameters.hpp"
 #include "core/tensor_view.hpp"
 #include "kernels/step_types.hpp"
 
 namespace lockstep {
 
-// Pointers and views are to device memory. Arrays of elements start at the first of `blocks`.
+// Pointers and views are to device memory.
 
 struct AnalyseArgs {
-  const Block* blocks;
-  Index block_count;
-  TensorView gradients;
+  Blocks blocks;
+  /// Where they are absent, they count as zeros.
+  BlockArray gradients;
   BlockStats* stats;
 };
 
 struct DecideArgs {
-  AdamWOptions options;
-  /// What backward divided its loss by. With 0, tokens are not counted and ranks weigh the same.
-  double nominal_tokens;
-  int ranks;
+  Schedule schedule{};
+  LossScaling loss_scaling{};
+  double max_norm = 0;
+  /// What backward divided its summed loss by; or 0, if nothing is counted and ranks weigh the
+  /// same.
+  double nominal_count = 0;
+  /// The caller's, or 0 for the loss scale.
+  double gradient_scale = 0;
+  const AdamW* groups = nullptr;
 
-  // By block, for all the blocks that tensors use.
-  Index block_count;
-  const Block* blocks;
-  const BlockStats* stats;
+  // By rank.
+  int ranks = 0;
+  const RankEntry* entries = nullptr;
+
+  // By block.
+  Blocks blocks{};
+  const BlockStats* stats = nullptr;
 
   // By micro-batch.
-  Index tally_count;
-  const LossTally* tallies;
+  Index tally_count = 0;
+  const LossTally* tallies = nullptr;
 
   // By tensor.
-  Index tensor_count;
-  const std::uint8_t* decays;
-  const double* ranks_without_gradient;
-  std::uint64_t* update_counts;
-  UpdateCoefficients* coefficients;
+  Index tensor_count = 0;
+  const TensorRule* rules = nullptr;
+  const double* ranks_without_gradient = nullptr;
+  std::uint64_t* update_counts = nullptr;
+  UpdateCoefficients* coefficients = nullptr;
 
-  StepCounters* counters;
-  StepResult* result;
+  StepCounters* counters = nullptr;
+  StepResult* result = nullptr;
 };
 
 struct UpdateArgs {
-  const Block* blocks;
-  Index block_count;
+  Blocks blocks;
+  /// By tensor.
   const UpdateCoefficients* coefficients;
-  TensorView gradients;
-  float* m;
-  float* v;
-  float* master;
-  /// Receives the rounded masters if it is 16-bit. In fp32 it is `master` itself.
-  TensorView weights;
+  BlockArray gradients;
+  BlockArray weights;
+  BlockArray m;
+  BlockArray v;
+  /// For AMSGrad.
+  BlockArray v_max{};
+  /// If given, the weights are not read, and become these rounded.
+  BlockArray master{};
 };
 
-/// The kernels of the step. Each gives the same bits however its work is split among threads.
+struct CopyBlocksArgs {
+  Blocks blocks;
+  /// Where it is absent, zeros are written.
+  BlockArray from;
+  BlockArray to;
+};
+
+/// A few bytes that travel as a kernel's argument, for which the host never waits.
+struct StoreArgs {
+  template <class T>
+  StoreArgs(const T& value, T* target)
+      : to(reinterpret_cast<std::byte*>(target)), size(sizeof value) {
+    static_assert(sizeof value <= sizeof bytes);
+    std::memcpy(bytes.data(), &value, sizeof value);
+  }
+
+  std::array<std::byte, 64> bytes{};
+  std::byte* to;
+  int size;
+};
+
+/// The kernels of the step. Each gives the same bits however its work is split among threads, and
+/// rounds to nearest even.
 class OptimizerOps : public Interface {
  public:
   /// Measures each block, and writes nothing to the gradients.
@@ -65,8 +99,13 @@ class OptimizerOps : public Interface {
   virtual void decide(const DecideArgs& args, Stream& stream) = 0;
   /// AdamW, in one pass and in place.
   virtual void update(const UpdateArgs& args, Stream& stream) = 0;
-  /// Copies between any two dtypes of a model, rounding to nearest even.
+
+  // These two copy between any two dtypes of a model.
   virtual void convert(TensorView from, TensorView to, Stream& stream) = 0;
+  virtual void copy_blocks(const CopyBlocksArgs& args, Stream& stream) = 0;
+
+  virtual void divide(TensorView values, float divisor, Stream& stream) = 0;
+  virtual void store(const StoreArgs& args, Stream& stream) = 0;
 };
 
 }  // namespace lockstep

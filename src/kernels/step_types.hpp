@@ -2,19 +2,65 @@
 
 #include <cstdint>
 
+#include "core/host_device.hpp"
 #include "core/index.hpp"
+#include "core/tensor_view.hpp"
+#include "lockstep/adamw.hpp"
 
 // The plain data of a step. It lives in device memory, so that the host need not wait for it.
 
 namespace lockstep {
 
-/// The unit of ownership and of the norm. Every tensor starts on a block.
 inline constexpr Index kBlockSize = 4096;
 
+/// Up to kBlockSize elements of one tensor, which have one owner: the unit of the norm and the
+/// update.
 struct Block {
+  /// Of its first element: in the layout, and in the tensor.
+  Index position = 0;
+  Index offset = 0;
   std::int32_t tensor = 0;
-  /// Elements in use. The rest of the block is padding, which no kernel reads.
   std::int32_t length = 0;
+};
+
+/// What a kernel works on: part of a layout's table or, with none, the blocks of one array.
+struct Blocks {
+  const Block* table = nullptr;
+  Index count = 0;
+  Index array_size = 0;
+
+  static constexpr Blocks of_array(Index size) {
+    return {nullptr, ceil_div(size, kBlockSize), size};
+  }
+
+  LOCKSTEP_HOST_DEVICE Block operator[](Index index) const {
+    if (table != nullptr) return table[index];
+    const Range range = piece_of({0, array_size}, kBlockSize, index);
+    return {range.begin, range.begin, 0, static_cast<std::int32_t>(range.size())};
+  }
+};
+
+/// Where the elements of blocks lie: in one array that starts at position `origin` of the layout,
+/// or else in an array for each tensor.
+struct BlockArray {
+  void* flat = nullptr;
+  DType dtype = DType::fp32;
+  Index origin = 0;
+  void* const* by_tensor = nullptr;
+
+  /// Null where there is no array.
+  template <class T>
+  LOCKSTEP_HOST_DEVICE T* find(const Block& block) const {
+    void* start = by_tensor != nullptr ? by_tensor[block.tensor] : flat;
+    if (start == nullptr) return nullptr;
+    return static_cast<T*>(start) + (by_tensor != nullptr ? block.offset : block.position - origin);
+  }
+
+  LOCKSTEP_HOST_DEVICE TensorView view(const Block& block) const {
+    void* data =
+        dtype == DType::fp32 ? static_cast<void*>(find<float>(block)) : find<Float16>(block);
+    return {data, dtype, 1, block.length};
+  }
 };
 
 /// In fp64 the square of any fp32 value is exact, so `sum_squares` neither overflows nor
@@ -24,36 +70,21 @@ struct BlockStats {
   double largest = 0;
 };
 
-enum class ScheduleKind : std::uint8_t { constant, cosine, linear, wsd };
-
-/// The learning rate, by the number of updates applied so far.
-struct Schedule {
-  ScheduleKind kind = ScheduleKind::constant;
-  double lr = 1e-3;
-  double min_lr = 0;
-  Index warmup = 0;
-  /// The update count at which the decay reaches `min_lr`.
-  Index steps = 0;
+/// What a rank's host adds to a step.
+struct RankEntry {
+  double count = 0;
+  double wants_skip = 0;
+  /// Of all that can change between steps and must be the same on all ranks.
+  double fingerprint = 0;
 };
 
-struct LossScaling {
-  double initial = 1;
-  /// Halve the scale on a non-finite gradient, and double it after `growth_interval` clean steps.
-  bool dynamic = false;
-  Index growth_interval = 2000;
-  double floor = 1;
-  double ceiling = 0x1p24;
-};
+/// How a tensor is updated.
+struct TensorRule {
+  std::int32_t group = 0;
+  bool decays = true;
+  bool frozen = false;
 
-struct AdamWOptions {
-  Schedule schedule{};
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-  double weight_decay = 0.01;
-  /// The largest global L2 norm, or 0 for no clipping.
-  double max_norm = 0;
-  LossScaling loss_scaling{};
+  constexpr bool operator==(const TensorRule&) const = default;
 };
 
 /// What carries over from step to step, beside the tensors.
@@ -66,59 +97,20 @@ struct StepCounters {
   float loss_scale = 1;
 };
 
-enum class SkipReason : std::uint8_t {
-  none,
-  no_tokens,
-  /// The summed gradient holds a NaN or an infinity.
-  not_finite,
-  /// It is finite, but would overflow when unscaled, or when squared into v.
-  too_large,
-};
-
-constexpr const char* describe(SkipReason reason) {
-  switch (reason) {
-    case SkipReason::none: return "applied";
-    case SkipReason::no_tokens: return "no valid tokens";
-    case SkipReason::not_finite: return "gradient not finite";
-    default: return "gradient too large for fp32 state";
-  }
-}
-
+/// StepReport says what each means.
 struct StepResult {
-  /// The mean per valid token, and their number. Both are 0 if tokens are not counted.
   double loss = 0;
-  double tokens = 0;
-  /// Unscaled, before clipping.
+  double count = 0;
   double grad_norm = 0;
   double clip_factor = 1;
   double lr = 0;
-  /// The scale that this step's gradients carried.
   double loss_scale = 1;
   SkipReason skip = SkipReason::none;
-  /// The first tensor to blame for the skip, or -1.
+  /// Or -1.
   std::int32_t bad_tensor = -1;
   std::uint64_t skips_in_a_row = 0;
 
   constexpr bool skipped() const { return skip != SkipReason::none; }
-};
-
-/// All that the update of one tensor needs. With g = gradient * unscale * clip:
-///   m = beta1 * m + rest1 * g
-///   v = beta2 * v + rest2 * g * g
-///   w = decay * w - step_size * m / (sqrt(v) * v_correction + eps)
-struct UpdateCoefficients {
-  /// False leaves the tensor untouched.
-  bool active = false;
-  float unscale = 1;
-  float clip = 1;
-  float beta1 = 0;
-  float rest1 = 0;
-  float beta2 = 0;
-  float rest2 = 0;
-  float decay = 1;
-  float step_size = 0;
-  float v_correction = 1;
-  float eps = 0;
 };
 
 }  // namespace lockstep

@@ -20,17 +20,14 @@ struct Activation {
 /// the first pass of each kind it allocates nothing, and hands out the same addresses.
 class ActivationPool {
  public:
-  /// Every pass has at most `most_tokens` rows.
-  ActivationPool(Device& device, Index most_tokens) : device_(device), most_tokens_(most_tokens) {}
+  explicit ActivationPool(Device& device) : device_(device) {}
 
-  Index most_tokens() const { return most_tokens_; }
   /// Its memory would hold `most_rows`, so that short passes and long ones can share it.
   Activation take(DType dtype, Index rows, Index cols, Index most_rows);
   Index bytes() const;
 
  private:
   Device& device_;
-  Index most_tokens_;
   std::vector<std::shared_ptr<const Buffer>> buffers_;
 };
 

@@ -12,7 +12,7 @@ Index CrossEntropyHead::chunk_rows(Index vocabulary, Index logit_elements, Index
 
 Index CrossEntropyHead::chunk_rows(const Pass& pass) const {
   const Index vocabulary = pass.parameters.weight(table_).rows;
-  return chunk_rows(vocabulary, pass.logit_elements, pass.pool.most_tokens());
+  return chunk_rows(vocabulary, pass.logit_elements, pass.most_tokens);
 }
 
 Activation CrossEntropyHead::logits(const Pass& pass, TensorView input) const {
@@ -24,7 +24,7 @@ Activation CrossEntropyHead::logits(const Pass& pass, TensorView input) const {
 }
 
 Activation CrossEntropyHead::forward(const Pass& pass, Activation input) {
-  input_grad_ = pass.is_training() ? pass.activation(input.view.cols) : Activation{};
+  if (pass.training) input_grad_ = pass.activation(input.view.cols);
   const Index rows_at_once = chunk_rows(pass);
   for (Index chunk = 0; chunk < ceil_div(input.view.rows, rows_at_once); ++chunk) {
     const Range rows = piece_of({0, input.view.rows}, rows_at_once, chunk);
@@ -35,7 +35,7 @@ Activation CrossEntropyHead::forward(const Pass& pass, Activation input) {
                             .loss_scale = pass.objective.loss_scale,
                             .token_weight = pass.objective.token_weight},
                            pass.stream);
-    if (!pass.is_training()) continue;
+    if (!pass.training) continue;
 
     const GradientSlot table_grad = pass.parameters.gradient(table_);
     pass.ops.matmul({.a = scores.view,

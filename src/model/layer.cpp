@@ -14,7 +14,7 @@ Activation Pass::writable(Activation value) const {
 }
 
 Activation release(Activation& kept) {
-  require(kept.memory != nullptr, "backward needs a training forward pass before it");
+  require<UsageError>(kept.view.is_given(), "backward needs a training forward pass before it");
   return std::exchange(kept, {});
 }
 

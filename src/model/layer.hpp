@@ -34,21 +34,24 @@ struct Pass {
   DType dtype;
   Batch batch;
   Objective objective;
+  bool training;
+  /// Activations have room for so many rows, which lets passes of different sizes share them.
+  Index most_tokens;
   /// How many logits may exist at a time.
   Index logit_elements;
-
-  bool is_training() const { return objective.loss_scale != nullptr; }
 
   /// A row for each token.
   Activation activation(Index cols) const { return activation(cols, dtype); }
   Activation activation(Index cols, DType type) const {
-    return pool.take(type, batch.size(), cols, pool.most_tokens());
+    return pool.take(type, batch.size(), cols, most_tokens);
   }
 
   /// `value` if nobody else sees it, or else a copy, to be changed in place.
   Activation writable(Activation value) const;
-  /// `value` in training, to be kept for backward; nothing otherwise.
-  Activation keep(const Activation& value) const { return is_training() ? value : Activation{}; }
+  /// In training, keeps `value` for backward.
+  void keep(Activation& kept, const Activation& value) const {
+    if (training) kept = value;
+  }
 };
 
 /// Hands over what forward kept. Throws if no training pass went before.

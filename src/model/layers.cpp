@@ -35,14 +35,15 @@ Linear::Linear(ParamList& params, const std::string& name, Index inputs, Index o
 Activation Linear::forward_with(const Pass& pass, const Activation& input,
                                 const Epilogue& epilogue) {
   const TensorView weight = pass.parameters.weight(weight_);
-  Activation output = pass.activation(weight.cols);
+  Activation output = pass.activation(outputs_first_ ? weight.rows : weight.cols);
   pass.ops.matmul({.a = input.view,
                    .b = weight,
-                   .bias = pass.parameters.weight(bias_),
+                   .transpose_b = outputs_first_,
+                   .bias = bias_ ? pass.parameters.weight(*bias_) : TensorView{},
                    .c = output.view,
                    .epilogue = epilogue},
                   pass.stream);
-  input_ = pass.keep(input);
+  pass.keep(input_, input);
   return output;
 }
 
@@ -51,23 +52,37 @@ Activation Linear::backward_with(const Pass& pass, const Activation& output_grad
   // The parameters' gradients come first, so that their reduction overlaps the input's.
   const Activation input = release(input_);
   const GradientSlot weight_grad = pass.parameters.gradient(weight_);
-  pass.ops.sum_rows(output_grad.view, pass.parameters.gradient(bias_), pass.stream);
-  pass.ops.matmul({.a = input.view,
+  if (bias_) pass.ops.sum_rows(output_grad.view, pass.parameters.gradient(*bias_), pass.stream);
+  pass.ops.matmul({.a = outputs_first_ ? output_grad.view : input.view,
                    .transpose_a = true,
-                   .b = output_grad.view,
+                   .b = outputs_first_ ? input.view : output_grad.view,
                    .c = weight_grad.view,
                    .accumulate = weight_grad.accumulate},
                   pass.stream);
-  pass.parameters.finish_gradient(bias_);
+  if (bias_) pass.parameters.finish_gradient(*bias_);
   pass.parameters.finish_gradient(weight_);
 
   Activation input_grad = pass.activation(input.view.cols);
   pass.ops.matmul({.a = output_grad.view,
                    .b = pass.parameters.weight(weight_),
-                   .transpose_b = true,
+                   .transpose_b = !outputs_first_,
                    .c = input_grad.view,
                    .epilogue = epilogue},
                   pass.stream);
+  return input_grad;
+}
+
+Activation Nonlinear::forward(const Pass& pass, Activation input) {
+  Activation output = pass.activation(input.view.cols);
+  pass.ops.nonlinearity({function_, input.view, output.view}, pass.stream);
+  pass.keep(input_, input);
+  return output;
+}
+
+Activation Nonlinear::backward(const Pass& pass, Activation output_grad) {
+  const Activation input = release(input_);
+  Activation input_grad = pass.activation(input.view.cols);
+  pass.ops.nonlinearity({function_, input.view, input_grad.view, output_grad.view}, pass.stream);
   return input_grad;
 }
 
@@ -86,8 +101,8 @@ Activation LayerNorm::forward(const Pass& pass, Activation input) {
                        .output = output.view,
                        .moments = moments.view},
                       pass.stream);
-  input_ = pass.keep(input);
-  moments_ = pass.keep(moments);
+  pass.keep(input_, input);
+  pass.keep(moments_, moments);
   return output;
 }
 
@@ -117,7 +132,7 @@ GeluMlp::GeluMlp(ParamList& params, const std::string& name, Index width, Index 
 
 Activation GeluMlp::forward_plus(const Pass& pass, Activation input, TensorView addend) {
   const Activation hidden = pass.activation(hidden_width_);
-  gelu_input_ = pass.keep(expand_.forward_with(pass, input, {.gelu_output = hidden.view}));
+  pass.keep(gelu_input_, expand_.forward_with(pass, input, {.gelu_output = hidden.view}));
   return project_.forward_with(pass, hidden, {.addend = addend});
 }
 
@@ -132,9 +147,9 @@ Activation CausalAttention::forward(const Pass& pass, Activation input) {
   const Activation log_sum_exp = pass.activation(heads_, DType::fp32);
   pass.ops.attention({pass.batch.seq_len, heads_, input.view, output.view, log_sum_exp.view},
                      pass.stream);
-  qkv_ = pass.keep(input);
-  output_ = pass.keep(output);
-  log_sum_exp_ = pass.keep(log_sum_exp);
+  pass.keep(qkv_, input);
+  pass.keep(output_, output);
+  pass.keep(log_sum_exp_, log_sum_exp);
   return output;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -22,10 +23,13 @@ class Embedding final : public Layer {
   ParamId position_table_;
 };
 
-/// x W + b. The weight is [inputs, outputs], as GPT-2's files have it.
 class Linear final : public Layer {
  public:
+  /// x W + b. The weight is [inputs, outputs], as GPT-2's files have it.
   Linear(ParamList& params, const std::string& name, Index inputs, Index outputs, Init init);
+  /// x W' + b. The weight is [outputs, inputs], as PyTorch has it.
+  Linear(ParamId weight, std::optional<ParamId> bias)
+      : weight_(weight), bias_(bias), outputs_first_(true) {}
 
   Activation forward(const Pass& pass, Activation input) override {
     return forward_with(pass, input, {});
@@ -44,13 +48,28 @@ class Linear final : public Layer {
 
  private:
   ParamId weight_;
-  ParamId bias_;
+  std::optional<ParamId> bias_;
+  bool outputs_first_ = false;
+  Activation input_;
+};
+
+class Nonlinear final : public Layer {
+ public:
+  explicit Nonlinear(Nonlinearity function) : function_(function) {}
+
+  Activation forward(const Pass& pass, Activation input) override;
+  Activation backward(const Pass& pass, Activation output_grad) override;
+
+ private:
+  Nonlinearity function_;
   Activation input_;
 };
 
 class LayerNorm final : public Layer {
  public:
   LayerNorm(ParamList& params, const std::string& name, Index width, float epsilon);
+  LayerNorm(ParamId weight, ParamId bias, float epsilon)
+      : weight_(weight), bias_(bias), epsilon_(epsilon) {}
 
   Activation forward(const Pass& pass, Activation input) override;
   Activation backward(const Pass& pass, Activation output_grad) override {

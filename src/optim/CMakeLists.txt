@@ -1,11 +1,14 @@
 add_library(lockstep_optim STATIC
   adam_state.cpp
   gradient_reducer.cpp
-  options.cpp
+  group_table.cpp
+  option_checks.cpp
   param_layout.cpp
   reference_check.cpp
   reference_math.cpp
-  sharded_adamw.cpp
-  step_report.cpp
-  weight_store.cpp)
+  result_ring.cpp
+  step_engine.cpp
+  step_snapshot.cpp
+  tensor_store.cpp
+  weight_gatherer.cpp)
 target_link_libraries(lockstep_optim PUBLIC lockstep_core lockstep_kernels lockstep_comm)

@@ -1,5 +1,8 @@
 #include "optim/adam_state.hpp"
 
+#include <algorithm>
+#include <limits>
+
 #include "core/error.hpp"
 
 namespace lockstep {
@@ -7,75 +10,126 @@ namespace {
 
 constexpr Index kLongestPiece = Index{1} << 22;
 
-Buffer zeroed_floats(const StepContext& context, Index count) {
-  Buffer buffer = context.device.allocate(bytes_of<float>(count));
-  context.stream.zero(buffer.data(), buffer.bytes());
-  context.stream.synchronize();
-  return buffer;
-}
-
 }  // namespace
 
-AdamState::AdamState(const StepContext& context, const ParamLayout& layout, TensorView weights,
-                     const StepOptions& options)
+AdamState::AdamState(const StepContext& context, const ParamLayout& layout, TensorStore& store,
+                     const LossScaling& scaling)
     : context_(context),
       layout_(layout),
-      sharded_(options.sharded),
-      weights_(weights),
-      counters_(context.device, context.stream,
-                {{.loss_scale = static_cast<float>(options.adamw.loss_scaling.initial)}}),
+      store_(store),
+      first_counters_{.loss_scale = static_cast<float>(scaling.initial)},
+      counters_(context.device, context.stream, {first_counters_}),
       update_counts_(context.device, context.stream,
-                     std::vector<std::uint64_t>(layout.tensor_count())) {
-  const Index count = held_count(layout, options);
-  m_ = zeroed_floats(context, count);
-  v_ = zeroed_floats(context, count);
-  if (weights.dtype != DType::fp32) masters_ = zeroed_floats(context, count);
-}
+                     std::vector<std::uint64_t>(layout.tensor_count())) {}
 
-Range AdamState::held(Index bucket) const {
-  return sharded_ ? layout_.shard(bucket, context_.world.rank()) : layout_.bucket(bucket);
-}
-
-TensorView AdamState::view(Quantity quantity, Range elements) const {
-  if (quantity == Quantity::master && weights_.dtype == DType::fp32) {
-    return weights_.elements(elements);
-  }
-  const Buffer& moments = quantity == Quantity::m ? m_ : v_;
-  const Buffer& buffer = quantity == Quantity::master ? masters_ : moments;
-  const Index offset = sharded_ ? layout_.offset_in_shards(elements.begin) : elements.begin;
-  return flat_view(buffer.as<float>() + offset, DType::fp32, elements.size());
+void AdamState::require_quantity(Quantity quantity, ParamId id) const {
+  const TensorPlan& tensor = layout_.tensors()[id];
+  require<StateError>(quantity <= Quantity::v_max, "there is no quantity number {}",
+                      static_cast<int>(quantity));
+  require<StateError>(quantity == Quantity::master || !tensor.format.frozen,
+                      "{} is frozen, and has no moments", tensor.name);
+  require<StateError>(quantity != Quantity::v_max || tensor.format.amsgrad,
+                      "{} has no v_max, which is for AMSGrad", tensor.name);
 }
 
 void AdamState::write(Quantity quantity, ParamId id, std::span<const float> values) {
+  const MpiWorld& world = context_.world;
   const Range whole = layout_.elements_of(id);
-  require(std::ssize(values) == whole.size(), "{} has {} elements, not {}",
-          layout_.tensors()[id].name, whole.size(), values.size());
+  const Buffer space = world.together([&] {
+    require_quantity(quantity, id);
+    const std::string& name = layout_.tensors()[id].name;
+    if (world.is_root()) {
+      require<StateError>(std::ssize(values) == whole.size(), "{} has {} elements, not {}", name,
+                          whole.size(), values.size());
+      const bool is_square = quantity == Quantity::v || quantity == Quantity::v_max;
+      require<StateError>(!is_square || std::ranges::all_of(values, [](float v) { return v >= 0; }),
+                          "the second moment of {} cannot be negative or NaN", name);
+    }
+    return context_.device.allocate(bytes_of<float>(std::min(whole.size(), kLongestPiece)));
+  });
+
+  const StreamGuard guard(context_.stream);
+  std::vector<float> part;
   for (const Piece& piece : layout_.pieces_of(id, kLongestPiece)) {
-    if (!holds(context_.world.rank(), piece)) continue;
-    const TensorView to = view(quantity, piece.elements);
-    context_.stream.copy_now(to.data, &values[piece.elements.begin - whole.begin], to.bytes());
+    const TensorView floats = flat_view(space.data(), DType::fp32, piece.elements.size());
+    part.resize(floats.size());
+    if (world.is_root())
+      std::copy_n(&values[piece.elements.begin - whole.begin], part.size(), part.begin());
+    world.broadcast(part.data(), floats.bytes());
+    context_.stream.copy_now(floats.data, part.data(), floats.bytes());
+    const auto put_in = [&](Role role) {
+      context_.ops.convert(floats, store_.view(role, id, piece.elements), context_.stream);
+    };
+    if (store_.holds(world.rank(), piece)) put_in(role_of(quantity));
+    if (quantity == Quantity::master) put_in(Role::weights);
   }
 }
 
-std::vector<float> AdamState::collect(Quantity quantity, ParamId id) const {
-  const World& world = context_.world;
+std::vector<float> AdamState::download_floats(TensorView from) const {
+  const Buffer space =
+      context_.device.allocate(from.dtype == DType::fp32 ? 0 : bytes_of<float>(from.size()));
+  if (from.dtype != DType::fp32) {
+    context_.ops.convert(from, space.view(DType::fp32), context_.stream);
+    from = space.view(DType::fp32);
+  }
+  return download(context_.stream, from.as<float>(), from.size());
+}
+
+std::vector<float> AdamState::read(Quantity quantity, ParamId id) const {
+  require_quantity(quantity, id);
+  const MpiWorld& world = context_.world;
   const Range whole = layout_.elements_of(id);
   std::vector<float> values(world.is_root() ? whole.size() : 0);
   for (const Piece& piece : layout_.pieces_of(id, kLongestPiece)) {
-    const int source = holds(0, piece) ? 0 : piece.owner;
-    const TensorView from = view(quantity, piece.elements);
-    if (world.is_root()) {
-      float* to = &values[piece.elements.begin - whole.begin];
-      if (source == 0) {
-        context_.stream.copy_now(to, from.data, from.bytes());
-      } else {
-        world.receive(source, to, from.bytes());
-      }
-    } else if (world.rank() == source) {
-      world.send(0, download(context_.stream, from.as<float>(), from.size()).data(), from.bytes());
+    const int source = store_.holds(0, piece) ? 0 : piece.owner;
+    const Index bytes = bytes_of<float>(piece.elements.size());
+    float* to = world.is_root() ? &values[piece.elements.begin - whole.begin] : nullptr;
+    if (world.rank() == source) {
+      const std::vector<float> part =
+          download_floats(store_.view(role_of(quantity), id, piece.elements));
+      world.is_root() ? static_cast<void>(std::ranges::copy(part, to))
+                      : world.send(0, part.data(), bytes);
+    } else if (world.is_root()) {
+      world.receive(source, to, bytes);
     }
   }
   return values;
+}
+
+void AdamState::take_masters_from_weights() {
+  for (Index bucket = 0; bucket < layout_.bucket_count(); ++bucket) {
+    const Range held = store_.held(bucket);
+    if (!layout_.format_at(held.begin).master) continue;
+    context_.ops.copy_blocks(
+        {store_.blocks(held), store_.array(Role::weights, held), store_.array(Role::master, held)},
+        context_.stream);
+  }
+}
+
+void AdamState::reset() {
+  for (const Role role : {Role::m, Role::v, Role::v_max}) store_.zero(role);
+  counters_.upload(context_.stream, {first_counters_});
+  set_counts(0, std::vector<std::uint64_t>(layout_.tensor_count()));
+}
+
+void AdamState::set_counts(std::uint64_t updates, const std::vector<std::uint64_t>& update_counts) {
+  context_.ops.store({updates, &counters_.data()->updates}, context_.stream);
+  update_counts_.upload(context_.stream, update_counts);
+  most_updates_ = updates;
+  for (const std::uint64_t count : update_counts) most_updates_ = std::max(most_updates_, count);
+}
+
+void AdamState::reserve_update() {
+  constexpr std::uint64_t kMost = std::numeric_limits<std::uint64_t>::max();
+  if (most_updates_ == kMost) {
+    // Skipped steps may have left the true counts below the bound.
+    set_counts(counters_.download(context_.stream).front().updates,
+               update_counts_.download(context_.stream));
+  }
+  if (most_updates_ == kMost) {
+    throw StepOverflowError("the count of updates would overflow 64 bits", Reach::all_ranks);
+  }
+  ++most_updates_;
 }
 
 }  // namespace lockstep

@@ -5,54 +5,43 @@
 #include <vector>
 
 #include "core/device_array.hpp"
-#include "optim/options.hpp"
-#include "optim/param_layout.hpp"
+#include "optim/tensor_store.hpp"
 
 namespace lockstep {
 
-enum class Quantity : std::uint8_t { master, m, v };
-
-/// This rank's part of the fp32 masters and moments, and the counters that every rank has.
+/// The counters that every rank has, and whole tensors into and out of the ranks' shards.
 class AdamState {
  public:
-  /// With fp32 `weights`, those are the masters.
-  AdamState(const StepContext& context, const ParamLayout& layout, TensorView weights,
-            const StepOptions& options);
+  AdamState(const StepContext& context, const ParamLayout& layout, TensorStore& store,
+            const LossScaling& scaling);
 
-  /// How many elements' state a rank holds.
-  static Index held_count(const ParamLayout& layout, const StepOptions& options) {
-    return options.sharded ? layout.size() / layout.ranks() : layout.size();
-  }
-
-  /// The elements of a bucket whose state this rank holds.
-  Range held(Index bucket) const;
-  bool holds(int rank, const Piece& piece) const { return !sharded_ || rank == piece.owner; }
-  /// The state of `elements`, which lie within one held range.
-  TensorView view(Quantity quantity, Range elements) const;
-
-  /// Takes the parts of a whole tensor that this rank holds.
+  /// Collective, with rank 0's values. A master goes to every rank's weights too.
   void write(Quantity quantity, ParamId id, std::span<const float> values);
-  /// A whole tensor on rank 0, and nothing on the others. Collective.
-  std::vector<float> collect(Quantity quantity, ParamId id) const;
+  /// Collective. Empty on any rank but 0.
+  std::vector<float> read(Quantity quantity, ParamId id) const;
+  void take_masters_from_weights();
+  /// To before the first step, but for weights and masters.
+  void reset();
 
-  DeviceArray<StepCounters>& counters() { return counters_; }
   const DeviceArray<StepCounters>& counters() const { return counters_; }
   /// By tensor, since a tensor without a gradient does not advance.
-  DeviceArray<std::uint64_t>& update_counts() { return update_counts_; }
   const DeviceArray<std::uint64_t>& update_counts() const { return update_counts_; }
-
-  Index bytes() const { return m_.bytes() + v_.bytes() + masters_.bytes(); }
+  void set_counts(std::uint64_t updates, const std::vector<std::uint64_t>& update_counts);
+  /// Before each step. Throws StepOverflowError if a count is at its limit.
+  void reserve_update();
 
  private:
+  void require_quantity(Quantity quantity, ParamId id) const;
+  std::vector<float> download_floats(TensorView from) const;
+
   StepContext context_;
   const ParamLayout& layout_;
-  bool sharded_;
-  TensorView weights_;
-  Buffer m_;
-  Buffer v_;
-  Buffer masters_;
+  TensorStore& store_;
+  StepCounters first_counters_;
   DeviceArray<StepCounters> counters_;
   DeviceArray<std::uint64_t> update_counts_;
+  /// No count exceeds this. The host keeps it so as not to ask the device.
+  std::uint64_t most_updates_ = 0;
 };
 
 }  // namespace lockstep

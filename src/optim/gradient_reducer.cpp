@@ -1,110 +1,119 @@
 #include "optim/gradient_reducer.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "core/error.hpp"
 
 namespace lockstep {
 
 GradientReducer::GradientReducer(const StepContext& context, Stream& traffic,
-                                 const ParamLayout& layout, const Block* blocks, StepLedger& ledger,
-                                 const StepOptions& options)
+                                 const ParamLayout& layout, TensorStore& store, StepLedger& ledger,
+                                 const Options& options)
     : context_(context),
       traffic_(traffic),
       layout_(layout),
-      blocks_(blocks),
+      store_(store),
       ledger_(ledger),
-      dtype_(options.gradient_dtype),
-      whole_sum_(options.every_rank_has_sum()),
-      gradients_(context.communicator.allocate(layout.size() * size_of(dtype_))),
+      sharded_(options.sharded),
+      reduction_(options.reduction),
       written_(context.device.create_event()),
       agreed_(context.device.create_event()),
-      tensors_(layout.tensor_count()),
-      unsealed_tensors_(layout.bucket_count()) {
-  context.stream.zero(gradients_.data(), gradients_.bytes());
-  context.stream.synchronize();
+      order_(layout.trained_buckets()),
+      tensors_in_(layout.bucket_count()),
+      tensors_(layout.tensor_count()) {
+  for (ParamId id = 0; id < layout.tensor_count(); ++id) {
+    const Range buckets = layout.buckets_of(id);
+    for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) ++tensors_in_[bucket];
+  }
   reset();
 }
 
 void GradientReducer::reset() {
   std::ranges::fill(tensors_, TensorProgress{});
-  for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
-    const Range buckets = layout_.buckets_of(id);
-    for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) ++unsealed_tensors_[bucket];
-  }
-  unlaunched_buckets_ = layout_.bucket_count();
-  reduce_early_ = false;
-}
-
-void GradientReducer::begin_pass(bool reduce_early) {
-  for (TensorProgress& tensor : tensors_) tensor.finished_uses = 0;
-  reduce_early_ = reduce_early;
+  unfinished_in_ = tensors_in_;
+  unlaunched_ = std::ssize(order_);
 }
 
 void GradientReducer::require_unfinished(ParamId id) const {
-  const ParamSpec& spec = layout_.tensors()[id];
-  require(
-      tensors_[id].finished_uses < spec.uses,
-      "the gradient of {} is used more than the {} time(s) declared; a tied weight must declare "
-      "each use",
-      spec.name, spec.uses);
+  const TensorPlan& tensor = layout_.tensors()[id];
+  require<UsageError>(tensors_[id].given, "{} has been said to have no gradient in this step",
+                      tensor.name);
+  require<UsageError>(!is_finished(id),
+                      "the gradient of {} is used more than the {} time(s) declared; a tied weight "
+                      "must declare each use, and only the last micro-batch may finish it",
+                      tensor.name, tensor.uses);
 }
 
-GradientSlot GradientReducer::slot(ParamId id) {
+void GradientReducer::finish_use(ParamId id, bool at_once) {
   require_unfinished(id);
-  void* data = gradients().address_of(layout_.elements_of(id).begin);
-  return {layout_.tensors()[id].view(data, dtype_), std::exchange(tensors_[id].written, true)};
+  ++tensors_[id].finished_uses;
+  if (is_finished(id)) release(id, at_once);
 }
 
-void GradientReducer::finish_use(ParamId id) {
+void GradientReducer::withdraw(ParamId id, bool at_once) {
   require_unfinished(id);
-  if (++tensors_[id].finished_uses == layout_.tensors()[id].uses && reduce_early_) seal(id);
+  tensors_[id] = {.given = false, .finished_uses = layout_.tensors()[id].uses};
+  // Another rank may have a gradient, to which the last step's must not be added.
+  store_.hide_gradient(id);
+  ledger_.note_no_gradient(id);
+  release(id, at_once);
 }
 
-void GradientReducer::seal(ParamId id) {
-  tensors_[id].sealed = true;
-  if (!tensors_[id].written) {
-    // Another rank may have a gradient, to which the last step's must not be added.
-    const TensorView stale = gradients().elements(layout_.elements_of(id));
-    context_.stream.zero(stale.data, stale.bytes());
-    ledger_.note_no_gradient(id);
-  }
+void GradientReducer::release(ParamId id, bool at_once) {
   const Range buckets = layout_.buckets_of(id);
-  for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) --unsealed_tensors_[bucket];
-  while (unlaunched_buckets_ > 0 && unsealed_tensors_[unlaunched_buckets_ - 1] == 0) {
-    launch(--unlaunched_buckets_);
-  }
+  for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) --unfinished_in_[bucket];
+  while (at_once && unlaunched_ > 0 && unfinished_in_[order_[unlaunched_ - 1]] == 0) launch_next();
 }
 
-void GradientReducer::launch(Index bucket) {
+void GradientReducer::launch_next() {
+  const Index bucket = order_[--unlaunched_];
+  const Range shard = layout_.shard(bucket, context_.world.rank());
+  const Format& format = layout_.format_at(shard.begin);
   context_.stream.record(*written_);
   traffic_.wait(*written_);
-  const TensorView data = gradients().elements(layout_.bucket(bucket));
-  if (whole_sum_) {
-    context_.communicator.all_reduce(data, traffic_);
-  } else {
-    context_.communicator.reduce_scatter(data, traffic_);
+  if (!format.callers_gradients) {
+    sum(store_.flat(Role::gradients, layout_.bucket(bucket)));
+  } else if (layout_.ranks() > 1) {
+    sum_callers_gradients(bucket);
   }
   // At once, while the sum is still in the cache.
-  const Range shard = layout_.shard(bucket, context_.world.rank());
-  const Index first_block = shard.begin / kBlockSize;
-  context_.ops.analyse({.blocks = blocks_ + first_block,
-                        .block_count = shard.size() / kBlockSize,
-                        .gradients = gradients().elements(shard),
-                        .stats = ledger_.block_stats() + first_block},
+  context_.ops.analyse({.blocks = store_.blocks(shard),
+                        .gradients = store_.array(store_.source_of(Role::sums, format), shard),
+                        .stats = ledger_.block_stats() + layout_.blocks_in(shard).begin},
                        traffic_);
 }
 
-void GradientReducer::complete() {
-  for (ParamId id = layout_.tensor_count() - 1; id >= 0; --id) {
-    if (!tensors_[id].sealed) seal(id);
+void GradientReducer::sum(TensorView data) {
+  if (sharded_ && reduction_ == Reduction::scatter) {
+    context_.communicator.reduce_scatter(data, traffic_);
+  } else {
+    context_.communicator.all_reduce(data, traffic_);
   }
+}
+
+void GradientReducer::sum_callers_gradients(Index bucket) {
+  const Range whole = layout_.bucket(bucket);
+  const Range held = store_.held(bucket);
+  const TensorView staging = store_.staging(DType::fp32, whole);
+  const BlockArray staged = block_array(staging, whole.begin);
+  const BlockArray gradients = store_.array(Role::gradients, whole);
+  context_.ops.copy_blocks({store_.blocks(whole), gradients, staged}, traffic_);
+  sum(staging);
+  context_.ops.copy_blocks({store_.blocks(held), staged, store_.array(Role::sums, held)}, traffic_);
+  if (reduction_ == Reduction::allreduce) {
+    context_.ops.copy_blocks(
+        {store_.blocks(whole), staged, store_.callers_gradients(gradients.dtype)}, traffic_);
+  }
+}
+
+void GradientReducer::complete() {
+  while (unlaunched_ > 0) launch_next();
   context_.stream.record(*written_);
   traffic_.wait(*written_);
   context_.communicator.all_reduce(ledger_.view(), traffic_);
   traffic_.record(*agreed_);
   context_.stream.wait(*agreed_);
+  store_.show_all_gradients();
   reset();
 }
 

@@ -1,33 +1,67 @@
 #include "optim/param_layout.hpp"
 
 #include <algorithm>
-#include <set>
-#include <string_view>
+#include <map>
+#include <numeric>
 #include <utility>
 
 #include "core/error.hpp"
 
 namespace lockstep {
+namespace {
 
-ParamLayout::ParamLayout(std::vector<ParamSpec> tensors, int ranks, Index bucket_elements)
-    : tensors_(std::move(tensors)), ranks_(ranks) {
-  constexpr Index kMostElements = Index{1} << 57;
+constexpr Index kMostPositions = Index{1} << 57;
+
+/// Large tensors start where cuBLASLt likes them to, and small ones on a cache line.
+Index alignment_for(Index size) { return size >= kBlockSize ? 128 : 16; }
+
+}  // namespace
+
+ParamLayout::ParamLayout(std::vector<TensorPlan> tensors, int ranks, Index bucket_elements)
+    : tensors_(std::move(tensors)), ranks_(ranks), places_(tensors_.size()) {
   require(ranks > 0 && bucket_elements > 0,
           "a layout needs ranks, and buckets that hold something");
-  std::set<std::string_view> names;
-  for (const ParamSpec& tensor : tensors_) {
-    require(names.insert(tensor.name).second,
-            "two tensors are named {}; declare a tied weight once, with two uses", tensor.name);
-    require(tensor.uses > 0, "{} must have at least one use", tensor.name);
-    const Index begin = used_blocks_ * kBlockSize;
-    require(begin + tensor.size() <= kMostElements, "the tensors up to {} are too large",
-            tensor.name);
-    elements_.push_back({begin, begin + tensor.size()});
-    parameter_count_ += tensor.size();
-    used_blocks_ += ceil_div(tensor.size(), kBlockSize);
+  bucket_size_ = round_up(std::min(bucket_elements, kMostPositions), ranks * kBlockSize);
+  std::map<Format, std::vector<ParamId>> members;
+  for (ParamId id = 0; id < tensor_count(); ++id) {
+    if (element_count(tensors_[id].shape) > 0) members[tensors_[id].format].push_back(id);
   }
-  size_ = round_up(used_blocks_, ranks) * kBlockSize;
-  bucket_size_ = round_up(std::min(bucket_elements, kMostElements), ranks * kBlockSize);
+  for (const auto& [format, ids] : members) add_segment(format, ids);
+}
+
+void ParamLayout::add_segment(const Format& format, const std::vector<ParamId>& members) {
+  const Index start = segments_.empty() ? 0 : segments_.back().elements.end;
+  Index end = start;
+  for (const ParamId id : members) {
+    const Index size = element_count(tensors_[id].shape);
+    const Index begin = round_up(end, alignment_for(size));
+    end = begin + size;
+    require<TensorError>(end <= kMostPositions, "the tensors up to {} are too large",
+                         tensors_[id].name);
+    places_[id] = {{begin, end}, block_count_};
+    placed_.push_back(id);
+    block_count_ += ceil_div(end, kBlockSize) - begin / kBlockSize;
+  }
+  end = round_up(end, ranks_ * kBlockSize);
+  const Range buckets{bucket_count(), bucket_count() + ceil_div(end - start, bucket_size_)};
+  segments_.push_back({format, {start, end}, buckets});
+  if (!format.frozen) trained_blocks_ = block_count_;
+}
+
+Index ParamLayout::segment_at(Index position) const {
+  const auto ends_before = [=](const Segment& segment) { return segment.elements.end <= position; };
+  return std::ranges::partition_point(segments_, ends_before) - segments_.begin();
+}
+
+Index ParamLayout::bucket_at(Index position) const {
+  const Segment& segment = segments_[segment_at(position)];
+  return segment.buckets.begin + (position - segment.elements.begin) / bucket_size_;
+}
+
+Range ParamLayout::bucket(Index index) const {
+  const auto ends_before = [=](const Segment& segment) { return segment.buckets.end <= index; };
+  const Segment& segment = *std::ranges::partition_point(segments_, ends_before);
+  return piece_of(segment.elements, bucket_size_, index - segment.buckets.begin);
 }
 
 Range ParamLayout::shard(Index bucket_index, int rank) const {
@@ -35,10 +69,20 @@ Range ParamLayout::shard(Index bucket_index, int rank) const {
   return piece_of(whole, whole.size() / ranks_, rank);
 }
 
+std::vector<Index> ParamLayout::trained_buckets() const {
+  std::vector<Index> order(bucket_count());
+  std::iota(order.begin(), order.end(), 0);
+  std::erase_if(order, [this](Index index) { return format_at(bucket(index).begin).frozen; });
+  std::ranges::sort(order, {}, [this](Index index) {
+    return std::pair(*tensor_from(bucket(index).begin), index);
+  });
+  return order;
+}
+
 Range ParamLayout::buckets_of(ParamId id) const {
-  const Range elements = elements_[id];
+  const Range elements = elements_of(id);
   if (elements.empty()) return {};
-  return {elements.begin / bucket_size_, ceil_div(elements.end, bucket_size_)};
+  return {bucket_at(elements.begin), bucket_at(elements.end - 1) + 1};
 }
 
 std::vector<Piece> ParamLayout::pieces_of(ParamId id, Index longest) const {
@@ -46,7 +90,7 @@ std::vector<Piece> ParamLayout::pieces_of(ParamId id, Index longest) const {
   const Range buckets = buckets_of(id);
   for (Index index = buckets.begin; index < buckets.end; ++index) {
     for (int rank = 0; rank < ranks_; ++rank) {
-      const Range owned = intersect(elements_[id], shard(index, rank));
+      const Range owned = intersect(elements_of(id), shard(index, rank));
       for (Index part = 0; part < ceil_div(owned.size(), longest); ++part) {
         pieces.push_back({id, piece_of(owned, longest, part), rank});
       }
@@ -55,21 +99,38 @@ std::vector<Piece> ParamLayout::pieces_of(ParamId id, Index longest) const {
   return pieces;
 }
 
-Index ParamLayout::offset_in_shards(Index element) const {
-  const Range whole = bucket(element / bucket_size_);
-  return whole.begin / ranks_ + (element - whole.begin) % (whole.size() / ranks_);
+Index ParamLayout::offset_in_shards(Index position) const {
+  const Range whole = bucket(bucket_at(position));
+  const Index before = whole.begin - segments_[segment_at(position)].elements.begin;
+  return before / ranks_ + (position - whole.begin) % (whole.size() / ranks_);
 }
 
 std::vector<Block> ParamLayout::blocks() const {
   std::vector<Block> table;
-  table.reserve(size_ / kBlockSize);
-  for (ParamId id = 0; id < tensor_count(); ++id) {
-    for (Index left = elements_[id].size(); left > 0; left -= kBlockSize) {
-      table.push_back({id, static_cast<std::int32_t>(std::min(left, kBlockSize))});
+  table.reserve(block_count_);
+  for (const ParamId id : placed_) {
+    const Range elements = elements_of(id);
+    for (Index position = elements.begin; position < elements.end;) {
+      const Index end = std::min(elements.end, round_up(position + 1, kBlockSize));
+      table.push_back(
+          {position, position - elements.begin, id, static_cast<std::int32_t>(end - position)});
+      position = end;
     }
   }
-  table.resize(size_ / kBlockSize);
   return table;
+}
+
+std::vector<ParamId>::const_iterator ParamLayout::tensor_from(Index position) const {
+  return std::ranges::partition_point(placed_,
+                                      [&](ParamId id) { return elements_of(id).end <= position; });
+}
+
+Index ParamLayout::blocks_before(Index position) const {
+  const auto next = tensor_from(position);
+  if (next == placed_.end()) return block_count_;
+  const Place& place = places_[*next];
+  return place.first_block +
+         std::max<Index>(0, position / kBlockSize - place.elements.begin / kBlockSize);
 }
 
 }  // namespace lockstep

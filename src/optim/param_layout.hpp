@@ -4,60 +4,88 @@
 
 #include "core/index.hpp"
 #include "core/parameters.hpp"
-#include "kernels/step_types.hpp"
+#include "optim/tensor_plan.hpp"
 
 namespace lockstep {
 
 /// A run of one tensor's elements that one rank owns.
 struct Piece {
   ParamId tensor;
-  /// In the flat array.
+  /// In the layout.
   Range elements;
   int owner;
 };
 
-/// Where each tensor lies in one flat array, and which rank owns what. It allocates none of it.
+/// The part of the layout that holds the tensors of one format.
+struct Segment {
+  Format format;
+  Range elements;
+  Range buckets;
+};
+
+/// Gives each element a position and an owner. It allocates nothing for them.
 ///
-/// Tensors follow each other in order, each starting on a block. The array is cut into buckets of
-/// equal size, without regard to tensors, and each bucket into one shard per rank. The last bucket
-/// is shorter, and padded to a whole number of blocks per rank. So a block's number, and with it
-/// the order in which the norm is summed, depends on neither the rank count nor the bucket size.
+/// In a segment, tensors follow each other in order, with gaps only for alignment. It is padded to
+/// a multiple of kBlockSize per rank, and cut into equal buckets, of which the last may be shorter;
+/// a bucket is cut into one shard per rank. Tensors are cut into blocks at each multiple of
+/// kBlockSize. So the blocks, and with them the order in which the norm is summed, depend on
+/// neither the rank count nor the bucket size.
 class ParamLayout {
  public:
-  ParamLayout(std::vector<ParamSpec> tensors, int ranks, Index bucket_elements);
+  ParamLayout(std::vector<TensorPlan> tensors, int ranks, Index bucket_elements);
 
-  const std::vector<ParamSpec>& tensors() const { return tensors_; }
+  const std::vector<TensorPlan>& tensors() const { return tensors_; }
   ParamId tensor_count() const { return static_cast<ParamId>(tensors_.size()); }
   int ranks() const { return ranks_; }
-  Index parameter_count() const { return parameter_count_; }
-  /// Elements in the flat array, with all padding.
-  Index size() const { return size_; }
-  /// Blocks that hold part of a tensor. They come first.
-  Index used_blocks() const { return used_blocks_; }
-  Index bucket_count() const { return ceil_div(size_, bucket_size_); }
 
-  Range elements_of(ParamId id) const { return elements_[id]; }
-  Range bucket(Index index) const { return piece_of({0, size_}, bucket_size_, index); }
+  const std::vector<Segment>& segments() const { return segments_; }
+  /// The number of the one that holds a position.
+  Index segment_at(Index position) const;
+  const Format& format_at(Index position) const { return segments_[segment_at(position)].format; }
+
+  Index bucket_count() const { return segments_.empty() ? 0 : segments_.back().buckets.end; }
+  Range bucket(Index index) const;
   Range shard(Index bucket_index, int rank) const;
-  /// The indices of the buckets that hold part of the tensor.
-  Range buckets_of(ParamId id) const;
+  /// The buckets that are not frozen, in the order in which a forward pass first needs them.
+  std::vector<Index> trained_buckets() const;
 
+  Range elements_of(ParamId id) const { return places_[id].elements; }
+  /// The numbers of the buckets that hold part of the tensor.
+  Range buckets_of(ParamId id) const;
   /// The tensor, cut where its owner changes and into at most `longest` elements.
   std::vector<Piece> pieces_of(ParamId id, Index longest) const;
-  /// Where an element lies when its owner's shards are put end to end.
-  Index offset_in_shards(Index element) const;
+  /// Where an element lies when its owner's shards of the segment are put end to end.
+  Index offset_in_shards(Index position) const;
 
-  /// One entry for every block of the array.
   std::vector<Block> blocks() const;
+  /// The numbers of the blocks between two multiples of kBlockSize.
+  Range blocks_in(Range elements) const {
+    return {blocks_before(elements.begin), blocks_before(elements.end)};
+  }
+  /// Those that are not frozen, which come first.
+  Index trained_block_count() const { return trained_blocks_; }
 
  private:
-  std::vector<ParamSpec> tensors_;
-  std::vector<Range> elements_;
+  struct Place {
+    Range elements;
+    Index first_block = 0;
+  };
+
+  void add_segment(const Format& format, const std::vector<ParamId>& members);
+  Index bucket_at(Index position) const;
+  /// The first of `placed_` that ends after a position.
+  std::vector<ParamId>::const_iterator tensor_from(Index position) const;
+  Index blocks_before(Index position) const;
+
+  std::vector<TensorPlan> tensors_;
   int ranks_;
-  Index parameter_count_ = 0;
-  Index used_blocks_ = 0;
-  Index size_ = 0;
   Index bucket_size_ = 0;
+  std::vector<Place> places_;
+  /// The tensors that have elements, by position.
+  std::vector<ParamId> placed_;
+  std::vector<Segment> segments_;
+  Index block_count_ = 0;
+  Index trained_blocks_ = 0;
 };
 
 }  // namespace lockstep

@@ -1,24 +1,23 @@
 #include "optim/reference_check.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "core/cpu_device.hpp"
 #include "core/error.hpp"
 #include "optim/reference_math.hpp"
+#include "optim/step_snapshot.hpp"
 
 namespace lockstep {
 namespace {
 
 using reference::Expected;
 using Values = std::vector<double>;
-
-constexpr Index kLongestFetch = Index{1} << 16;
-constexpr std::array kQuantities{Quantity::master, Quantity::m, Quantity::v};
 
 /// For the norm and what follows from it, which a back end may sum in scaled fp32.
 constexpr double kNormTolerance = 1e-6;
@@ -31,98 +30,76 @@ Expected within(double value, double relative) { return {value, relative * std::
 /// each of rank 0's requests. Only rank 0 receives values, and only its findings count.
 class ReferenceCheck::Audit {
  public:
-  Audit(const StepContext& context, const Subject& subject)
-      : world_(context.world), stream_(context.stream), subject_(subject), layout_(subject.layout) {
-    for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
-      std::ranges::copy(layout_.pieces_of(id, kLongestFetch), std::back_inserter(pieces_));
+  Audit(const StepContext& context, const Subject& subject, const StepOptions& step)
+      : world_(context.world),
+        stream_(context.stream),
+        subject_(subject),
+        layout_(subject.layout),
+        before_(context, subject, step) {
+    for (const StepSnapshot::Request& request : before_.requests) {
+      tally_ = {tally_.loss + request.tally.loss, tally_.count + request.tally.count};
     }
-    world_.together([&] {
-      gradients_before_ = allocate_host_memory(subject.reducer.gradients().bytes());
-      state_before_ =
-          allocate_host_memory(bytes_of<float>(3 * AdamState::held_count(layout_, options())));
-    });
-    copy_inputs();
-    copy_state();
   }
 
   /// The first mismatch, or nothing.
   std::string find_mismatch(const StepResult& result) {
-    for (const Piece& piece : pieces_) check_sum(piece);
+    for (const Part& part : before_.parts) check_sum(part);
     const std::vector<StepResult> results = world_.all_gather(result);
-    for (int rank = 0; rank < world_.size(); ++rank) check_decision(results[rank], rank);
+    const std::optional<SkipReason> veto = find_veto();
+    for (int rank = 0; rank < world_.size(); ++rank) {
+      expect_decision(results[rank], rank, veto ? *veto : check_figures(results[rank], rank));
+    }
     check_counters(result);
     // Stage two starts from what stage one has vouched for: where the ranks' gradients nearly
     // cancel, a correctly rounded sum can send Adam the other way than the exact one.
-    for (const Piece& piece : pieces_) check_update(piece, result);
+    for (const Part& part : before_.parts) check_update(part, result);
     return world_.is_root() ? mismatch_ : std::string();
   }
 
  private:
-  void copy_inputs() {
-    const TensorView gradients = subject_.reducer.gradients();
-    stream_.copy_now(gradients_before_.data(), gradients.data, gradients.bytes());
+  using Part = StepSnapshot::Part;
 
-    std::string written;
-    for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
-      written.push_back(subject_.reducer.is_written(id) ? 'y' : 'n');
-    }
-    written_ = world_.all_gather(written);
-
-    LossTally own;
-    for (const LossTally& tally :
-         download(stream_, subject_.ledger.tallies(), options().micro_batches)) {
-      own = {own.loss + tally.loss, own.tokens + tally.tokens};
-    }
-    for (const LossTally& tally : world_.all_gather(own)) {
-      tally_ = {tally_.loss + tally.loss, tally_.tokens + tally.tokens};
-    }
-  }
-
-  void copy_state() {
-    counters_before_ = subject_.state.counters().download(stream_).front();
-    update_counts_before_ = subject_.state.update_counts().download(stream_);
-    for (const Quantity quantity : kQuantities) {
-      for (Index bucket = 0; bucket < layout_.bucket_count(); ++bucket) {
-        const Range held = subject_.state.held(bucket);
-        const TensorView live = subject_.state.view(quantity, held);
-        stream_.copy_now(state_before(quantity, held).data, live.data, live.bytes());
-      }
-    }
-  }
-
-  TensorView state_before(Quantity quantity, Range elements) const {
-    const Index first =
-        static_cast<Index>(quantity) * AdamState::held_count(layout_, options()) +
-        (options().sharded ? layout_.offset_in_shards(elements.begin) : elements.begin);
-    return state_before_.view(DType::fp32).elements({first, first + elements.size()});
-  }
-
-  /// What `view` holds on rank `source`; empty on any rank but 0.
-  Values fetch(int source, TensorView view) {
+  /// A piece as rank `source` has it at `data`. Empty on any rank but 0.
+  Values fetch(int source, const Piece& piece, DType dtype, const void* data) {
     if (!world_.is_root() && world_.rank() != source) return {};
-    bytes_.resize(view.bytes());
-    if (world_.rank() == source) stream_.copy_now(bytes_.data(), view.data, view.bytes());
+    const Index bytes = piece.elements.size() * size_of(dtype);
+    bytes_.resize(bytes);
+    if (world_.rank() == source) stream_.copy_now(bytes_.data(), data, bytes);
     if (!world_.is_root()) {
-      world_.send(0, bytes_.data(), view.bytes());
+      world_.send(0, bytes_.data(), bytes);
       return {};
     }
-    if (source != 0) world_.receive(source, bytes_.data(), view.bytes());
-    return reference::decode(bytes_, view.dtype);
+    if (source != 0) world_.receive(source, bytes_.data(), bytes);
+    return reference::decode(bytes_, dtype);
   }
 
-  void check_sum(const Piece& piece) {
-    const DType dtype = options().gradient_dtype;
+  TensorView live(Role role, const Piece& piece) const {
+    return subject_.store.view(role, piece.tensor, piece.elements);
+  }
+
+  Values fetch_live(int source, Role role, const Piece& piece) {
+    const TensorView view = live(role, piece);
+    return fetch(source, piece, view.dtype, view.data);
+  }
+
+  void check_sum(const Part& part) {
+    const Piece& piece = part.piece;
+    const DType dtype = live(Role::sums, piece).dtype;
     const int ranks = world_.size();
     std::vector<reference::RankSum> sums(world_.is_root() ? piece.elements.size() : 0);
     for (int rank = 0; rank < ranks; ++rank) {
-      if (written_[rank][piece.tensor] != 'y') continue;
-      const Values terms = fetch(rank, gradients_before_.view(dtype).elements(piece.elements));
+      if (before_.has_gradient[rank][piece.tensor] != 'y') continue;
+      const Values terms = fetch(rank, piece, part.gradient.dtype, part.gradient.data);
       for (std::size_t i = 0; i < sums.size(); ++i) sums[i].add(terms[i]);
     }
+    // A lone rank has no sum apart from the caller's buffer, which may then hold anything.
+    const bool callers = layout_.tensors()[piece.tensor].format.callers_gradients;
+    if (callers && ranks == 1 && !has_gradient(piece.tensor)) return;
 
     for (int rank = 0; rank < ranks; ++rank) {
-      if (rank != piece.owner && !options().every_rank_has_sum()) continue;
-      const Values reduced = fetch(rank, subject_.reducer.gradients().elements(piece.elements));
+      const bool has_all = options().reduction == Reduction::allreduce && !callers;
+      if (!subject_.store.holds(rank, piece) && !has_all) continue;
+      const Values reduced = fetch_live(rank, Role::sums, piece);
       compare("the reduced gradient", piece, rank, reduced, [&](std::size_t i) {
         const bool overflowed = !std::isfinite(reduced[i]) && sums[i].may_overflow(dtype, ranks);
         return overflowed ? Expected{reduced[i]} : sums[i].expected(dtype, ranks);
@@ -135,50 +112,85 @@ class ReferenceCheck::Audit {
     }
   }
 
+  /// A reason to skip that leaves the ranks' other figures free to differ. Collective.
+  std::optional<SkipReason> find_veto() const {
+    const auto in_fp32 = [](auto... values) {
+      return fmt::format(
+          "{} ", fmt::join(std::vector<float>{(static_cast<float>(values) + 0.0F)...}, " "));
+    };
+    const StepSnapshot::Request& own = before_.requests[world_.rank()];
+    std::string settings = in_fp32(own.gradient_scale, own.has_count);
+    for (std::int32_t group = 0; group <= std::ssize(options().groups); ++group) {
+      const AdamW& s = subject_.groups[group];
+      settings +=
+          in_fp32(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
+    }
+    const std::vector<std::string> all = world_.all_gather(settings);
+    if (std::ranges::any_of(before_.requests, &StepSnapshot::Request::skip))
+      return SkipReason::requested;
+    if (std::ranges::count(all, settings) != world_.size()) return SkipReason::ranks_disagree;
+    return std::nullopt;
+  }
+
+  bool is_counted() const { return before_.requests.front().has_count || options().tallies > 0; }
+
+  double scale() const {
+    const double given = before_.requests.front().gradient_scale;
+    return given > 0 ? given : before_.counters.loss_scale;
+  }
+
   /// Multiplies the summed gradient to give that of the mean loss.
   double unscale() const {
-    const double weight = options().nominal_tokens > 0 ? options().nominal_tokens / tally_.tokens
-                                                       : 1.0 / world_.size();
-    return weight / counters_before_.loss_scale;
+    return (is_counted() ? options().nominal_count / tally_.count : 1.0 / world_.size()) / scale();
   }
 
-  void check_decision(const StepResult& result, int rank) {
-    const AdamWOptions& adamw = options().adamw;
-    const double lr = reference::scheduled_rate(adamw.schedule, counters_before_.updates);
-    expect("the learning rate", rank, result.lr, {lr, 1e-12 * adamw.schedule.lr});
-    expect("the loss scale", rank, result.loss_scale, {counters_before_.loss_scale});
-    expect("the count of valid tokens", rank, result.tokens, {tally_.tokens});
-    if (tally_.tokens > 0)
-      expect("the loss", rank, result.loss, within(tally_.loss / tally_.tokens, 1e-9));
-
-    SkipReason skip = SkipReason::no_tokens;
-    if (options().nominal_tokens == 0 || tally_.tokens > 0) {
-      const double norm = std::sqrt(sum_squares_) * unscale();
-      expect("the gradient norm", rank, result.grad_norm, within(norm, kNormTolerance));
-      skip = SkipReason::not_finite;
-      if (std::isfinite(norm)) {
-        const double clip = reference::clip_factor(norm, adamw.max_norm);
-        expect("the clip factor", rank, result.clip_factor, within(clip, kNormTolerance));
-        // On the very edge, either decision is right.
-        const double edge = result.skipped() ? 1 - kNormTolerance : 1 + kNormTolerance;
-        const bool too_large = reference::overflow_ratio(largest_ * unscale(), clip) > edge;
-        skip = too_large ? SkipReason::too_large : SkipReason::none;
-      }
-    }
-    if (result.skip != skip) {
-      note(fmt::format("the decision on rank {} is '{}', and should be '{}'", rank,
-                       describe(result.skip), describe(skip)));
-    }
+  AdamW settings_of(const TensorRule& rule) const {
+    AdamW adamw = subject_.groups[rule.group];
+    adamw.lr = reference::scheduled_rate(options().schedule, adamw.lr, before_.counters.updates);
+    adamw.weight_decay *= rule.decays ? 1 : 0;
+    return adamw;
   }
 
-  bool is_updated(ParamId id, const StepResult& result) const {
-    const auto has_gradient = [id](const std::string& flags) { return flags[id] == 'y'; };
-    return !result.skipped() && std::ranges::any_of(written_, has_gradient);
+  /// Returns the decision that the right figures lead to.
+  SkipReason check_figures(const StepResult& result, int rank) {
+    // The ranks need agree on the rate and the scale only in fp32.
+    const double slack = rank == 0 ? 1e-12 : 0x1p-23;
+    expect("the learning rate", rank, result.lr,
+           {settings_of({}).lr, slack * subject_.groups[0].lr});
+    expect("the loss scale", rank, result.loss_scale, within(scale(), slack));
+    expect("the count of examples", rank, result.count, {tally_.count});
+    if (tally_.count > 0)
+      expect("the loss", rank, result.loss, within(tally_.loss / tally_.count, 1e-9));
+    if (is_counted() && !(tally_.count > 0 && std::isfinite(tally_.count)))
+      return SkipReason::no_examples;
+
+    const double norm = std::sqrt(sum_squares_) * unscale();
+    expect("the gradient norm", rank, result.grad_norm, within(norm, kNormTolerance));
+    if (!std::isfinite(norm)) return SkipReason::not_finite;
+    const double clip = reference::clip_factor(norm, options().max_norm);
+    expect("the clip factor", rank, result.clip_factor, within(clip, kNormTolerance));
+    // On the very edge, either decision is right.
+    const double edge = result.skipped() ? 1 - kNormTolerance : 1 + kNormTolerance;
+    const bool too_large = reference::overflow_ratio(largest_ * unscale(), clip) > edge;
+    return too_large ? SkipReason::too_large : SkipReason::none;
+  }
+
+  void expect_decision(const StepResult& result, int rank, SkipReason right) {
+    if (result.skip == right) return;
+    note(fmt::format("the decision on rank {} is '{}', and should be '{}'", rank,
+                     describe(result.skip), describe(right)));
+  }
+
+  bool has_gradient(ParamId id) const {
+    return std::ranges::any_of(before_.has_gradient,
+                               [id](const std::string& flags) { return flags[id] == 'y'; });
   }
 
   void check_counters(const StepResult& result) {
-    const StepCounters right =
-        reference::counters_after(counters_before_, result.skip, options().adamw.loss_scaling);
+    const bool has_own_scale = before_.requests.front().gradient_scale > 0;
+    StepCounters right =
+        reference::counters_after(before_.counters, result.skip, options().loss_scaling);
+    if (has_own_scale) right.loss_scale = before_.counters.loss_scale;
     const auto counters = world_.all_gather(subject_.state.counters().download(stream_).front());
     for (int rank = 0; rank < world_.size(); ++rank) {
       expect("the next loss scale", rank, counters[rank].loss_scale, {right.loss_scale});
@@ -189,53 +201,60 @@ class ReferenceCheck::Audit {
     const std::vector<std::uint64_t> counts = subject_.state.update_counts().download(stream_);
     for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
       expect_count("the count of updates of " + layout_.tensors()[id].name, 0, counts[id],
-                   update_counts_before_[id] + (is_updated(id, result) ? 1 : 0));
+                   before_.update_counts[id] + (!result.skipped() && has_gradient(id) ? 1 : 0));
     }
   }
 
-  void check_update(const Piece& piece, const StepResult& result) {
+  void check_update(const Part& part, const StepResult& result) {
+    const Piece& piece = part.piece;
     Values weights;
     for (int rank = 0; rank < world_.size(); ++rank) {
-      if (!subject_.state.holds(rank, piece)) continue;
-      Values masters = check_state(piece, rank, result);
+      if (!subject_.store.holds(rank, piece)) continue;
+      Values masters = check_state(part, rank, result);
       if (rank == piece.owner) weights = std::move(masters);
     }
-    for (double& weight : weights) weight = reference::round_to(options().weight_dtype, weight);
+    const DType dtype = live(Role::weights, piece).dtype;
+    for (double& weight : weights) weight = reference::round_to(dtype, weight);
     for (int rank = 0; rank < world_.size(); ++rank) {
-      compare("the gathered weight", piece, rank,
-              fetch(rank, subject_.weights.weights().elements(piece.elements)),
+      compare("the gathered weight", piece, rank, fetch_live(rank, Role::weights, piece),
               [&](std::size_t i) { return Expected{weights[i]}; });
     }
   }
 
   /// Checks the moments and masters that `rank` holds, and returns the masters.
-  Values check_state(const Piece& piece, int rank, const StepResult& result) {
-    const auto before = [&](Quantity q) { return fetch(rank, state_before(q, piece.elements)); };
-    const auto after = [&](Quantity q) {
-      return fetch(rank, subject_.state.view(q, piece.elements));
+  Values check_state(const Part& part, int rank, const StepResult& result) {
+    const Piece& piece = part.piece;
+    const TensorPlan& tensor = layout_.tensors()[piece.tensor];
+    const bool updated = !result.skipped() && has_gradient(piece.tensor);
+    // Compares one quantity with what `rule` makes of its old value, and returns its new values.
+    const auto check = [&](std::string_view name, Role role, TensorView old_view,
+                           const auto& rule) {
+      const DType dtype = live(role, piece).dtype;
+      const Values old = fetch(rank, piece, dtype, old_view.data);
+      Values now = fetch_live(rank, role, piece);
+      compare(name, piece, rank, now, [&](std::size_t i) {
+        const Expected exact = updated ? rule(old[i], i) : Expected{old[i]};
+        return dtype != DType::fp32 && exact.admits_rounded(now[i], dtype) ? Expected{now[i]}
+                                                                           : exact;
+      });
+      return now;
     };
-    const Values sum = fetch(rank, subject_.reducer.gradients().elements(piece.elements));
-    const Values old_m = before(Quantity::m);
-    const Values old_v = before(Quantity::v);
-    const Values old_master = before(Quantity::master);
-    const Values m = after(Quantity::m);
-    const Values v = after(Quantity::v);
-    Values master = after(Quantity::master);
 
-    const bool updated = is_updated(piece.tensor, result);
+    const reference::Update update(settings_of(tensor.rule),
+                                   before_.update_counts[piece.tensor] + 1);
     const double factor = updated ? unscale() * result.clip_factor : 0;
-    const reference::AdamW adamw(options().adamw, result.lr, layout_.tensors()[piece.tensor].decay,
-                                 update_counts_before_[piece.tensor] + 1);
-    compare("the first moment m", piece, rank, m, [&](std::size_t i) {
-      return updated ? adamw.m(old_m[i], sum[i] * factor) : Expected{old_m[i]};
+    const Values sum = fetch_live(rank, Role::sums, piece);
+    const Values m = check("the first moment m", Role::m, part.m, [&](double old, std::size_t i) {
+      return update.m(old, sum[i] * factor);
     });
-    compare("the second moment v", piece, rank, v, [&](std::size_t i) {
-      return updated ? adamw.v(old_v[i], sum[i] * factor) : Expected{old_v[i]};
-    });
-    compare("the master weight", piece, rank, master, [&](std::size_t i) {
-      return updated ? adamw.master(old_master[i], m[i], v[i]) : Expected{old_master[i]};
-    });
-    return master;
+    Values v = check("the second moment v", Role::v, part.v,
+                     [&](double old, std::size_t i) { return update.v(old, sum[i] * factor); });
+    if (tensor.format.amsgrad) {
+      v = check("the largest v", Role::v_max, part.v_max,
+                [&](double old, std::size_t i) { return Expected{std::max(old, v[i])}; });
+    }
+    return check("the master weight", Role::master, part.master,
+                 [&](double old, std::size_t i) { return update.master(old, m[i], v[i]); });
   }
 
   template <class ExpectedAt>
@@ -268,23 +287,15 @@ class ReferenceCheck::Audit {
     if (mismatch_.empty()) mismatch_ = std::move(mismatch);
   }
 
-  const StepOptions& options() const { return subject_.options; }
+  const Options& options() const { return subject_.options; }
 
-  const World& world_;
+  const MpiWorld& world_;
   Stream& stream_;
   Subject subject_;
   const ParamLayout& layout_;
-  std::vector<Piece> pieces_;
-  std::vector<std::byte> bytes_;
-
-  // The snapshot.
-  Buffer gradients_before_;
-  Buffer state_before_;
-  StepCounters counters_before_;
-  std::vector<std::uint64_t> update_counts_before_;
-  /// By rank and tensor, 'y' where there is a gradient.
-  std::vector<std::string> written_;
+  StepSnapshot before_;
   LossTally tally_;
+  std::vector<std::byte> bytes_;
 
   // The findings.
   double sum_squares_ = 0;
@@ -293,22 +304,23 @@ class ReferenceCheck::Audit {
 };
 
 ReferenceCheck::ReferenceCheck(const StepContext& context, const Subject& subject)
-    : context_(context), subject_(subject) {}
+    : context_(context),
+      subject_(subject),
+      period_(subject.options.check_every.value_or(context.sizes.check_period)) {}
 
 ReferenceCheck::~ReferenceCheck() = default;
 
-Index ReferenceCheck::snapshot_bytes(const ParamLayout& layout, const StepOptions& options) {
-  if (options.check_every == 0) return 0;
-  return layout.size() * size_of(options.gradient_dtype) +
-         bytes_of<float>(3 * AdamState::held_count(layout, options));
+Index ReferenceCheck::snapshot_bytes(const ParamLayout& layout, const Options& options) {
+  return options.check_every == 0 ? 0 : StepSnapshot::bytes(layout, options.sharded);
 }
 
 bool ReferenceCheck::is_due() const {
-  const Index period = subject_.options.check_every;
-  return period > 0 && (owed_ || (steps_ + 1) % period == 0);
+  return period_ > 0 && (owed_ || (steps_ + 1) % period_ == 0);
 }
 
-void ReferenceCheck::take_snapshot() { audit_ = std::make_unique<Audit>(context_, subject_); }
+void ReferenceCheck::take_snapshot(const StepOptions& step) {
+  audit_ = std::make_unique<Audit>(context_, subject_, step);
+}
 
 void ReferenceCheck::verify(const StepResult& result) {
   const Phase phase(context_.device, "reference check");

@@ -4,24 +4,22 @@
 
 #include "optim/adam_state.hpp"
 #include "optim/gradient_reducer.hpp"
-#include "optim/options.hpp"
-#include "optim/param_layout.hpp"
-#include "optim/step_ledger.hpp"
-#include "optim/weight_store.hpp"
+#include "optim/group_table.hpp"
 
 namespace lockstep {
 
 /// Has rank 0 work a step out again, in fp64, from each rank's gradients before reduction. Data
-/// reaches it piece by piece through the World, never through the communicator under test.
+/// reaches it piece by piece through the MpiWorld, never through the communicator under test.
 class ReferenceCheck {
  public:
   /// What it reads.
   struct Subject {
     const ParamLayout& layout;
-    const StepOptions& options;
+    const Options& options;
+    const GroupTable& groups;
+    const TensorStore& store;
     const GradientReducer& reducer;
     const StepLedger& ledger;
-    const WeightStore& weights;
     const AdamState& state;
   };
 
@@ -29,12 +27,12 @@ class ReferenceCheck {
   ~ReferenceCheck();
 
   /// The host memory that a rank needs during a checked step, and only then.
-  static Index snapshot_bytes(const ParamLayout& layout, const StepOptions& options);
+  static Index snapshot_bytes(const ParamLayout& layout, const Options& options);
 
   /// Whether the coming step is to be checked. A skipped one leaves the check due.
   bool is_due() const;
   /// Before any reduction.
-  void take_snapshot();
+  void take_snapshot(const StepOptions& step);
   /// After the gather. Collective: on a mismatch all ranks throw, naming the quantity, the tensor,
   /// the element and the rank.
   void verify(const StepResult& result);
@@ -53,6 +51,7 @@ class ReferenceCheck {
   StepContext context_;
   Subject subject_;
   std::unique_ptr<Audit> audit_;
+  Index period_;
   Index steps_ = 0;
   Index passed_ = 0;
   bool owed_ = true;

@@ -16,7 +16,7 @@ constexpr double kRounding = 0x1p-24;
 /// What underflow can lose, even where subnormal numbers are flushed to zero.
 constexpr double kUnderflow = 2.0 * FLT_MIN;
 
-struct Format {
+struct Encoding {
   int fraction_bits;
   int max_exponent;
 
@@ -25,7 +25,7 @@ struct Format {
   double largest() const { return std::ldexp(2 - 2 * rounding(), max_exponent); }
 };
 
-Format format_of(DType dtype) {
+Encoding format_of(DType dtype) {
   switch (dtype) {
     case DType::bf16: return {7, 127};
     case DType::fp16: return {10, 15};
@@ -34,7 +34,7 @@ Format format_of(DType dtype) {
 }
 
 /// The value of every 16-bit pattern.
-std::vector<double> all_values(Format format) {
+std::vector<double> all_values(Encoding format) {
   std::vector<double> values;
   const int one = 1 << format.fraction_bits;
   for (int bits = 0; bits < 0x10000; ++bits) {
@@ -75,7 +75,7 @@ std::vector<double> decode(std::span<const std::byte> bytes, DType dtype) {
 double round_to(DType dtype, double value) {
   if (dtype == DType::fp32) return static_cast<float>(value);
   if (value == 0 || !std::isfinite(value)) return value;
-  const Format format = format_of(dtype);
+  const Encoding format = format_of(dtype);
   const int exponent = std::max(std::ilogb(value), format.min_exponent());
   const double spacing = std::ldexp(1.0, exponent - format.fraction_bits);
   const double rounded = std::nearbyint(value / spacing) * spacing;
@@ -85,6 +85,12 @@ double round_to(DType dtype, double value) {
 bool Expected::admits(double actual) const {
   if (!std::isfinite(value)) return !std::isfinite(actual);
   return std::abs(actual - value) <= tolerance;
+}
+
+bool Expected::admits_rounded(double actual, DType dtype) const {
+  if (!std::isfinite(value)) return !std::isfinite(actual);
+  return round_to(dtype, value - tolerance) <= actual &&
+         actual <= round_to(dtype, value + tolerance);
 }
 
 void RankSum::add(double term) {
@@ -102,11 +108,11 @@ bool RankSum::may_overflow(DType dtype, int ranks) const {
   return magnitudes + expected(dtype, ranks).tolerance > format_of(dtype).largest();
 }
 
-double scheduled_rate(const Schedule& schedule, std::uint64_t updates) {
+double scheduled_rate(const Schedule& schedule, double lr, std::uint64_t updates) {
   const auto u = static_cast<double>(updates);
   const auto warmup = static_cast<double>(schedule.warmup);
-  if (u < warmup) return schedule.lr * (u + 1) / warmup;
-  if (schedule.kind == ScheduleKind::constant) return schedule.lr;
+  if (u < warmup) return lr * (u + 1) / warmup;
+  if (schedule.kind == ScheduleKind::constant) return lr;
 
   const auto steps = static_cast<double>(schedule.steps);
   const double progress = u >= steps ? 1 : (u - warmup) / (steps - warmup);
@@ -116,7 +122,7 @@ double scheduled_rate(const Schedule& schedule, std::uint64_t updates) {
   } else if (schedule.kind == ScheduleKind::wsd) {
     fallen = std::max(0.0, 5 * progress - 4);
   }
-  return std::lerp(schedule.lr, schedule.min_lr, fallen);
+  return std::lerp(lr, lr * schedule.floor, fallen);
 }
 
 double clip_factor(double norm, double max_norm) {
@@ -147,33 +153,35 @@ StepCounters counters_after(StepCounters before, SkipReason skip, const LossScal
   return after;
 }
 
-AdamW::AdamW(const AdamWOptions& options, double lr, bool decays, std::uint64_t update)
+Update::Update(const AdamW& options, std::uint64_t update)
     : options_(options),
-      lr_(lr),
-      decay_(decays ? options.weight_decay : 0),
       m_bias_(1 - std::pow(options.beta1, static_cast<double>(update))),
       v_bias_(1 - std::pow(options.beta2, static_cast<double>(update))) {}
 
-Expected AdamW::m(double old_m, double gradient) const {
+Expected Update::m(double old_m, double gradient) const {
   const double kept = options_.beta1 * old_m;
-  const double added = (1 - options_.beta1) * gradient;
+  const double added = (1 - options_.beta1) * (options_.maximize ? -gradient : gradient);
   return {kept + added, 8 * kRounding * (std::abs(kept) + std::abs(added)) + kUnderflow};
 }
 
-Expected AdamW::v(double old_v, double gradient) const {
+Expected Update::v(double old_v, double gradient) const {
   const double value = options_.beta2 * old_v + (1 - options_.beta2) * gradient * gradient;
   return {value, 16 * kRounding * value + kUnderflow};
 }
 
-Expected AdamW::master(double old_master, double new_m, double new_v) const {
-  const double decayed = old_master - lr_ * decay_ * old_master;
-  const double denominator = std::sqrt(new_v / v_bias_) + options_.eps;
-  const double move = lr_ * (new_m / m_bias_) / denominator;
-  const double underflow = kUnderflow * (1 + (1 + std::abs(new_m)) / denominator);
+Expected Update::master(double old_master, double new_m, double new_v) const {
+  const double decayed = old_master - options_.lr * options_.weight_decay * old_master;
+  // In the folded form, the correction of v applies to epsilon too.
+  const bool folded = options_.eps_form == EpsilonForm::folded;
+  const double eps = folded ? options_.eps / std::sqrt(v_bias_) : options_.eps;
+  const double denominator = std::sqrt(new_v / v_bias_) + eps;
+  const double move = options_.lr * (new_m / m_bias_) / denominator;
+  const double divisor = folded ? std::sqrt(new_v) + options_.eps : denominator;
+  const double underflow = kUnderflow * (1 + (1 + std::abs(new_m)) / divisor);
   const double cancellation = 2 * DBL_EPSILON * std::abs(old_master);  // In `decayed`, here.
   const double value = decayed - move;
   // An update that overflows is as the definition has it. The next step finds it, and skips.
-  if (std::abs(value) > FLT_MAX) return {kInfinity, 0};
+  if (std::abs(value) > FLT_MAX) return {std::copysign(kInfinity, value), 0};
   return {value,
           kRounding * (4 * std::abs(decayed) + 12 * std::abs(move)) + underflow + cancellation};
 }

@@ -25,6 +25,8 @@ struct Expected {
 
   /// A value that is not finite admits any other such, and nothing else.
   bool admits(double actual) const;
+  /// Whether some value that it admits rounds to `actual` in `dtype`.
+  bool admits_rounded(double actual, DType dtype) const;
 };
 
 /// One element's sum over the ranks.
@@ -38,7 +40,7 @@ struct RankSum {
   bool may_overflow(DType dtype, int ranks) const;
 };
 
-double scheduled_rate(const Schedule& schedule, std::uint64_t updates);
+double scheduled_rate(const Schedule& schedule, double lr, std::uint64_t updates);
 double clip_factor(double norm, double max_norm);
 /// How near the largest unscaled element is to being refused: above 1, the step is skipped.
 double overflow_ratio(double largest, double clip);
@@ -46,19 +48,18 @@ StepCounters counters_after(StepCounters before, SkipReason skip, const LossScal
 
 /// AdamW for the elements of one tensor. Each tolerance is a few roundings of the operands' summed
 /// magnitudes: one relative to the result would cry wolf wherever they cancel.
-class AdamW {
+class Update {
  public:
   /// `update` counts from 1.
-  AdamW(const AdamWOptions& options, double lr, bool decays, std::uint64_t update);
+  Update(const AdamW& options, std::uint64_t update);
 
   Expected m(double old_m, double gradient) const;
   Expected v(double old_v, double gradient) const;
+  /// With AMSGrad, `new_v` is the largest so far.
   Expected master(double old_master, double new_m, double new_v) const;
 
  private:
-  AdamWOptions options_;
-  double lr_;
-  double decay_;
+  AdamW options_;
   double m_bias_;
   double v_bias_;
 };

@@ -1,47 +1,53 @@
 #pragma once
 
-#include "core/device_array.hpp"
-#include "optim/options.hpp"
 #include "optim/param_layout.hpp"
+#include "optim/step_context.hpp"
 
 namespace lockstep {
 
 /// All that the ranks must agree on in a step, as one fp64 array that a single all-reduce sums.
-/// It starts as zeros, and each block and each micro-batch has one rank that writes its entry. So
+/// It starts as zeros, and each block, micro-batch and rank has one rank that writes its entry. So
 /// the sum is exact, under any algorithm.
 class StepLedger {
  public:
-  StepLedger(const StepContext& context, const ParamLayout& layout, Index micro_batches)
-      : stream_(context.stream),
-        tallies_at_(2 * (layout.size() / kBlockSize)),
-        absences_at_(tallies_at_ + 2 * micro_batches),
+  StepLedger(const StepContext& context, const ParamLayout& layout, Index tallies)
+      : context_(context),
+        tallies_at_(bytes_of<BlockStats>(layout.trained_block_count())),
+        ranks_at_(tallies_at_ + bytes_of<LossTally>(tallies)),
+        absences_at_(ranks_at_ + bytes_of<RankEntry>(layout.ranks())),
         entries_(context.communicator.allocate(
-            bytes_of<double>(round_up(absences_at_ + layout.tensor_count(), layout.ranks())))),
-        one_(context.device, context.stream, {1.0}) {
+            round_up(absences_at_ + bytes_of<double>(layout.tensor_count()),
+                     bytes_of<double>(layout.ranks())))) {
     clear();
-    stream_.synchronize();
+    context.stream.synchronize();
   }
 
   TensorView view() const { return entries_.view(DType::fp64); }
-  BlockStats* block_stats() const { return entries_.as<BlockStats>(); }
-  LossTally* tallies() const { return static_cast<LossTally*>(view().address_of(tallies_at_)); }
-  double* ranks_without_gradient() const { return entries_.as<double>() + absences_at_; }
+  BlockStats* block_stats() const { return at<BlockStats>(0); }
+  LossTally* tallies() const { return at<LossTally>(tallies_at_); }
+  RankEntry* rank_entries() const { return at<RankEntry>(ranks_at_); }
+  double* ranks_without_gradient() const { return at<double>(absences_at_); }
 
+  void enter(const RankEntry& entry) {
+    context_.ops.store({entry, rank_entries() + context_.world.rank()}, context_.stream);
+  }
   void note_no_gradient(ParamId id) {
-    stream_.copy(ranks_without_gradient() + id, one_.data(), sizeof(double));
+    context_.ops.store({1.0, ranks_without_gradient() + id}, context_.stream);
   }
 
-  void clear() { stream_.zero(entries_.data(), entries_.bytes()); }
+  void clear() { context_.stream.zero(entries_.data(), entries_.bytes()); }
 
  private:
-  static_assert(sizeof(BlockStats) == 2 * sizeof(double) &&
-                sizeof(LossTally) == 2 * sizeof(double));
+  template <class Doubles>
+  Doubles* at(Index offset) const {
+    return reinterpret_cast<Doubles*>(entries_.as<std::byte>() + offset);
+  }
 
-  Stream& stream_;
+  StepContext context_;
   Index tallies_at_;
+  Index ranks_at_;
   Index absences_at_;
   Buffer entries_;
-  DeviceArray<double> one_;
 };
 
 }  // namespace lockstep

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "api/runtime.hpp"
 #include "core/error.hpp"
 #include "model/model_source.hpp"
-#include "train/runtime.hpp"
 #include "train/windows.hpp"
 
 // Opens what the commands' options name. Each fault is an InputError that names the option.

@@ -8,7 +8,8 @@ ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model, Par
       model_(model),
       parameters_(parameters),
       dtype_(dtype),
-      pool_(runtime.device(), most_tokens),
+      most_tokens_(most_tokens),
+      pool_(runtime.device()),
       feeder_(runtime.device(), runtime.stream(), most_tokens),
       tally_(runtime.device(), runtime.stream(), {LossTally{}}) {}
 
@@ -20,6 +21,8 @@ Pass ModelRunner::pass_over(const Batch& batch, const Objective& objective) {
           dtype_,
           batch,
           objective,
+          objective.loss_scale != nullptr,
+          most_tokens_,
           runtime_.backend().sizes.logit_elements};
 }
 
@@ -35,8 +38,8 @@ void ModelRunner::train(const Windows& windows, Range positions, const Objective
 
 LossTally ModelRunner::evaluate(const Windows& windows) {
   const Phase phase(runtime_.device(), "evaluation");
-  const World& world = runtime_.world();
-  const Index batch = pool_.most_tokens() / windows.seq_len();
+  const MpiWorld& world = runtime_.world();
+  const Index batch = most_tokens_ / windows.seq_len();
   tally_.upload(runtime_.stream(), {LossTally{}});
   for (Index index = world.rank(); index < ceil_div(windows.count(), batch);
        index += world.size()) {
@@ -47,7 +50,7 @@ LossTally ModelRunner::evaluate(const Windows& windows) {
   LossTally total;
   for (const LossTally& part : world.all_gather(tally_.download(runtime_.stream()).front())) {
     total.loss += part.loss;
-    total.tokens += part.tokens;
+    total.count += part.count;
   }
   return total;
 }

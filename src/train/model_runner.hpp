@@ -3,10 +3,10 @@
 #include <span>
 #include <vector>
 
+#include "api/runtime.hpp"
 #include "core/device_array.hpp"
 #include "model/language_model.hpp"
 #include "train/batch_feeder.hpp"
-#include "train/runtime.hpp"
 
 namespace lockstep {
 
@@ -31,6 +31,7 @@ class ModelRunner {
   const LanguageModel& model_;
   Parameters& parameters_;
   DType dtype_;
+  Index most_tokens_;
   ActivationPool pool_;
   BatchFeeder feeder_;
   DeviceArray<LossTally> tally_;

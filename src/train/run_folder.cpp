@@ -48,17 +48,17 @@ RunFolder::~RunFolder() {
 
 void RunFolder::log(const StepRecord& record) {
   // A number that is not finite is written as null.
-  const StepResult& result = record.result;
+  const StepReport& report = record.report;
   nlohmann::ordered_json line = {{"step", record.step},
-                                 {"loss", result.loss},
-                                 {"grad_norm", result.grad_norm},
-                                 {"clip_factor", result.clip_factor},
-                                 {"lr", result.lr},
-                                 {"loss_scale", result.loss_scale},
-                                 {"skipped", result.skipped()},
+                                 {"loss", report.loss()},
+                                 {"grad_norm", report.grad_norm()},
+                                 {"clip_factor", report.clip_factor()},
+                                 {"lr", report.lr()},
+                                 {"loss_scale", report.loss_scale()},
+                                 {"skipped", report.skipped()},
                                  {"step_ms", 1e3 * record.seconds},
-                                 {"tokens_per_s", result.tokens / record.seconds}};
-  if (result.skipped()) line["skip_cause"] = record.skip_cause;
+                                 {"tokens_per_s", report.count() / record.seconds}};
+  if (report.skipped()) line["skip_cause"] = record.skip_cause;
   if (record.val_loss) line["val_loss"] = *record.val_loss;
   metrics_.write(to_text(line));
 }

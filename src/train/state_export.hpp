@@ -3,18 +3,19 @@
 #include <filesystem>
 #include <string>
 
-#include "comm/world.hpp"
-#include "optim/sharded_adamw.hpp"
+#include "comm/mpi_world.hpp"
+#include "lockstep/sharded_adamw.hpp"
+#include "train/train_plan.hpp"
 
 // Both calls are collective, and pass the state through rank 0 one tensor at a time.
 
 namespace lockstep {
 
 /// Writes the fp32 masters as a Hugging Face folder, which appears whole or not at all.
-void export_model(const World& world, const ShardedAdamW& optimizer, const std::string& config_text,
+void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
                   const std::filesystem::path& folder);
 
 /// On rank 0, the XXH3-128 of each tensor's masters, m and v in turn, unpadded.
-std::string state_hash(const ShardedAdamW& optimizer);
+std::string state_hash(const ShardedAdamW& optimizer, const TrainPlan& plan);
 
 }  // namespace lockstep

@@ -1,10 +1,13 @@
 #include "train/train_plan.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
-#include "optim/sharded_adamw.hpp"
+#include "api/optimizer_plan.hpp"
+#include "optim/option_checks.hpp"
 #include "train/inputs.hpp"
+#include "train/optimized_weights.hpp"
 
 namespace lockstep {
 namespace {
@@ -44,46 +47,39 @@ LossScaling loss_scaling_of(const TrainSettings& settings) {
   return scaling;
 }
 
-StepOptions step_options_of(const TrainSettings& settings, Index seq_len, Index micro_batch,
-                            const WorkSizes& sizes) {
-  const StepOptions options{
-      .adamw = {.schedule = {.kind = settings.schedule,
-                             .lr = settings.lr,
-                             .min_lr = settings.min_lr.value_or(settings.lr / 10),
-                             .warmup = settings.warmup,
-                             .steps = settings.steps},
-                .beta1 = settings.beta1,
-                .beta2 = settings.beta2,
-                .eps = settings.eps,
-                .weight_decay = settings.weight_decay,
-                .max_norm = settings.clip,
-                .loss_scaling = loss_scaling_of(settings)},
-      .weight_dtype = settings.dtype,
-      .gradient_dtype = settings.grad_dtype,
-      .reduction = settings.reduce,
-      .sharded = settings.zero,
-      .bucket_elements = settings.bucket_size.value_or(sizes.bucket_elements),
-      .overlap = !settings.no_overlap,
-      .defer_gather = true,
-      .nominal_tokens = static_cast<double>(settings.global_batch * seq_len),
-      .micro_batches = ceil_div(settings.global_batch, micro_batch),
-      .check_every = settings.check_every.value_or(sizes.check_period)};
-  validate(options);
-  return options;
+Schedule schedule_of(const TrainSettings& settings) {
+  const double min_lr = min_lr_of(settings);
+  const bool falls = settings.schedule != ScheduleKind::constant;
+  validate(AdamW{.lr = settings.lr, .beta1 = 0, .weight_decay = 0});
+  require(min_lr >= 0 && std::isfinite(min_lr), "--min-lr must be finite and not negative, not {}",
+          min_lr);
+  require(!falls || min_lr <= settings.lr, "--min-lr {} exceeds --lr {}", min_lr, settings.lr);
+  return {.kind = settings.schedule,
+          .warmup = settings.warmup,
+          .steps = settings.steps,
+          .floor = falls && min_lr > 0 ? min_lr / settings.lr : 0};
 }
 
-MemoryNeed memory_need(const ModelSource& source, const StepOptions& step, Index tokens,
-                       const Runtime& runtime) {
-  const ParamLayout layout = for_option("--model", [&] {
-    return ParamLayout(source.model().params.specs(), runtime.world().size(), step.bucket_elements);
-  });
-  const WorkSizes& sizes = runtime.backend().sizes;
-  const double activations =
-      activation_bytes(source.config(), step.weight_dtype, tokens, sizes.logit_elements, true);
-  return {.device_bytes =
-              static_cast<double>(ShardedAdamW::state_bytes(layout, step) + sizes.workspace_bytes) +
-              activations,
-          .host_bytes = static_cast<double>(ReferenceCheck::snapshot_bytes(layout, step))};
+Options options_of(const TrainSettings& settings, Index seq_len, Index micro_batch,
+                   const WorkSizes& sizes) {
+  const Options options{.adamw = {.lr = settings.lr,
+                                  .beta1 = settings.beta1,
+                                  .beta2 = settings.beta2,
+                                  .eps = settings.eps,
+                                  .weight_decay = settings.weight_decay},
+                        .max_norm = settings.clip,
+                        .schedule = schedule_of(settings),
+                        .loss_scaling = loss_scaling_of(settings),
+                        .nominal_count = static_cast<double>(settings.global_batch * seq_len),
+                        .tallies = ceil_div(settings.global_batch, micro_batch),
+                        .reduction = settings.reduce,
+                        .sharded = settings.zero,
+                        .bucket_size = settings.bucket_size.value_or(sizes.bucket_elements),
+                        .overlap = !settings.no_overlap,
+                        .defer_gather = true,
+                        .check_every = settings.check_every.value_or(sizes.check_period)};
+  validate(options);
+  return options;
 }
 
 std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,
@@ -122,9 +118,16 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
   ModelSource source = open_model(settings.model);
   const Index seq_len = choose_seq_len(settings.seq_len, source.config());
   const Index micro_batch = choose_micro_batch(settings, seq_len, runtime);
-  const StepOptions step = step_options_of(settings, seq_len, micro_batch, runtime.backend().sizes);
+  const WorkSizes& sizes = runtime.backend().sizes;
+  const Options options = options_of(settings, seq_len, micro_batch, sizes);
+  auto parameters =
+      flat_parameters(source.model().params.specs(), settings.dtype, settings.grad_dtype);
 
-  const MemoryNeed memory = memory_need(source, step, micro_batch * seq_len, runtime);
+  MemoryNeed memory = memory_need(
+      for_option("--model", [&] { return plan_layout(runtime, parameters, options); }), options);
+  memory.device_bytes += static_cast<double>(sizes.workspace_bytes) +
+                         activation_bytes(source.config(), settings.dtype, micro_batch * seq_len,
+                                          sizes.logit_elements, true);
   runtime.require_memory(memory,
                          fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
                          "lower --micro-batch or --seq-len, use more hosts or GPUs, or "
@@ -135,9 +138,14 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
     notify("the model's config asks for dropout, which is not applied");
   }
   note_tokenizer(source, notify);
-  return {
-      settings, std::move(source), std::move(training), std::move(validation), micro_batch, step,
-      memory};
+  return {settings,
+          std::move(source),
+          std::move(training),
+          std::move(validation),
+          micro_batch,
+          std::move(parameters),
+          options,
+          memory};
 }
 
 }  // namespace lockstep

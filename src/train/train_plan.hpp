@@ -1,9 +1,10 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
+#include "api/runtime.hpp"
 #include "model/model_source.hpp"
-#include "train/runtime.hpp"
 #include "train/train_settings.hpp"
 #include "train/windows.hpp"
 
@@ -16,10 +17,16 @@ struct TrainPlan {
   Windows training;
   std::optional<Windows> validation;
   Index micro_batch;
-  StepOptions step;
+  std::vector<Parameter> parameters;
+  Options options;
   /// The most that a rank will need.
   MemoryNeed memory;
 
+  Index parameter_count() const {
+    Index count = 0;
+    for (const ParamSpec& spec : source.model().params.specs()) count += spec.size();
+    return count;
+  }
   Index tokens_per_step() const { return settings.global_batch * training.seq_len(); }
 };
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "optim/options.hpp"
+#include "lockstep/options.hpp"
 
 namespace lockstep {
 
@@ -47,5 +47,9 @@ struct TrainSettings {
   std::optional<Index> check_every;
   Index eval_every = 500;
 };
+
+inline double min_lr_of(const TrainSettings& settings) {
+  return settings.min_lr.value_or(settings.lr / 10);
+}
 
 }  // namespace lockstep

@@ -6,16 +6,22 @@
 
 namespace lockstep {
 
-Trainer::Trainer(const Runtime& runtime, const TrainPlan& plan)
-    : runtime_(runtime),
+Trainer::Trainer(const World& world, const TrainPlan& plan)
+    : runtime_(world.runtime()),
       plan_(plan),
-      timers_{runtime.device().create_timer(), runtime.device().create_timer()},
-      optimizer_(runtime.step_context(), plan.source.model().params.specs(), plan.step),
-      runner_(runtime, plan.source.model(), optimizer_, plan.step.weight_dtype,
+      timers_{runtime_.device().create_timer(), runtime_.device().create_timer()},
+      optimizer_(world, plan.parameters, plan.options),
+      weights_(optimizer_, std::ssize(plan.parameters)),
+      runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
               plan.micro_batch * plan.training.seq_len()) {
-  runtime.enable_fast_paths(plan.step.weight_dtype);
+  runtime_.enable_fast_paths(plan.settings.dtype);
   const Random random = Random(plan.settings.seed).fork("weights");
-  optimizer_.load_weights([&](ParamId id) { return plan.source.values_of(id, random); });
+  for (ParamId id = 0; id < std::ssize(plan.parameters); ++id) {
+    const std::vector<float> values = runtime_.world().together([&] {
+      return world.rank() == 0 ? plan.source.values_of(id, random) : std::vector<float>();
+    });
+    optimizer_.write(Quantity::master, id, values);
+  }
 }
 
 RunTotals Trainer::run(const Observer& observe) {
@@ -32,7 +38,7 @@ RunTotals Trainer::run(const Observer& observe) {
       catch_up();
       if (plan_.validation && is_validation_due(step)) {
         const LossTally tally = runner_.evaluate(*plan_.validation);
-        totals_.val_loss = tally.loss / tally.tokens;
+        totals_.val_loss = tally.loss / tally.count;
         conclude(launched, totals_.val_loss, observe);
       } else {
         unread = launched;
@@ -52,19 +58,18 @@ Trainer::Launched Trainer::launch_step(Index step) {
   const Phase phase(runtime_.device(), "step");
   Timer& timer = *timers_[step % 2];
   timer.start(runtime_.stream());
-  const World& world = runtime_.world();
+  const MpiWorld& world = runtime_.world();
   const Index batch = plan_.settings.global_batch;
   const Range windows{(step - 1) * batch, step * batch};
-  const Index micro_batches = plan_.step.micro_batches;
+  const Index micro_batches = plan_.options.tallies;
   for (Index index = world.rank(); index < micro_batches; index += world.size()) {
-    const bool last = index + world.size() >= micro_batches;
-    optimizer_.begin_micro_batch(last ? MicroBatch::last : MicroBatch::more_follow);
+    weights_.begin_micro_batch(index + world.size() >= micro_batches);
     runner_.train(plan_.training, piece_of(windows, plan_.micro_batch, index),
                   {.tally = optimizer_.tally(index),
-                   .loss_scale = optimizer_.loss_scale(),
-                   .token_weight = static_cast<float>(1 / plan_.step.nominal_tokens)});
+                   .loss_scale = static_cast<const float*>(optimizer_.loss_scale().data),
+                   .token_weight = static_cast<float>(1 / plan_.options.nominal_count)});
   }
-  const StepReport report = optimizer_.step();
+  const StepReport report = weights_.step();
   timer.stop(runtime_.stream());
   return {step, report, &timer};
 }
@@ -76,29 +81,30 @@ bool Trainer::is_validation_due(Index step) const {
 
 void Trainer::conclude(const Launched& launched, std::optional<double> val_loss,
                        const Observer& observe) {
-  StepRecord record{launched.step, launched.report.get(), launched.timer->seconds(), val_loss, {}};
-  if (record.result.skipped()) {
+  const StepReport& report = launched.report;
+  std::string skip_cause;
+  if (report.skipped()) {
     ++totals_.skipped_steps;
-    record.skip_cause = describe(record.result.skip);
-    const ParamId tensor = record.result.bad_tensor;
-    if (tensor >= 0) record.skip_cause += " in " + optimizer_.layout().tensors()[tensor].name;
+    skip_cause = describe(report.skip_reason());
+    if (!report.bad_tensor().empty()) skip_cause += " in " + report.bad_tensor();
   }
-  totals_.final_skips = static_cast<Index>(record.result.skips_in_a_row);
+  totals_.final_skips = static_cast<Index>(report.skips_in_a_row());
+  const StepRecord record{launched.step, report, launched.timer->seconds(), val_loss, skip_cause};
   observe(record);
   require_progress(record);
 }
 
 void Trainer::require_progress(const StepRecord& record) const {
-  const StepResult& result = record.result;
-  if (std::cmp_less(result.skips_in_a_row, plan_.settings.max_skips)) return;
-  const LossScaling& scaling = plan_.step.adamw.loss_scaling;
-  const bool scale_may_cure = scaling.dynamic && result.skip == SkipReason::not_finite &&
-                              result.loss_scale > static_cast<float>(scaling.floor);
+  const StepReport& report = record.report;
+  if (std::cmp_less(report.skips_in_a_row(), plan_.settings.max_skips)) return;
+  const LossScaling& scaling = plan_.options.loss_scaling;
+  const bool scale_may_cure = scaling.dynamic && report.skip_reason() == SkipReason::not_finite &&
+                              report.loss_scale() > static_cast<float>(scaling.floor);
   if (scale_may_cure) return;
   throw Error(
       fmt::format("gave up at step {} after {} skipped steps in a row (--max-skips): {}, at "
                   "loss scale {:g}",
-                  record.step, result.skips_in_a_row, record.skip_cause, result.loss_scale),
+                  record.step, report.skips_in_a_row(), record.skip_cause, report.loss_scale()),
       Reach::all_ranks);
 }
 

@@ -6,8 +6,9 @@
 #include <optional>
 #include <string>
 
-#include "optim/sharded_adamw.hpp"
+#include "lockstep/sharded_adamw.hpp"
 #include "train/model_runner.hpp"
+#include "train/optimized_weights.hpp"
 #include "train/train_plan.hpp"
 
 namespace lockstep {
@@ -15,7 +16,7 @@ namespace lockstep {
 struct StepRecord {
   /// From 1.
   Index step = 0;
-  StepResult result;
+  StepReport report;
   double seconds = 0;
   /// After the update, where it was measured.
   std::optional<double> val_loss;
@@ -36,7 +37,7 @@ class Trainer {
  public:
   using Observer = std::function<void(const StepRecord&)>;
 
-  Trainer(const Runtime& runtime, const TrainPlan& plan);
+  Trainer(const World& world, const TrainPlan& plan);
 
   /// Tells `observe` of every step, once and in order, on every rank.
   RunTotals run(const Observer& observe);
@@ -61,6 +62,7 @@ class Trainer {
   /// Two, since one step is launched before the last is read.
   std::array<std::unique_ptr<Timer>, 2> timers_;
   ShardedAdamW optimizer_;
+  OptimizedWeights weights_;
   ModelRunner runner_;
   RunTotals totals_;
 };

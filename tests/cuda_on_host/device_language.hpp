@@ -48,6 +48,8 @@ template <class Argument>
 void check_argument([[maybe_unused]] const Kernel& kernel, [[maybe_unused]] Argument argument) {
 #if __has_builtin(__builtin_clear_padding)
   __builtin_clear_padding(&argument);
+  if constexpr (requires { argument.bytes.fill({}); })
+    argument.bytes.fill({});  // Data, with padding.
   std::array<std::uint64_t, sizeof argument / 8 + 1> words{};
   std::memcpy(words.data(), &argument, sizeof argument);
   check_addresses(kernel, words);

@@ -52,5 +52,7 @@ Index setting(const char* variable, Index fallback);
 int stream_order();
 /// The current GPU's number on its host.
 int physical_gpu();
+/// And among those that the process sees.
+int current_ordinal();
 
 }  // namespace lockstep::emulation

@@ -37,6 +37,7 @@ struct Allocation {
   std::span<std::byte> pages;
   std::span<std::byte> bytes;
   bool mapped = true;
+  int ordinal = current_ordinal();
 
   /// What the alignment leaves between the bytes and the guard page.
   std::span<std::byte> slack() const {
@@ -125,6 +126,10 @@ bool holds(Space space, const void* data, Index bytes) {
   if (allocation == nullptr || allocation->space != space) return false;
   const Index offset = static_cast<const std::byte*>(data) - allocation->bytes.data();
   return offset + bytes <= std::ssize(allocation->bytes);
+}
+
+int ordinal_of(const void* data) {
+  return device_can_reach(data, 1) ? heap().find(data)->ordinal : -2;
 }
 
 void map(const void* data) {

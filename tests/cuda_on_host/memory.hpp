@@ -24,6 +24,9 @@ inline bool device_can_reach(const void* data, Index bytes) {
   return holds(Space::device, data, bytes) || holds(Space::pinned, data, bytes);
 }
 
+/// Of the GPU that was current when the memory was allocated, or -2 as CUDA has it.
+int ordinal_of(const void* data);
+
 /// For work on a stream: maps the allocation around `data`, if it is on the device; or all.
 void map(const void* data);
 void map_all();

@@ -15,7 +15,7 @@
 namespace lockstep::emulation {
 namespace {
 
-int current_ordinal = 0;
+int chosen_ordinal = 0;
 
 const char* environment(const char* variable) {
   return std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
@@ -77,7 +77,8 @@ int stream_order() {
   return order;
 }
 
-int physical_gpu() { return visible_gpus().at(current_ordinal); }
+int physical_gpu() { return visible_gpus().at(chosen_ordinal); }
+int current_ordinal() { return chosen_ordinal; }
 
 }  // namespace lockstep::emulation
 
@@ -108,7 +109,20 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaSetDevice(int device) {
   if (!is_ordinal(device)) return cudaErrorInvalidDevice;
-  current_ordinal = device;
+  chosen_ordinal = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = chosen_ordinal;
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
+  *attributes = {};
+  if (holds(Space::pinned, ptr, 1)) attributes->type = cudaMemoryTypeHost;
+  if (holds(Space::device, ptr, 1)) attributes->type = cudaMemoryTypeDevice;
+  attributes->device = ordinal_of(ptr);
   return cudaSuccess;
 }
 

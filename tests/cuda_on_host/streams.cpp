@@ -60,6 +60,7 @@ struct CUstream_st {
   std::shared_ptr<Queue> queue = std::make_shared<Queue>();
   std::shared_ptr<CUgraph_st> capture;
   History history;
+  int ordinal = current_ordinal();
 
   Milestone tail() const { return {queue, queue->done + std::ssize(queue->waiting)}; }
   void wait_for(const Milestone& milestone) const {
@@ -70,6 +71,7 @@ struct CUstream_st {
 
 struct CUevent_st {
   bool timed;
+  int ordinal = current_ordinal();
   Milestone milestone{};
   std::shared_ptr<std::chrono::steady_clock::time_point> time{};
   /// If it was last recorded in a capture.
@@ -110,6 +112,10 @@ cudaError_t host_waits_for(const Milestone& goal) {
 
 bool is_stream(cudaStream_t stream) {
   return std::ranges::count(scheduler().streams, stream, &std::unique_ptr<CUstream_st>::get) > 0;
+}
+
+bool is_on_current_gpu(cudaStream_t stream) {
+  return !is_stream(stream) || stream->ordinal == current_ordinal();
 }
 
 cudaError_t enqueue(cudaStream_t stream, Kind kind, Work work) {
@@ -156,6 +162,10 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned flags, 
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned flags) {
+  return cudaStreamCreateWithPriority(pStream, flags, 0);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   host_waits_for(stream->tail());
   std::erase_if(scheduler().streams, [stream](const auto& live) { return live.get() == stream; });
@@ -181,7 +191,12 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  *event = {.timed = event->timed, .capture = stream->capture, .history = stream->history};
+  if (!is_stream(stream)) die("an event on the default stream, or on one that was destroyed");
+  if (event->ordinal != stream->ordinal) return cudaErrorInvalidResourceHandle;
+  *event = {.timed = event->timed,
+            .ordinal = event->ordinal,
+            .capture = stream->capture,
+            .history = stream->history};
   if (stream->capture) return cudaSuccess;
   if (event->timed) {
     event->time = std::make_shared<std::chrono::steady_clock::time_point>();

@@ -17,6 +17,7 @@ using Work = std::function<bool()>;
 enum class Kind : bool { local, collective };
 
 bool is_stream(cudaStream_t stream);
+bool is_on_current_gpu(cudaStream_t stream);
 cudaError_t enqueue(cudaStream_t stream, Kind kind, Work work);
 
 /// For work that ends at once.

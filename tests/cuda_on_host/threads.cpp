@@ -206,6 +206,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, Kernel& kernel, std::functi
   if (grid.y * grid.z * block.y * block.z != 1 || config.dynamicSmemBytes != 0)
     die("only flat grids with static shared memory are emulated");
   if (grid.x == 0 || block.x == 0 || block.x > kMostThreads) return cudaErrorInvalidConfiguration;
+  if (!is_on_current_gpu(config.stream)) return cudaErrorInvalidResourceHandle;
   ++counts().launches;
   return enqueue(config.stream, [grid, block, &kernel, body = std::move(body)] {
     map_all();

@@ -68,16 +68,19 @@ TEST_F(Cuda, ArraysThatAreNotAlignedGiveTheSameBits) {
       };
       const TensorView gradients = array(dtype, random_values(kBlockSize, 1));
       const TensorView master = array(DType::fp32, random_values(kBlockSize, 2));
-      const TensorView weights = dtype == DType::fp32 ? master : array(dtype, Values(kBlockSize));
-      const Block* block = trial.array<Block>({{0, kBlockSize}});
+      const TensorView weights = array(dtype, Values(kBlockSize));
+      const Blocks block = Blocks::of_array(kBlockSize);
       auto* stats = trial.array<BlockStats>({{}});
-      backend().optimizer_ops->analyse({block, 1, gradients, stats}, stream());
+      backend().optimizer_ops->analyse({block, {gradients.data, dtype}, stats}, stream());
       backend().optimizer_ops->update(
-          {block, 1,
-           trial.array<UpdateCoefficients>(
+          {.blocks = block,
+           .coefficients = trial.array<UpdateCoefficients>(
                {{.active = true, .rest1 = 0.1F, .rest2 = 0.01F, .step_size = 1, .eps = 1}}),
-           gradients, array(DType::fp32, Values(kBlockSize)).as<float>(),
-           array(DType::fp32, Values(kBlockSize)).as<float>(), master.as<float>(), weights},
+           .gradients = {gradients.data, dtype},
+           .weights = {weights.data, dtype},
+           .m = {array(DType::fp32, Values(kBlockSize)).data},
+           .v = {array(DType::fp32, Values(kBlockSize)).data},
+           .master = {master.data}},
           stream());
       outcomes.push_back(trial.read(weights));
       outcomes.back().push_back(download(stream(), stats, 1).front().sum_squares);
@@ -87,12 +90,9 @@ TEST_F(Cuda, ArraysThatAreNotAlignedGiveTheSameBits) {
 }
 
 TEST_F(Cuda, S12BothPassesReachPastTwoToThe31) {
-  constexpr Index kBlocks = (Index{1} << 31) / kBlockSize + 1;
   constexpr Index kSize = (Index{1} << 31) + 5;
   if (backend().device->free_memory() < 17 * kSize) GTEST_SKIP() << "needs 34 GiB on the GPU";
   // Only the last block is in use, so only its memory is ever touched.
-  std::vector<Block> table(kBlocks);
-  table.back().length = 5;
   std::vector<Buffer> arrays;
   for (const float value : {3.0F, 0.0F, 0.0F, 10.0F}) {
     stream().copy_now(
@@ -101,16 +101,18 @@ TEST_F(Cuda, S12BothPassesReachPastTwoToThe31) {
         std::vector(5, value).data(), bytes_of<float>(5));
   }
   Trial trial = new_trial();
-  const Block* blocks = trial.array(table);
-  BlockStats* stats = trial.array(std::vector<BlockStats>(kBlocks));
-  backend().optimizer_ops->analyse({blocks, kBlocks, arrays[0].view(DType::fp32), stats}, stream());
+  const Blocks last{trial.array<Block>({{.position = kSize - 5, .length = 5}}), 1};
+  auto* stats = trial.array<BlockStats>({{}});
+  backend().optimizer_ops->analyse({last, {arrays[0].data()}, stats}, stream());
   backend().optimizer_ops->update(
-      {blocks, kBlocks,
+      {last,
        trial.array<UpdateCoefficients>({{.active = true, .rest1 = 1, .rest2 = 1, .step_size = 2}}),
-       arrays[0].view(DType::fp32), arrays[1].as<float>(), arrays[2].as<float>(),
-       arrays[3].as<float>(), arrays[3].view(DType::fp32)},
+       {arrays[0].data()},
+       {arrays[3].data()},
+       {arrays[1].data()},
+       {arrays[2].data()}},
       stream());
-  EXPECT_EQ(download(stream(), stats + kBlocks - 1, 1).front().sum_squares, 45);
+  EXPECT_EQ(download(stream(), stats, 1).front().sum_squares, 45);
   EXPECT_EQ(trial.read(arrays[3].view(DType::fp32).elements({kSize - 5, kSize})), Values(5, 8));
 }
 

@@ -99,6 +99,17 @@ TEST(Gelu, MatchesTheTanhFormAndKeepsNan) {
   on_each_target([](DType dtype) { EXPECT_EQ(try_gelu(backend(), dtype), ""); });
 }
 
+TEST(Nonlinearity, MatchesAndKeepsNan) {
+  on_each_target([](DType dtype) { EXPECT_EQ(try_nonlinearities(backend(), dtype), ""); });
+}
+
+TEST(SquaredError, MatchesAtAnySize) {
+  on_each_target([](DType dtype) {
+    for (const Index size : {1, 24, 20'001})
+      EXPECT_EQ(try_squared_error(backend(), dtype, size), "");
+  });
+}
+
 TEST(LayerNorm, MatchesAtAnyWidth) {
   on_each_target([](DType dtype) {
     for (const Index cols : {1, 7, 32, 131, 264})

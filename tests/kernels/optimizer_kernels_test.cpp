@@ -58,14 +58,15 @@ std::vector<BlockStats> analyse(const std::vector<Block>& blocks, const Values& 
                                 DType dtype) {
   Trial trial = new_trial();
   BlockStats* stats = trial.array(std::vector<BlockStats>(blocks.size(), {kNan, kNan}));
-  ops().analyse({trial.array(blocks), std::ssize(blocks),
-                 trial.tensor(dtype, 1, std::ssize(values), values), stats},
+  ops().analyse({{trial.array(blocks), std::ssize(blocks)},
+                 {trial.tensor(dtype, 1, std::ssize(values), values).data, dtype},
+                 stats},
                 stream());
   return download(stream(), stats, std::ssize(blocks));
 }
 
 BlockStats analyse_one(Values values, DType dtype) {
-  const Block block{0, static_cast<std::int32_t>(values.size())};
+  const Block block{.length = static_cast<std::int32_t>(values.size())};
   values.resize(kBlockSize, kNan);  // Padding must not be read.
   return analyse({block}, values, dtype).front();
 }
@@ -85,7 +86,9 @@ TEST(Analyse, MeasuresEveryLength) {
 
 TEST(Analyse, ABlocksBitsDoNotDependOnItsNeighbours) {
   on_each_target([](DType dtype) {
-    std::vector<Block> blocks(23, {0, kBlockSize});
+    std::vector<Block> blocks;
+    for (Index i = 0; i < 23; ++i)
+      blocks.push_back({.position = i * kBlockSize, .length = kBlockSize});
     blocks[3].length = 1001;
     blocks[9].length = 0;
     const HostTensor gradients(dtype, 23, kBlockSize, random_values(23 * kBlockSize, 1));
@@ -111,9 +114,10 @@ TEST(Analyse, SeesANonFiniteValueInEveryLane) {
   });
 }
 
-void check_update(DType weight_dtype, DType gradient_dtype) {
+void check_update(DType weight_dtype, DType gradient_dtype, bool has_master, bool amsgrad) {
   // A whole block, a short one, and one of an inactive tensor.
-  const std::vector<Block> blocks{{0, kBlockSize}, {0, 37}, {1, 100}};
+  const std::vector<Block> blocks{
+      {0, 0, 0, kBlockSize}, {kBlockSize, kBlockSize, 0, 37}, {2 * kBlockSize, 0, 1, 100}};
   const UpdateCoefficients c{true,  0.25F,  0.5F,  0.9F, 0.1F, 0.99F,
                              0.01F, 0.999F, 0.01F, 1.5F, 1e-3F};
   const std::vector coefficients{c, UpdateCoefficients{}};
@@ -122,53 +126,114 @@ void check_update(DType weight_dtype, DType gradient_dtype) {
   Values m = random_values(size, 2);
   Values v = random_values(size, 3);
   for (double& value : v) value = std::abs(value);
+  Values highest(v.rbegin(), v.rend());
   Values master = random_values(size, 4, weight_dtype);
   Trial trial = new_trial();
   const TensorView gradients = trial.tensor(gradient_dtype, 1, size, g);
   const TensorView ms = trial.tensor(DType::fp32, 1, size, m);
   const TensorView vs = trial.tensor(DType::fp32, 1, size, v);
+  const TensorView maxima = trial.tensor(DType::fp32, 1, size, highest);
   const TensorView masters = trial.tensor(DType::fp32, 1, size, master);
-  const TensorView weights =
-      weight_dtype == DType::fp32 ? masters : trial.tensor(weight_dtype, 1, size, master);
-  ops().update({trial.array(blocks), 3, trial.array(coefficients), gradients, ms.as<float>(),
-                vs.as<float>(), masters.as<float>(), weights},
+  const TensorView weights = trial.tensor(weight_dtype, 1, size, master);
+  ops().update({.blocks = {trial.array(blocks), 3},
+                .coefficients = trial.array(coefficients),
+                .gradients = {gradients.data, gradient_dtype},
+                .weights = {.dtype = weight_dtype,
+                            .by_tensor = trial.array<void*>(
+                                {weights.data, weights.address_of(2 * kBlockSize)})},
+                .m = {ms.data},
+                .v = {vs.data},
+                .v_max = {amsgrad ? maxima.data : nullptr},
+                .master = {has_master ? masters.data : nullptr}},
                stream());
 
   for (Index i = 0; i < kBlockSize + 37; ++i) {
     m[i] = c.beta1 * m[i] + c.rest1 * g[i] / 8;
     v[i] = c.beta2 * v[i] + c.rest2 * g[i] * g[i] / 64;
-    master[i] = c.decay * master[i] - c.step_size * m[i] / (std::sqrt(v[i]) * 1.5 + c.eps);
+    if (amsgrad) highest[i] = std::max(highest[i], v[i]);
+    master[i] = c.decay * master[i] -
+                c.step_size * m[i] / (std::sqrt(amsgrad ? highest[i] : v[i]) * 1.5 + c.eps);
   }
   EXPECT_TRUE(are_close(trial.read(ms), m, 3e-7, 1e-8));
   EXPECT_TRUE(are_close(trial.read(vs), v, 3e-7));
-  EXPECT_TRUE(are_close(trial.read(masters), master, 3e-7, 1e-7));
-  EXPECT_EQ(trial.read(weights), HostTensor(weight_dtype, 1, size, trial.read(masters)).values());
+  EXPECT_TRUE(are_close(trial.read(maxima), highest, 3e-7));
   EXPECT_EQ(trial.read(gradients), g);
+  if (has_master) {
+    EXPECT_TRUE(are_close(trial.read(masters), master, 3e-7, 1e-7));
+    EXPECT_EQ(trial.read(weights), HostTensor(weight_dtype, 1, size, trial.read(masters)).values());
+  } else {
+    const double rounding = weight_dtype == DType::fp32 ? 0 : rounding_of(weight_dtype);
+    EXPECT_TRUE(are_close(trial.read(weights), master, 3e-7 + rounding, 1e-7));
+  }
 }
 
 TEST(Update, FollowsTheFormulaAndTouchesNothingElse) {
   on_each_target([](DType weights) {
-    for (const DType gradients : kAllDTypes) check_update(weights, gradients);
+    for (const DType gradients : kAllDTypes) {
+      check_update(weights, gradients, false, gradients == weights);
+      if (weights != DType::fp32) check_update(weights, gradients, true, gradients != weights);
+    }
   });
+}
+
+TEST(CopyBlocks, ConvertsBetweenTensorsAndAFlatArrayAndReadsAnAbsentOneAsZeros) {
+  const std::vector<Block> table{{4096, 16, 0, 21}, {4128, 0, 1, 2}};
+  on_each_target([&](DType from) {
+    for (const DType to : kAllDTypes) {
+      Trial trial = new_trial();
+      const Values values = small_integers(37, 1);
+      const BlockArray tensors{
+          .dtype = from,
+          .by_tensor = trial.array<void*>({trial.tensor(from, 1, 37, values).data, nullptr})};
+      const TensorView flat = trial.tensor(to, 1, 35, Values(35, 99));
+      const Blocks blocks{trial.array(table), 2};
+      BlockStats* stats = trial.array(std::vector<BlockStats>(2, {kNan, kNan}));
+      ops().copy_blocks({blocks, tensors, {flat.data, to, 4096}}, stream());
+      ops().analyse({blocks, tensors, stats}, stream());
+      Values expected(values.begin() + 16, values.end());
+      expected.resize(32, 99);
+      expected.insert(expected.end(), {0, 0, 99});
+      EXPECT_EQ(trial.read(flat), expected);
+      EXPECT_EQ(download(stream(), stats, 2).back().sum_squares, 0);
+    }
+  });
+}
+
+TEST(Divide, KeepsWhatIsNotFinite) {
+  on_each_target([](DType dtype) {
+    Trial trial = new_trial();
+    const TensorView values =
+        trial.tensor(dtype, 1, 11, {3, -6, 9, 0, kNan, kInf, -kInf, 12, 15, 18, 21});
+    ops().divide(values, 3, stream());
+    EXPECT_TRUE(are_close(trial.read(values), {1, -2, 3, 0, kNan, kInf, -kInf, 4, 5, 6, 7}, 0));
+  });
+}
+
+TEST(Store, WritesItsValueAndNoMore) {
+  Trial trial = new_trial();
+  auto* values = trial.array<double>({1, 2, 3});
+  ops().store({7.0, values + 1}, stream());
+  EXPECT_EQ(download(stream(), values, 3), (Values{1, 7, 3}));
 }
 
 TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
   // More of each than a GPU's deciding threads.
   constexpr Index kCount = 1300;
   std::vector<Block> blocks;
-  for (std::int32_t tensor = 0; tensor < kCount; ++tensor) blocks.push_back({tensor, 1});
+  for (std::int32_t tensor = 0; tensor < kCount; ++tensor)
+    blocks.push_back({.tensor = tensor, .length = 1});
   const auto decide = [&](const std::vector<BlockStats>& stats) {
     Trial trial = new_trial();
-    const DecideArgs args{.options = {},
-                          .nominal_tokens = 3 * kCount,
+    const DecideArgs args{.nominal_count = 3 * kCount,
+                          .groups = trial.array<AdamW>({{}}),
                           .ranks = 1,
-                          .block_count = kCount,
-                          .blocks = trial.array(blocks),
+                          .entries = trial.array<RankEntry>({{}}),
+                          .blocks = {trial.array(blocks), kCount},
                           .stats = trial.array(stats),
                           .tally_count = kCount,
                           .tallies = trial.array(std::vector<LossTally>(kCount, {6, 3})),
                           .tensor_count = kCount,
-                          .decays = trial.array(std::vector<std::uint8_t>(kCount)),
+                          .rules = trial.array(std::vector<TensorRule>(kCount)),
                           .ranks_without_gradient = trial.array(Values(kCount)),
                           .update_counts = trial.array(std::vector<std::uint64_t>(kCount)),
                           .coefficients = trial.array(std::vector<UpdateCoefficients>(kCount)),
@@ -179,7 +244,7 @@ TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
     EXPECT_EQ(download(stream(), args.update_counts, kCount),
               std::vector<std::uint64_t>(kCount, result.skipped() ? 0 : 1));
     EXPECT_EQ(result.loss, 2);
-    EXPECT_EQ(result.tokens, 3 * kCount);
+    EXPECT_EQ(result.count, 3 * kCount);
     return result;
   };
   std::vector<BlockStats> stats(kCount, {13, 1});

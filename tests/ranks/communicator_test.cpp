@@ -204,7 +204,7 @@ TEST(Transport, SaysWhatItUses) {
 
 TEST(Transport, AnAbsentRankIsNamedAtTheDeadline) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  World impatient;
+  MpiWorld impatient;
   const auto communicator = make_host_communicator(impatient, {}, ignore);
   const Buffer buffer = communicator->allocate(8);
   impatient.set_timeout(0.05);
@@ -234,13 +234,13 @@ TEST(Transport, S12MovesMoreThanTwoGibibytes) {
   EXPECT_EQ(last_of(0), 20);
 }
 
-TEST(World, GathersTextsOfAnyLength) {
+TEST(MpiWorld, GathersTextsOfAnyLength) {
   const std::vector<std::string> texts = world().all_gather(std::string(rank(), 'x'));
   for (int source = 0; source < ranks(); ++source)
     EXPECT_EQ(texts[source], std::string(source, 'x'));
 }
 
-TEST(World, AnErrorOnOneRankReachesAll) {
+TEST(MpiWorld, AnErrorOnOneRankReachesAll) {
   const auto reaches_all = testing::Property(&Error::reach, Reach::all_ranks);
   EXPECT_THAT([] { world().together([] { require(rank() + 1 < ranks(), "bad file"); }); },
               testing::Throws<InputError>(testing::AllOf(

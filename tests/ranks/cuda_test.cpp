@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "cuda/cuda_device.hpp"
+#include "lockstep/sharded_adamw.hpp"
 #include "ranks/rig.hpp"
 
 namespace lockstep::test {
@@ -34,20 +35,21 @@ Graph capture(cudaStream_t stream, const std::function<void()>& work) {
 std::string train(DType dtype, bool replay) {
   const Index size = kBlockSize * ranks() + 5;
   Rig rig({{"a", {size}}, {"unused", {3}}, {"b", {size}}},
-          {.adamw = {.schedule = {.kind = ScheduleKind::cosine, .lr = 0.1, .warmup = 2, .steps = 6},
-                     .max_norm = 1,
-                     .loss_scaling = {.initial = 8, .dynamic = true, .growth_interval = 2}},
-           .weight_dtype = dtype,
-           .gradient_dtype = dtype,
-           .bucket_elements = 1,
-           .check_every = 4});
+          {.adamw = {.lr = 0.1},
+           .max_norm = 1,
+           .schedule = {.kind = ScheduleKind::cosine, .warmup = 2, .steps = 6},
+           .loss_scaling = {.initial = 8, .dynamic = true, .growth_interval = 2},
+           .bucket_size = 1,
+           .check_every = 4},
+          {.weight_dtype = dtype, .gradient_dtype = dtype, .callers = dtype == DType::bf16});
   const Buffer source = rig.backend.device->allocate(bytes_of<float>(size));
   const auto backward = [&] {
-    rig.optimizer.begin_micro_batch(MicroBatch::last);
+    rig.begin_micro_batch(MicroBatch::last);
     for (const ParamId id : {2, 0}) {
-      rig.ops.convert(source.view(DType::fp32), rig.optimizer.gradient(id).view, *rig.stream);
-      rig.optimizer.finish_gradient(id);
+      rig.ops.convert(source.view(DType::fp32), rig.gradient(id).view, *rig.stream);
+      rig.finish_gradient(id);
     }
+    rig.end_backward();
   };
 
   cudaStream_t stream = cuda::CudaStream::of(*rig.stream).handle();
@@ -57,6 +59,7 @@ std::string train(DType dtype, bool replay) {
     Values gradient = random_values(size, 10 * step + rank());
     if (step == 2 && rank() + 1 == ranks()) gradient.back() = kNan;
     rig.stream->copy_now(source.data(), encode(gradient, DType::fp32).data(), source.bytes());
+    if (step == 4) rig.optimizer.groups().set({.lr = 0.3});
     const bool replays = replay && step >= 1 && step <= 5;
     if (replays && !graph) {
       graph = capture(stream, [&] {
@@ -65,7 +68,8 @@ std::string train(DType dtype, bool replay) {
       });
     }
     replays ? cuda::check(cudaGraphLaunch(graph.get(), stream), "replaying") : backward();
-    const StepResult result = (replays ? rig.optimizer.count_replay() : rig.optimizer.step()).get();
+    const StepResult result = rig.optimizer.results()->read(replays ? rig.optimizer.count_replay()
+                                                                    : rig.optimizer.step());
     EXPECT_EQ(result.skipped(), step == 2);
     EXPECT_EQ(result.loss_scale, (std::array{8, 8, 16, 8, 8, 16, 16, 32}[step]));
     log += fmt::format("{} {} {};", result.lr, result.grad_norm, result.clip_factor);
@@ -82,21 +86,21 @@ TEST_F(Cuda, AReplayedGraphFollowsTheRateTheLossScaleAndSkips) {
 
 TEST_F(Cuda, AnAbsentRankEndsEveryWaitAtTheDeadline) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  World impatient;
-  const Runtime own(impatient, hardware(), ignore);
-  const Buffer buffer = own.communicator().allocate(8);
+  Runtime own(MPI_COMM_WORLD, hardware());
+  const auto communicator = own.make_communicator();
+  const Buffer buffer = communicator->allocate(8);
   const auto event = own.device().create_event();
-  own.communicator().all_gather(buffer.view(DType::fp32), own.stream());
+  communicator->all_gather(buffer.view(DType::fp32), own.stream());
   own.stream().synchronize();
-  impatient.set_timeout(0.2);
+  own.set_timeout(0.2);
   if (rank() == 0) {
-    own.communicator().all_gather(buffer.view(DType::fp32), own.stream());
+    communicator->all_gather(buffer.view(DType::fp32), own.stream());
     own.stream().record(*event);
     const auto gives_up = testing::ThrowsMessage<Error>(
         HasSubstr("0.2 s of waiting for the other ranks in an all-gather"));
     EXPECT_THAT([&] { event->synchronize(); }, gives_up);
     EXPECT_THAT([&] { own.stream().synchronize(); }, gives_up);
-    EXPECT_THAT([&] { own.communicator().all_reduce(buffer.view(DType::fp32), own.stream()); },
+    EXPECT_THAT([&] { communicator->all_reduce(buffer.view(DType::fp32), own.stream()); },
                 gives_up);
   }
   world().barrier();
@@ -106,15 +110,16 @@ TEST_F(Cuda, S12AStepUpdatesTheLastOfTwoToThe31PlusFiveElements) {
   constexpr Index kSize = (Index{1} << 31) + 5;
   if (ranks() > 1 || runtime().device().free_memory() < 17 * kSize)
     GTEST_SKIP() << "needs one rank, and 34 GiB on its GPU";
-  ShardedAdamW optimizer(
-      runtime().step_context(), {{"w", {kSize}}},
-      {.adamw = {.schedule = {.lr = 0.25}}, .bucket_elements = 2 * kSize, .check_every = 0});
+  ShardedAdamW optimizer(shared_world(), {{"w", Flat{{kSize}}, Flat{{kSize}}}},
+                         {.adamw = {.lr = 0.25}, .bucket_size = 2 * kSize, .check_every = 0});
+  optimizer.broadcast_weights();
   const float gradient = 3;
-  runtime().stream().copy_now(optimizer.gradient(0).view.address_of(kSize - 1), &gradient,
+  runtime().stream().copy_now(matrix_view(optimizer.gradient(0)).address_of(kSize - 1), &gradient,
                               sizeof gradient);
-  EXPECT_EQ(optimizer.step().get().grad_norm, 3);
-  EXPECT_THAT(download(runtime().stream(), optimizer.weight(0).as<float>() + kSize - 2, 2),
-              testing::ElementsAre(0, testing::FloatNear(-0.25F, 1e-6F)));
+  EXPECT_EQ(optimizer.step().grad_norm(), 3);
+  EXPECT_THAT(
+      download(runtime().stream(), matrix_view(optimizer.weight(0)).as<float>() + kSize - 2, 2),
+      testing::ElementsAre(0, testing::FloatNear(-0.25F, 1e-6F)));
 }
 
 }  // namespace

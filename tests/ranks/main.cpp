@@ -16,28 +16,33 @@ class FailurePrinter final : public testing::EmptyTestEventListener {
   }
 };
 
-lockstep::World* the_world = nullptr;
-const lockstep::Runtime* the_runtime = nullptr;
+lockstep::MpiWorld* the_world = nullptr;
+const lockstep::World* the_shared_world = nullptr;
+lockstep::Communicator* the_communicator = nullptr;
 
 }  // namespace
 
-lockstep::World& lockstep::test::world() { return *the_world; }
-const lockstep::Runtime& lockstep::test::runtime() { return *the_runtime; }
+lockstep::MpiWorld& lockstep::test::world() { return *the_world; }
+const lockstep::World& lockstep::test::shared_world() { return *the_shared_world; }
+lockstep::Communicator& lockstep::test::shared_communicator() { return *the_communicator; }
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   const lockstep::MpiSession session;
-  lockstep::World world(MPI_COMM_WORLD, 120);
+  lockstep::MpiWorld world(MPI_COMM_WORLD, 120);
   the_world = &world;
-  const lockstep::Runtime runtime(world, lockstep::test::hardware(), lockstep::test::ignore);
-  the_runtime = &runtime;
+  const lockstep::World shared(MPI_COMM_WORLD, lockstep::test::hardware());
+  the_shared_world = &shared;
+  const auto communicator = shared.runtime().make_communicator();
+  the_communicator = communicator.get();
   if (!world.is_root()) {
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
     delete listeners.Release(listeners.default_result_printer());
     listeners.Append(new FailurePrinter);
   }
   const int status = RUN_ALL_TESTS();
-  the_runtime = nullptr;
+  the_communicator = nullptr;
+  the_shared_world = nullptr;
   the_world = nullptr;
   return status;
 }

@@ -20,28 +20,26 @@ using emulation::counts;
 TEST(SteadyStep, NeitherAllocatesNorWaitsAndLaunchesTwicePerBucket) {
   for (const DType dtype : {DType::fp32, DType::bf16}) {
     const Index size = 3 * kBlockSize * ranks();
-    Rig rig({{"a", {size}}, {"unused", {1}}}, {.adamw = {.max_norm = 1},
-                                               .weight_dtype = dtype,
-                                               .gradient_dtype = dtype,
-                                               .bucket_elements = 1});
+    Rig rig({{"a", {size}}, {"unused", {1}}}, {.max_norm = 1, .bucket_size = 1},
+            {.weight_dtype = dtype, .gradient_dtype = dtype, .callers = dtype == DType::bf16});
     const auto step = [&] {
-      rig.optimizer.begin_micro_batch(MicroBatch::last);
-      rig.ops.convert(rig.optimizer.weight(0), rig.optimizer.gradient(0).view, *rig.stream);
-      rig.optimizer.finish_gradient(0);
-      return rig.optimizer.step();
+      rig.begin_micro_batch(MicroBatch::last);
+      rig.ops.convert(rig.weight(0), rig.gradient(0).view, *rig.stream);
+      rig.finish_gradient(0);
+      return rig.launch_step();
     };
     step();
     const emulation::Counts before = counts();
     step();
-    const StepReport report = step();
+    const Index ticket = step();
     EXPECT_EQ(counts().allocations, before.allocations);
     EXPECT_EQ(counts().waits, before.waits);
     if (ranks() == 1) {
-      // Beside the gradient's and the decision's.
+      // Beside the gradient's, two entries in the ledger, and the decision.
       EXPECT_EQ(counts().launches - before.launches,
-                2 * (2 + 2 * rig.optimizer.layout().bucket_count()));
+                2 * (4 + 2 * rig.optimizer.layout().bucket_count()));
     }
-    EXPECT_FALSE(report.get().skipped());
+    EXPECT_FALSE(rig.optimizer.results()->read(ticket).skipped());
   }
 }
 
@@ -56,7 +54,9 @@ TEST(SteadyStep, TheTrainerAllocatesNothingAndWaitsOnlyForTheStepBefore) {
   settings.steps = 7;
   const TrainPlan plan = plan_training(settings, runtime(), ignore);
   std::vector<emulation::Counts> seen;
-  Trainer(runtime(), plan).run([&](const StepRecord& /*record*/) { seen.push_back(counts()); });
+  Trainer(shared_world(), plan).run([&](const StepRecord& /*record*/) {
+    seen.push_back(counts());
+  });
   for (int step = 1; step < 6; ++step) {
     EXPECT_EQ(seen[step].allocations, seen[0].allocations);
     // For a slot of the ring of batches, and for the last step's report and timer.
@@ -69,7 +69,8 @@ TEST(SteadyStep, TheTrainerAllocatesNothingAndWaitsOnlyForTheStepBefore) {
 
 TEST(Nccl, AnAsynchronousErrorFailsTheDeviceWithNoCallFromTheHost) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  const Runtime own(world(), hardware(), ignore);
+  const Runtime own(MPI_COMM_WORLD, hardware());
+  const auto communicator = own.make_communicator();
   emulation::break_newest_communicator();
   const auto& device = dynamic_cast<const cuda::CudaDevice&>(own.device());
   while (!device.has_failed()) std::this_thread::sleep_for(std::chrono::milliseconds(1));

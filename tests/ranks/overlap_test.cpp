@@ -51,12 +51,12 @@ std::vector<ParamSpec> straddling_tensors() {
 enum class Laggard : std::uint8_t { nobody, gradients, reduction, update, gather };
 
 /// Trains with gradients that depend on the weights, which another stream writes, and late.
-std::string train(bool overlap, Laggard laggard) {
-  StepOptions options = test_options();
-  options.adamw.max_norm = 1;
+std::string train(bool overlap, Laggard laggard, bool callers) {
+  Options options = test_options();
+  options.max_norm = 1;
   options.check_every = 0;
   options.overlap = options.defer_gather = overlap;
-  Rig rig(straddling_tensors(), options);
+  Rig rig(straddling_tensors(), options, {.callers = callers});
   const auto lag = [&](Laggard who, Stream& stream) {
     if (who == laggard) delay(stream);
   };
@@ -76,33 +76,34 @@ std::string train(bool overlap, Laggard laggard) {
   const auto writer = rig.backend.device->create_stream();
   const auto event = rig.backend.device->create_event();
   for (int step = 0; step < 3; ++step) {
-    rig.optimizer.begin_micro_batch(MicroBatch::last);
+    rig.begin_micro_batch(MicroBatch::last);
     for (ParamId turn = 0; turn < kTensors; ++turn) {
       const ParamId id = (turn + rank()) % kTensors;  // Ranks finish tensors in different orders.
-      const TensorView weight = rig.optimizer.weight(id);
+      const TensorView weight = rig.weight(id);
       rig.stream->record(*event);
       writer->wait(*event);
       lag(Laggard::gradients, *writer);
-      rig.ops.convert(weight, rig.optimizer.gradient(id).view, *writer);
+      rig.ops.convert(weight, rig.gradient(id).view, *writer);
       writer->record(*event);
       rig.stream->wait(*event);
-      rig.optimizer.finish_gradient(id);
+      rig.finish_gradient(id);
     }
-    rig.optimizer.step();
+    rig.launch_step();
   }
   return rig.local_bits();
 }
 
 TEST(Overlap, S18ChangesNoBitWhicheverStreamIsLate) {
-  const std::string expected = train(false, Laggard::nobody);
+  const std::string expected = train(false, Laggard::nobody, false);
   for (const Laggard laggard :
        {Laggard::gradients, Laggard::reduction, Laggard::update, Laggard::gather}) {
-    EXPECT_TRUE(train(true, laggard) == expected) << static_cast<int>(laggard);
+    for (const bool callers : {false, true})
+      EXPECT_TRUE(train(true, laggard, callers) == expected) << static_cast<int>(laggard);
   }
 }
 
 TEST(Overlap, ABucketLeavesAsSoonAsItIsFinishedInTheLastMicroBatch) {
-  StepOptions options = test_options();
+  Options options = test_options();
   options.check_every = 0;
   const Index size = kBlockSize * ranks();
   Rig rig({{"a", {size}}, {"b", {size}}, {"c", {size}}}, options);
@@ -113,10 +114,10 @@ TEST(Overlap, ABucketLeavesAsSoonAsItIsFinishedInTheLastMicroBatch) {
   };
   std::vector<int> counts;
   for (const MicroBatch position : {MicroBatch::more_follow, MicroBatch::last}) {
-    rig.optimizer.begin_micro_batch(position);
+    rig.begin_micro_batch(position);
     for (const ParamId id : {2, 0, 1}) {
       rig.add_gradient(id, Values(size, 1));
-      rig.optimizer.finish_gradient(id);
+      rig.finish_gradient(id);
       counts.push_back(launched);
     }
   }
@@ -125,71 +126,59 @@ TEST(Overlap, ABucketLeavesAsSoonAsItIsFinishedInTheLastMicroBatch) {
 }
 
 TEST(Overlap, ByDefaultTheStreamHasAllWeightsAfterAStep) {
-  StepOptions options = test_options();
+  Options options = test_options();
   options.check_every = 0;
-  Rig rig({{"w", {2 * kBlockSize * ranks()}}}, options, 1);
-  const TensorView weights = rig.optimizer.weight(0);
+  Rig rig({{"w", {2 * kBlockSize * ranks()}}}, options, {.first_weight = 1});
+  const TensorView weights = rig.weight(0);
   rig.communicator.on_all_gather = [&](TensorView data, Stream& stream) {
     delay(stream);
     rig.communicator.real->all_gather(data, stream);
   };
   rig.add_gradient(0, Values(weights.size(), 1));
-  rig.optimizer.step();
+  rig.launch_step();
   EXPECT_THAT(rig.read(weights), testing::Each(testing::Lt(1)));
 }
 
 TEST(Overlap, ATallyWrittenAfterTheLastBucketHasLeftStillCounts) {
-  Rig rig({{"w", {1}}}, {.nominal_tokens = 4, .micro_batches = ranks(), .check_every = 0});
+  Rig rig({{"w", {1}}}, {.nominal_count = 4, .tallies = ranks(), .check_every = 0});
   const TensorView tally = rig.upload(DType::fp64, {6, 2});
-  rig.optimizer.begin_micro_batch(MicroBatch::last);
+  rig.begin_micro_batch(MicroBatch::last);
   rig.add_gradient(0, {1});
-  rig.optimizer.finish_gradient(0);
+  rig.finish_gradient(0);
   delay(*rig.stream);
   rig.stream->copy(rig.optimizer.tally(rank()), tally.data, tally.bytes());
-  EXPECT_EQ(rig.step().tokens, 2 * ranks());
+  EXPECT_EQ(rig.step().count, 2 * ranks());
 }
 
-TEST(Overlap, LoadingWeightsWaitsForTheGatherBeforeAndForItsOwn) {
+TEST(Overlap, WritingWeightsWaitsForTheGatherBefore) {
   const Index size = kBlockSize * ranks();
-  Rig rig({{"w", {size}}}, {.defer_gather = true, .check_every = 0}, 1);
-  const TensorView weights = rig.optimizer.weight(0);
+  Rig rig({{"w", {size}}}, {.defer_gather = true, .check_every = 0}, {.first_weight = 1});
+  const TensorView weights = rig.weight(0);
   rig.communicator.on_all_gather = [&](TensorView data, Stream& stream) {
     delay(stream);
     rig.communicator.real->all_gather(data, stream);
   };
   rig.add_gradient(0, Values(size, 1));
-  rig.optimizer.step();
-  rig.optimizer.load_weights([&](ParamId /*id*/) {
-    EXPECT_THAT(rig.read(weights), testing::Each(testing::Lt(1)));
-    return std::vector<float>(size, 7);
-  });
+  rig.launch_step();
+  AdamState& state = rig.optimizer.settled_state();
+  EXPECT_THAT(rig.read(weights), testing::Each(testing::Lt(1)));
+  state.write(Quantity::master, 0, std::vector<float>(size, 7));
   EXPECT_THAT(rig.read(weights), testing::Each(7));
-}
-
-TEST(Overlap, AReportCanBeReadLateButNotForever) {
-  Rig rig({{"w", {1}}}, {.check_every = 0});
-  std::vector<StepReport> reports;
-  for (int step = 0; step <= ResultRing::kLength; ++step) {
-    rig.add_gradient(0, {static_cast<double>(step)});
-    reports.push_back(rig.optimizer.step());
-  }
-  EXPECT_THROW(reports[0].get(), InputError);
-  for (int step = 1; step <= ResultRing::kLength; ++step)
-    EXPECT_DOUBLE_EQ(reports[step].get().grad_norm, step);
 }
 
 TEST(Overlap, ASteadyStepAllocatesNothing) {
   if (allocations == 0) GTEST_SKIP() << "allocations cannot be counted under a sanitizer";
   if (on_gpu()) GTEST_SKIP() << "CUDA's libraries, and their emulation, allocate on the host";
-  for (const int group_size : {0, 1}) {
-    Rig rig(straddling_tensors(), {.bucket_elements = 1}, std::nullopt, {group_size});
+  for (const int variant : {0, 1, 2}) {
+    Rig rig(straddling_tensors(), {.bucket_size = 1},
+            {.callers = variant == 2, .transport = {variant % 2}});
     long before = 0;
     for (int step = 0; step < 5; ++step) {
       if (step == 2) before = allocations;
-      rig.optimizer.begin_micro_batch(MicroBatch::last);
+      rig.begin_micro_batch(MicroBatch::last);
       for (ParamId id = kTensors - 1; id > 0; --id) {
-        rig.ops.convert(rig.optimizer.weight(id), rig.optimizer.gradient(id).view, *rig.stream);
-        rig.optimizer.finish_gradient(id);
+        rig.ops.convert(rig.weight(id), rig.gradient(id).view, *rig.stream);
+        rig.finish_gradient(id);
       }
       rig.step();
     }

@@ -19,11 +19,11 @@ std::string faulty_rank() { return fmt::format("on rank {} ", ranks() - 1); }
 
 class PlantedFault : public testing::TestWithParam<DType> {
  protected:
-  static StepOptions options() {
-    StepOptions options = test_options();
-    options.adamw = {
-        .weight_decay = 0.1, .max_norm = 1, .loss_scaling = {.initial = 8, .dynamic = true}};
-    options.weight_dtype = GetParam();
+  static Options options() {
+    Options options = test_options();
+    options.adamw = {.weight_decay = 0.1, .amsgrad = GetParam() != DType::fp32};
+    options.max_norm = 1;
+    options.loss_scaling = {.initial = 8, .dynamic = true};
     return options;
   }
 
@@ -60,7 +60,7 @@ class PlantedFault : public testing::TestWithParam<DType> {
 
   /// Each rank owns one block of each tensor.
   const Index size = kBlockSize * ranks();
-  Rig rig{{{"matrix", {size}}, {"bias", {size}, false}}, options()};
+  Rig rig{{{"matrix", {size}}, {"bias", {size}, false}}, options(), {.weight_dtype = GetParam()}};
 };
 
 TEST_P(PlantedFault, NoneIsFoundWhereThereIsNone) { EXPECT_EQ(verdict(), "(not caught)"); }
@@ -109,7 +109,7 @@ TEST_P(PlantedFault, DecayOnABias) {
 TEST_P(PlantedFault, AWrongBiasCorrection) {
   EXPECT_EQ(verdict(), "(not caught)");
   after_decision([](const DecideArgs& args) {  // That of the step before.
-    args.coefficients[0].v_correction = static_cast<float>(1 / std::sqrt(1 - args.options.beta2));
+    args.coefficients[0].v_correction = static_cast<float>(1 / std::sqrt(1 - AdamW().beta2));
   });
   EXPECT_THAT(verdict(),
               AllOf(HasSubstr("step 2: the master weight of matrix"), HasSubstr(faulty_rank())));
@@ -133,14 +133,25 @@ TEST_P(PlantedFault, AShardNotGathered) {
 }
 
 TEST_P(PlantedFault, TheLastElementNotUpdated) {
-  const DeviceArray<Block> shortened(*rig.backend.device, *rig.stream, {{1, kBlockSize - 1}});
+  Block last = rig.optimizer.layout().blocks().back();
+  --last.length;
+  const DeviceArray<Block> shortened(*rig.backend.device, *rig.stream, {last});
   int bucket = 0;
   rig.ops.on_update = [&](UpdateArgs args, Stream& stream) {
-    if (++bucket == 2 && is_faulty()) args.blocks = shortened.data();
+    if (++bucket == 2 && is_faulty()) args.blocks.table = shortened.data();
     rig.ops.real.update(args, stream);
   };
   EXPECT_THAT(verdict(),
               HasSubstr(fmt::format("m of bias, element {}, {}", size - 1, faulty_rank())));
+}
+
+TEST_P(PlantedFault, TheLargestVNotKept) {
+  if (!options().adamw.amsgrad) GTEST_SKIP() << "needs AMSGrad";
+  rig.ops.on_update = [&](UpdateArgs args, Stream& stream) {
+    if (is_faulty()) args.v_max = {};
+    rig.ops.real.update(args, stream);
+  };
+  EXPECT_THAT(verdict(), AllOf(HasSubstr("the largest v of matrix"), HasSubstr(faulty_rank())));
 }
 
 TEST_P(PlantedFault, OneRankSkips) {
@@ -155,6 +166,32 @@ TEST_P(PlantedFault, ALossScaleThatDrifts) {
 
 INSTANTIATE_TEST_SUITE_P(Weights, PlantedFault, testing::Values(DType::fp32, DType::bf16),
                          [](const auto& test) { return std::string(name_of(test.param)); });
+
+TEST(ReferenceCheck, NamesABlockLeftOutOnTheWayToOrFromTheCallersMemory) {
+  if (ranks() == 1) GTEST_SKIP() << "a lone rank copies nothing";
+  for (const bool outward : {true, false}) {
+    Rig rig({{"w", {kBlockSize * ranks()}}}, test_options(), {.callers = true});
+    rig.ops.on_copy_blocks = [&](CopyBlocksArgs args, Stream& stream) {
+      const bool is_it = outward ? args.blocks.count == ranks() : args.to.by_tensor != nullptr;
+      if (is_faulty() && is_it && args.blocks.count > 0) --args.blocks.count;
+      rig.ops.real.copy_blocks(args, stream);
+    };
+    EXPECT_THAT([&] { rig.step({Values(kBlockSize * ranks(), 1)}); },
+                testing::ThrowsMessage<Error>(
+                    HasSubstr(outward ? "the reduced gradient of w" : "the gathered weight of w")));
+  }
+}
+
+TEST(ReferenceCheck, NamesAWrongWeightThatHasNoMaster) {
+  Rig rig({{"w", {9}}}, {.adamw = {.lr = 0.25}},
+          {.weight_dtype = DType::bf16, .first_weight = 1, .master = false});
+  rig.ops.on_update = [&](const UpdateArgs& args, Stream& stream) {
+    rig.ops.real.update(args, stream);
+    rig.ops.divide(rig.optimizer.view(Role::weights, 0), 1.005F, stream);  // By one last place.
+  };
+  EXPECT_THAT([&] { rig.step({Values(9, 1)}); },
+              testing::ThrowsMessage<Error>(HasSubstr("the master weight of w")));
+}
 
 TEST(ReferenceCheck, RunsOnTheFirstAppliedStepAndEveryNth) {
   Rig rig({{"w", {1}}}, {.check_every = 4});
@@ -171,17 +208,24 @@ TEST(ReferenceCheck, RaisesNoFalseAlarmOnGradientsThatCancelOrSpanTheRange) {
   std::mt19937 engine(7);  // The same on all ranks.
   const auto pick = [&](const Values& choices) { return choices[engine() % choices.size()]; };
   for (int trial = 0; trial < 30; ++trial) {
-    StepOptions options = test_options();
-    options.weight_dtype = kAllDTypes[trial % 3];
-    options.gradient_dtype = trial % 2 == 0 ? DType::fp32 : options.weight_dtype;
-    options.adamw = {.schedule = {.lr = pick({0, 1e-8, 1e-3, 1})},
+    Options options = test_options();
+    const DType dtype = kAllDTypes[trial % 3];
+    options.adamw = {.lr = pick({0, 1e-8, 1e-3, 1}),
                      .beta1 = pick({0, 0.9, 0.999999}),
                      .beta2 = pick({0, 0.999, 1 - 1e-12}),
                      .eps = pick({1e-37, 1e-8, 10}),
                      .weight_decay = pick({0, 0.1, 1 + 1e-12}),
-                     .max_norm = pick({0, 1e-20, 1}),
-                     .loss_scaling = {.initial = pick({1e-3, 1, 3e4, 3e38})}};
-    Rig rig({{"w", {kSize}}}, options, std::nullopt, {.group_size = 1});
+                     .amsgrad = pick({0, 1}) > 0,
+                     .maximize = pick({0, 1}) > 0,
+                     .eps_form = pick({0, 1}) > 0 ? EpsilonForm::folded : EpsilonForm::corrected};
+    options.max_norm = pick({0, 1e-20, 1});
+    options.loss_scaling.initial = pick({1e-3, 1, 3e4, 3e38});
+    Rig rig({{"w", {kSize}}}, options,
+            {.weight_dtype = dtype,
+             .gradient_dtype = trial % 2 == 0 ? DType::fp32 : dtype,
+             .callers = pick({0, 1}) > 0,
+             .transport = {.group_size = 1},
+             .master = pick({0, 1}) > 0});
     for (int step = 0; step < 4; ++step) {
       const double top = pick({-30, 0, 4, 18, 38});
       const double sign = (rank() + step) % 2 == 0 ? 1 : -1;

@@ -4,16 +4,17 @@
 
 namespace lockstep::test {
 
-RuntimeOptions hardware(Index threads, TransportChoice transport) {
+WorldOptions hardware(Index threads, TransportChoice transport) {
   return {.device = on_gpu() ? DeviceChoice::cuda : DeviceChoice::cpu,
-          .transport = on_gpu() ? TransportChoice::automatic : transport,
           .threads = threads,
+          .transport = on_gpu() ? TransportChoice::automatic : transport,
           .timeout = world().timeout(),
-          .share_gpu = true};
+          .share_gpu = true,
+          .notify = ignore};
 }
 
 std::shared_ptr<Communicator> communicator_for(HostTransport transport) {
-  if (on_gpu()) return {&runtime().communicator(), [](Communicator* /*shared*/) {}};
+  if (on_gpu()) return {&shared_communicator(), [](Communicator* /*shared*/) {}};
   return make_host_communicator(world(), transport, ignore);
 }
 
@@ -33,21 +34,76 @@ void TappedOps::update(const UpdateArgs& args, Stream& stream) {
   on_update ? on_update(args, stream) : real.update(args, stream);
 }
 
-StepOptions test_options() { return {.bucket_elements = 1, .check_every = 1}; }
+Options test_options() { return {.bucket_size = 1, .check_every = 1}; }
 
-Rig::Rig(const std::vector<ParamSpec>& tensors, const StepOptions& options,
-         std::optional<float> first_weight, HostTransport transport)
-    : communicator(transport),
-      optimizer({world(), *backend.device, *stream, communicator, ops}, tensors, options) {
-  optimizer.load_weights([&](ParamId id) {
+ParamLayout Rig::lay_out(const std::vector<ParamSpec>& tensors, const Options& options,
+                         const Setting& setting) {
+  const Format format{.weight_dtype = setting.weight_dtype,
+                      .gradient_dtype = setting.gradient_dtype,
+                      .master = setting.master && setting.weight_dtype != DType::fp32,
+                      .amsgrad = options.adamw.amsgrad,
+                      .callers_weights = setting.callers,
+                      .callers_gradients = setting.callers};
+  std::vector<TensorPlan> plans;
+  for (const ParamSpec& spec : tensors) {
+    const auto array = [&](DType dtype) {
+      return setting.callers ? callers_memory.blank(dtype, 1, spec.size()).data : nullptr;
+    };
+    plans.push_back({spec.name,
+                     spec.shape,
+                     format,
+                     {.decays = spec.decay},
+                     spec.uses,
+                     array(setting.weight_dtype),
+                     array(setting.gradient_dtype)});
+  }
+  return {plans, ranks(), options.bucket_size.value_or(backend.sizes.bucket_elements)};
+}
+
+Rig::Rig(const std::vector<ParamSpec>& tensors, const Options& options, const Setting& setting)
+    : communicator(setting.transport),
+      optimizer({world(), *backend.device, *stream, communicator, ops, backend.sizes},
+                lay_out(tensors, options, setting), options),
+      written_(tensors.size()) {
+  for (ParamId id = 0; id < std::ssize(tensors); ++id) {
     const Index size = tensors[id].size();
-    const Values values = first_weight ? Values(size, *first_weight) : random_values(size, id);
-    return std::vector<float>(values.begin(), values.end());
-  });
+    const Values values =
+        setting.first_weight ? Values(size, *setting.first_weight) : random_values(size, id);
+    optimizer.settled_state().write(Quantity::master, id,
+                                    std::vector<float>(values.begin(), values.end()));
+  }
+}
+
+TensorView Rig::weight(ParamId id) {
+  optimizer.await_weight(id);
+  return optimizer.view(Role::weights, id);
+}
+
+GradientSlot Rig::gradient(ParamId id) {
+  optimizer.require_unfinished(id);
+  const GradientSlot slot{optimizer.view(Role::gradients, id), written_[id]};
+  written_[id] = true;
+  return slot;
+}
+
+void Rig::finish_gradient(ParamId id) {
+  if (position_ == MicroBatch::last) optimizer.finish_gradient(id);
+}
+
+void Rig::end_backward() {
+  for (ParamId id = 0; id < std::ssize(written_); ++id) {
+    if (!written_[id]) optimizer.no_gradient(id);
+    written_[id] = false;
+  }
+}
+
+Index Rig::launch_step(const StepOptions& options) {
+  end_backward();
+  return optimizer.step(options);
 }
 
 void Rig::add_gradient(ParamId id, const Values& values) {
-  const GradientSlot slot = optimizer.gradient(id);
+  const GradientSlot slot = gradient(id);
   backend.model_ops->sum_rows(upload(DType::fp32, values), slot, *stream);
 }
 
@@ -63,18 +119,18 @@ void Rig::set_tally(Index micro_batch, LossTally tally) const {
 }
 
 StepResult Rig::step(const std::vector<Values>& gradients) {
-  optimizer.begin_micro_batch(MicroBatch::last);
+  begin_micro_batch(MicroBatch::last);
   for (ParamId id = optimizer.layout().tensor_count() - 1; id >= 0; --id) {
     add_gradient(id, gradients[id]);
-    optimizer.finish_gradient(id);
+    finish_gradient(id);
   }
   const StepResult result = step();
   uploads.clear();
   return result;
 }
 
-Values Rig::state(Quantity quantity, ParamId id) const {
-  const std::vector<float> on_root = optimizer.state().collect(quantity, id);
+Values Rig::state(Quantity quantity, ParamId id) {
+  const std::vector<float> on_root = optimizer.settled_state().read(quantity, id);
   const std::string own(reinterpret_cast<const char*>(on_root.data()),
                         on_root.size() * sizeof(float));
   std::string bytes = world().all_gather(own).front();
@@ -88,10 +144,12 @@ std::string Rig::local_bits() {
     bits.append(bytes.begin(), bytes.end());
   };
   const AdamState& held = optimizer.state();
-  for (ParamId id = 0; id < optimizer.layout().tensor_count(); ++id) append(optimizer.weight(id));
-  for (Index bucket = 0; bucket < optimizer.layout().bucket_count(); ++bucket) {
-    for (const Quantity quantity : {Quantity::master, Quantity::m, Quantity::v}) {
-      append(held.view(quantity, held.held(bucket)));
+  for (ParamId id = 0; id < optimizer.layout().tensor_count(); ++id) {
+    append(weight(id));
+    for (const Piece& piece : optimizer.layout().pieces_of(id, Index{1} << 20)) {
+      if (!optimizer.store().holds(rank(), piece)) continue;
+      for (const Role role : {Role::master, Role::m, Role::v})
+        append(optimizer.store().view(role, id, piece.elements));
     }
   }
   append(flat_view(held.update_counts().data(), DType::fp64, held.update_counts().size()));

@@ -6,24 +6,27 @@
 #include <string>
 #include <vector>
 
+#include "api/runtime.hpp"
 #include "comm/host_communicator.hpp"
 #include "doctor/trial.hpp"
-#include "optim/sharded_adamw.hpp"
+#include "optim/step_engine.hpp"
 #include "support/device.hpp"
 #include "support/values.hpp"
-#include "train/runtime.hpp"
 
 namespace lockstep::test {
 
-World& world();
+MpiWorld& world();
 inline int rank() { return world().rank(); }
 inline int ranks() { return world().size(); }
 
 inline void ignore(const std::string& /*notice*/) {}
 /// For the device under test.
-RuntimeOptions hardware(Index threads = 1, TransportChoice transport = TransportChoice::automatic);
-/// One that all tests share, since NCCL takes seconds to start.
-const Runtime& runtime();
+WorldOptions hardware(Index threads = 1, TransportChoice transport = TransportChoice::automatic);
+/// One that all tests share.
+const World& shared_world();
+inline const Runtime& runtime() { return shared_world().runtime(); }
+/// The same, since NCCL takes seconds to start.
+Communicator& shared_communicator();
 /// A new one on the CPU, and the shared one on a GPU.
 std::shared_ptr<Communicator> communicator_for(HostTransport transport);
 
@@ -52,7 +55,7 @@ class TappedCommunicator final : public Communicator {
   Tap on_all_gather;
 };
 
-/// The same for the decision and the update.
+/// The same for some of the kernels.
 class TappedOps final : public OptimizerOps {
  public:
   explicit TappedOps(OptimizerOps& ops) : real(ops) {}
@@ -63,26 +66,55 @@ class TappedOps final : public OptimizerOps {
   void convert(TensorView from, TensorView to, Stream& stream) override {
     real.convert(from, to, stream);
   }
+  void copy_blocks(const CopyBlocksArgs& args, Stream& stream) override {
+    on_copy_blocks ? on_copy_blocks(args, stream) : real.copy_blocks(args, stream);
+  }
+  void divide(TensorView values, float divisor, Stream& stream) override {
+    real.divide(values, divisor, stream);
+  }
+  void store(const StoreArgs& args, Stream& stream) override { real.store(args, stream); }
 
   OptimizerOps& real;
   std::function<void(DecideArgs, Stream&)> on_decide;
   std::function<void(UpdateArgs, Stream&)> on_update;
+  std::function<void(CopyBlocksArgs, Stream&)> on_copy_blocks;
 };
 
 /// Checks every step, and has the smallest buckets, so that small models have several.
-StepOptions test_options();
+Options test_options();
 
-/// An optimizer with all it runs on. Its computing stream is asynchronous on the CPU too.
+struct Setting {
+  DType weight_dtype = DType::fp32;
+  DType gradient_dtype = DType::fp32;
+  /// Weights and gradients lie in arrays of their own, as a caller's do.
+  bool callers = false;
+  /// Or else they start random, but the same on all ranks.
+  std::optional<float> first_weight{};
+  HostTransport transport{};
+  bool master = true;
+};
+
+enum class MicroBatch : bool { more_follow, last };
+
+/// An optimizer with all it runs on, driven as the trainer drives it: a tensor whose gradient is
+/// not written has none. Its computing stream is asynchronous on the CPU too.
 class Rig {
  public:
-  /// The weights start as `first_weight`, or else random but the same on all ranks.
-  Rig(const std::vector<ParamSpec>& tensors, const StepOptions& options,
-      std::optional<float> first_weight = std::nullopt, HostTransport transport = {});
+  Rig(const std::vector<ParamSpec>& tensors, const Options& options, const Setting& setting = {});
+
+  void begin_micro_batch(MicroBatch position) { position_ = position; }
+  TensorView weight(ParamId id);
+  GradientSlot gradient(ParamId id);
+  void finish_gradient(ParamId id);
+  /// Says which tensors have no gradient, as must be done before a step.
+  void end_backward();
+  /// Returns its ticket.
+  Index launch_step(const StepOptions& options = {});
 
   /// Adds to a gradient through the kernels that backward would use, without waiting.
   void add_gradient(ParamId id, const Values& values);
   void set_tally(Index micro_batch, LossTally tally) const;
-  StepResult step() { return optimizer.step().get(); }
+  StepResult step() { return optimizer.results()->read(launch_step()); }
   /// A step on one gradient for each tensor, from this rank.
   StepResult step(const std::vector<Values>& gradients);
 
@@ -92,9 +124,9 @@ class Rig {
   /// Once the computing stream has done all its work.
   Values read(TensorView view) const { return Trial(*backend.device, *stream).read(view); }
 
-  Values weights(ParamId id) { return read(optimizer.weight(id)); }
+  Values weights(ParamId id) { return read(weight(id)); }
   /// A whole tensor, on every rank. Collective.
-  Values state(Quantity quantity, ParamId id) const;
+  Values state(Quantity quantity, ParamId id);
   /// This rank's weights, masters, moments and update counts, to compare bit for bit.
   std::string local_bits();
   StepCounters counters() const { return optimizer.state().counters().download(*stream).front(); }
@@ -105,7 +137,15 @@ class Rig {
   Stream* stream = on_gpu() ? &runtime().stream() : own_stream.get();
   TappedCommunicator communicator;
   TappedOps ops{*backend.optimizer_ops};
-  ShardedAdamW optimizer;
+  Trial callers_memory{*backend.device, *stream};
+  StepEngine optimizer;
+
+ private:
+  ParamLayout lay_out(const std::vector<ParamSpec>& tensors, const Options& options,
+                      const Setting& setting);
+
+  std::vector<bool> written_;
+  MicroBatch position_ = MicroBatch::last;
 };
 
 }  // namespace lockstep::test

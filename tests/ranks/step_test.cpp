@@ -26,14 +26,14 @@ struct PlainAdamW {
   Values v = Values(weights.size());
   int updates = 0;
 
-  void update(const Values& gradient, const AdamWOptions& o, bool decays) {
+  void update(const Values& gradient, const AdamW& o, bool decays) {
     ++updates;
     for (std::size_t i = 0; i < weights.size(); ++i) {
       m[i] = std::lerp(gradient[i], m[i], o.beta1);
       v[i] = std::lerp(gradient[i] * gradient[i], v[i], o.beta2);
       const double root = std::sqrt(v[i] / (1 - std::pow(o.beta2, updates)));
-      if (decays) weights[i] *= 1 - o.schedule.lr * o.weight_decay;
-      weights[i] -= o.schedule.lr * m[i] / (1 - std::pow(o.beta1, updates)) / (root + o.eps);
+      if (decays) weights[i] *= 1 - o.lr * o.weight_decay;
+      weights[i] -= o.lr * m[i] / (1 - std::pow(o.beta1, updates)) / (root + o.eps);
     }
   }
 
@@ -45,11 +45,12 @@ struct PlainAdamW {
   }
 };
 
-void check_against_plain_adamw(StepOptions options, HostTransport transport) {
+void check_against_plain_adamw(Options options, const Setting& setting) {
   const std::vector<ParamSpec> tensors{
       {"a", {3, 4099}}, {"empty", {0}}, {"b", {5}, false}, {"c", {20'000}}};
-  options.adamw = {.schedule = {.lr = 0.01}, .weight_decay = 0.1, .max_norm = 2};
-  Rig rig(tensors, options, std::nullopt, transport);
+  options.adamw = {.lr = 0.01, .weight_decay = 0.1};
+  options.max_norm = 2;
+  Rig rig(tensors, options, setting);
   std::vector<PlainAdamW> plain;
   for (ParamId id = 0; id < 4; ++id) plain.push_back({rig.state(Quantity::master, id)});
 
@@ -77,13 +78,13 @@ void check_against_plain_adamw(StepOptions options, HostTransport transport) {
   }
   for (ParamId id = 0; id < 4; ++id) {
     plain[id].expect_equal_to(rig, id);
-    EXPECT_EQ(rig.weights(id), HostTensor(options.weight_dtype, 1, tensors[id].size(),
+    EXPECT_EQ(rig.weights(id), HostTensor(setting.weight_dtype, 1, tensors[id].size(),
                                           rig.state(Quantity::master, id))
                                    .values());
   }
   EXPECT_EQ(rig.optimizer.reference_checks(), 2);
-  EXPECT_EQ(rig.optimizer.state_bytes(),
-            ShardedAdamW::state_bytes(rig.optimizer.layout(), options));
+  EXPECT_EQ(rig.optimizer.store().bytes(),
+            TensorStore::bytes(rig.optimizer.layout(), options.sharded));
 }
 
 TEST(Step, EveryModeIsAdamW) {
@@ -92,12 +93,16 @@ TEST(Step, EveryModeIsAdamW) {
     for (const Reduction reduction : {Reduction::scatter, Reduction::allreduce}) {
       for (const bool sharded : {true, false}) {
         SCOPED_TRACE(++variant);
-        StepOptions options = test_options();
-        options.weight_dtype = dtype;
-        options.gradient_dtype = variant % 4 < 2 ? DType::fp32 : dtype;
+        Options options = test_options();
         options.reduction = reduction;
         options.sharded = sharded;
-        check_against_plain_adamw(options, {.group_size = variant % 3});
+        for (const bool callers : {false, true}) {
+          check_against_plain_adamw(options,
+                                    {.weight_dtype = dtype,
+                                     .gradient_dtype = variant % 4 < 2 ? DType::fp32 : dtype,
+                                     .callers = callers,
+                                     .transport = {.group_size = variant % 3}});
+        }
       }
     }
   }
@@ -120,20 +125,18 @@ TEST(Step, S1TheNormReadsOnlyWhatARankOwns) {
 }
 
 TEST(Step, S2ATiedTensorIsSummedAndUpdatedOnce) {
-  StepOptions options = test_options();
+  Options options = test_options();
   options.adamw.weight_decay = 0.5;
   options.check_every = 0;  // So that a first use could start the reduction too early.
   Rig rig({{.name = "tied", .shape = {2}, .uses = 2}}, options);
   PlainAdamW plain{rig.weights(0)};
-  rig.optimizer.begin_micro_batch(MicroBatch::last);
+  rig.begin_micro_batch(MicroBatch::last);
   for (const Values& gradient : {Values{1, 6}, Values{2, -2}}) {
     rig.add_gradient(0, gradient);
-    rig.optimizer.finish_gradient(0);
+    rig.finish_gradient(0);
   }
-  EXPECT_THAT(rejection_of([&] { rig.optimizer.gradient(0); }),
-              HasSubstr("tied is used more than"));
-  EXPECT_THROW(rig.optimizer.finish_gradient(0), InputError);
-  EXPECT_THROW(rig.optimizer.begin_micro_batch(MicroBatch::last), InputError);
+  EXPECT_THAT(rejection_of([&] { rig.gradient(0); }), HasSubstr("tied is used more than"));
+  EXPECT_THROW(rig.finish_gradient(0), InputError);
   EXPECT_DOUBLE_EQ(rig.step().grad_norm, 5);
   plain.update({3, 4}, options.adamw, true);
   plain.expect_equal_to(rig, 0);
@@ -142,9 +145,9 @@ TEST(Step, S2ATiedTensorIsSummedAndUpdatedOnce) {
 TEST(Step, S3TheLossScaleChangesNoBit) {
   std::vector<std::pair<double, std::string>> outcomes;
   for (const double scale : {1.0, 0x1p8, 0x1p16}) {
-    StepOptions options = test_options();
-    options.adamw.max_norm = 1;
-    options.adamw.loss_scaling.initial = scale;
+    Options options = test_options();
+    options.max_norm = 1;
+    options.loss_scaling.initial = scale;
     Rig rig({{"w", {9000}}}, options);
     const double norm = rig.step({scaled(random_values(9000, rank()), scale)}).grad_norm;
     outcomes.emplace_back(norm, rig.local_bits());
@@ -156,10 +159,10 @@ TEST(Step, S4ClippingLimitsTheNormInEveryDType) {
   for (const DType dtype : kAllDTypes) {
     for (const double limit : {0.25, 1.0, 4.0}) {
       for (const double norm : {0.1, 0.9, 1.1, 14.0}) {
-        StepOptions options = test_options();
-        options.weight_dtype = dtype;
-        options.adamw.max_norm = limit;
-        Rig rig({{"w", {4900}}}, options, 1, {.group_size = 1});
+        Options options = test_options();
+        options.max_norm = limit;
+        Rig rig({{"w", {4900}}}, options,
+                {.weight_dtype = dtype, .first_weight = 1, .transport = {.group_size = 1}});
         EXPECT_NEAR(rig.step({Values(4900, norm / 70)}).grad_norm / norm, 1, 1e-6);
         EXPECT_NEAR(norm_of(rig.state(Quantity::m, 0)) / 0.1 / std::min(norm, limit), 1, 2e-6);
       }
@@ -169,8 +172,8 @@ TEST(Step, S4ClippingLimitsTheNormInEveryDType) {
 
 TEST(Step, S5TheNormNeitherOverflowsNorUnderflows) {
   for (const double element : {1e20, 1e-30, 3e37}) {
-    StepOptions options = test_options();
-    options.adamw.max_norm = 1e-3;
+    Options options = test_options();
+    options.max_norm = 1e-3;
     Rig rig({{"w", {100}}}, options);
     const StepResult result = rig.step({Values(100, element)});
     EXPECT_FALSE(result.skipped());
@@ -181,9 +184,9 @@ TEST(Step, S5TheNormNeitherOverflowsNorUnderflows) {
 
 TEST(Step, S6FiniteGradientsThatWouldOverflowAreSkipped) {
   const auto skip_of = [](const Values& gradient, double loss_scale, double max_norm) {
-    StepOptions options = test_options();
-    options.adamw.loss_scaling.initial = loss_scale;
-    options.adamw.max_norm = max_norm;
+    Options options = test_options();
+    options.loss_scaling.initial = loss_scale;
+    options.max_norm = max_norm;
     Rig rig({{"fine", {3}}, {"huge", {2}}}, options);
     const std::string before = rig.local_bits();
     const StepResult result = rig.step({Values(3, 1), gradient});
@@ -206,7 +209,8 @@ TEST(Step, S7AnyRanksNonFiniteValueAtAnyShardEdgeSkipsAll) {
   const std::vector<Values> clean(ranks(), Values(kBlockSize, 1));
   int trial = 0;
   for (const DType dtype : kAllDTypes) {
-    Rig rig(tensors, {.weight_dtype = dtype, .gradient_dtype = dtype});
+    Rig rig(tensors, {},
+            {.weight_dtype = dtype, .gradient_dtype = dtype, .callers = dtype == DType::bf16});
     rig.step(clean);
     for (int place = 0; place < 2 * ranks() * ranks(); ++place) {
       const int source = place / 2 / ranks();
@@ -219,7 +223,7 @@ TEST(Step, S7AnyRanksNonFiniteValueAtAnyShardEdgeSkipsAll) {
         if (++trial % 2 == 0) {
           last[owner] = poisoned;
         } else {
-          rig.optimizer.begin_micro_batch(MicroBatch::more_follow);
+          rig.begin_micro_batch(MicroBatch::more_follow);
           rig.add_gradient(owner, poisoned);
         }
         const StepResult result = rig.step(last);
@@ -233,8 +237,9 @@ TEST(Step, S7AnyRanksNonFiniteValueAtAnyShardEdgeSkipsAll) {
 }
 
 TEST(Step, S8ASkipLeavesNoTrace) {
-  StepOptions options = test_options();
-  options.adamw.schedule = {.kind = ScheduleKind::cosine, .lr = 0.1, .warmup = 3, .steps = 9};
+  Options options = test_options();
+  options.adamw.lr = 0.1;
+  options.schedule = {.kind = ScheduleKind::cosine, .warmup = 3, .steps = 9};
   Rig with_skip({{"w", {9000}}}, options);
   Rig without({{"w", {9000}}}, options);
   for (const int seed : {rank(), 50 + rank()}) {
@@ -247,8 +252,8 @@ TEST(Step, S8ASkipLeavesNoTrace) {
 }
 
 TEST(Step, S9TheLossScaleStopsAtItsFloor) {
-  StepOptions options = test_options();
-  options.adamw.loss_scaling = {.initial = 64, .dynamic = true, .floor = 2};
+  Options options = test_options();
+  options.loss_scaling = {.initial = 64, .dynamic = true, .floor = 2};
   Rig rig({{"w", {1}}}, options);
   for (int step = 0; step < 12; ++step) {
     const StepResult result = rig.step({{kNan}});
@@ -260,15 +265,15 @@ TEST(Step, S9TheLossScaleStopsAtItsFloor) {
 
 TEST(Step, S10TheLossScaleStopsAtItsCeiling) {
   Rig rig({{"w", {1}}},
-          {.adamw = {.loss_scaling = {.initial = 0x1p16, .dynamic = true, .growth_interval = 1}}});
+          {.loss_scaling = {.initial = 0x1p16, .dynamic = true, .growth_interval = 1}});
   for (int step = 0; step < 300; ++step) {
     EXPECT_EQ(rig.step({{1}}).loss_scale, std::min(0x1p24, std::ldexp(1, 16 + step)));
   }
 }
 
 TEST(Step, TheLossScaleGrowsOnlyAfterAnUnbrokenInterval) {
-  StepOptions options = test_options();
-  options.adamw.loss_scaling = {.initial = 8, .dynamic = true, .growth_interval = 2};
+  Options options = test_options();
+  options.loss_scaling = {.initial = 8, .dynamic = true, .growth_interval = 2};
   Rig rig({{"w", {1}}}, options);
   Values scales;
   for (const double gradient : {1.0, kInf, 1.0, 1.0, 1.0})
@@ -277,31 +282,30 @@ TEST(Step, TheLossScaleGrowsOnlyAfterAnUnbrokenInterval) {
 }
 
 TEST(Step, S11MicroBatchesWeighByTheirValidTokens) {
-  StepOptions options = test_options();
-  options.nominal_tokens = 512;
-  options.micro_batches = 4;
-  options.adamw.loss_scaling = {.initial = 1, .dynamic = true};
+  Options options = test_options();
+  options.nominal_count = 512;
+  options.tallies = 4;
+  options.loss_scaling = {.initial = 1, .dynamic = true};
   Rig rig({{"w", {1}}}, options);
   // Each token of micro-batch i has the loss i + 1, and the gradient 10 times that.
   const auto step_on = [&](const Values& counts) {
     for (int index = rank(); index < 4; index += ranks()) {
-      rig.optimizer.begin_micro_batch(index + ranks() < 4 ? MicroBatch::more_follow
-                                                          : MicroBatch::last);
+      rig.begin_micro_batch(index + ranks() < 4 ? MicroBatch::more_follow : MicroBatch::last);
       rig.set_tally(index, {counts[index] * (index + 1), counts[index]});
       rig.add_gradient(0, {counts[index] * (index + 1) * 10 / 512});
-      rig.optimizer.finish_gradient(0);
+      rig.finish_gradient(0);
     }
     return rig.step();
   };
   const double mean = (1 * 1 + 7 * 2 + 120 * 4) / 128.0;
   const StepResult result = step_on({1, 7, 0, 120});
-  EXPECT_EQ(result.tokens, 128);
+  EXPECT_EQ(result.count, 128);
   EXPECT_DOUBLE_EQ(result.loss, mean);
   EXPECT_DOUBLE_EQ(result.grad_norm, 10 * mean);
   EXPECT_NEAR(rig.state(Quantity::m, 0).front(), mean, 1e-6);
 
   const std::string before = rig.local_bits();
-  EXPECT_EQ(step_on({0, 0, 0, 0}).skip, SkipReason::no_tokens);
+  EXPECT_EQ(step_on({0, 0, 0, 0}).skip, SkipReason::no_examples);
   EXPECT_TRUE(rig.local_bits() == before);
 }
 
@@ -312,8 +316,8 @@ TEST(Step, S13DecayStopsAtTheEdgeOfEachTensor) {
     tensors.push_back({std::to_string(size), {size}, tensors.size() % 2 == 0});
     zeros.emplace_back(size);
   }
-  StepOptions options = test_options();
-  options.adamw = {.schedule = {.lr = 0.25}, .weight_decay = 2};
+  Options options = test_options();
+  options.adamw = {.lr = 0.25, .weight_decay = 2};
   Rig rig(tensors, options);
   rig.step(zeros);
   for (ParamId id = 0; id < 6; ++id) {
@@ -323,8 +327,8 @@ TEST(Step, S13DecayStopsAtTheEdgeOfEachTensor) {
 }
 
 TEST(Step, S14TheMasterKeepsUpdatesTooSmallForBf16) {
-  Rig rig({{"w", {1}}},
-          {.adamw = {.schedule = {.lr = 1e-5}, .weight_decay = 0}, .weight_dtype = DType::bf16}, 1);
+  Rig rig({{"w", {1}}}, {.adamw = {.lr = 1e-5, .weight_decay = 0}},
+          {.weight_dtype = DType::bf16, .first_weight = 1});
   for (int step = 0; step < 1000; ++step) rig.step({{1}});
   const double master = rig.state(Quantity::master, 0).front();
   EXPECT_NEAR(master, 0.99, 5e-5);
@@ -332,13 +336,11 @@ TEST(Step, S14TheMasterKeepsUpdatesTooSmallForBf16) {
 }
 
 TEST(Step, S15Bf16ContributionsAreSummedInFp32) {
-  StepOptions options = test_options();
-  options.weight_dtype = DType::bf16;
-  Rig rig({{"w", {1}}}, options);
+  Rig rig({{"w", {1}}}, test_options(), {.weight_dtype = DType::bf16});
   for (int index = rank(); index < 8; index += ranks()) {
-    rig.optimizer.begin_micro_batch(MicroBatch::more_follow);
+    rig.begin_micro_batch(MicroBatch::more_follow);
     const TensorView term = rig.upload(DType::bf16, {index == 0 ? 256.0 : 1.0});
-    rig.backend.model_ops->sum_rows(term, rig.optimizer.gradient(0), *rig.stream);
+    rig.backend.model_ops->sum_rows(term, rig.gradient(0), *rig.stream);
   }
   EXPECT_DOUBLE_EQ(rig.step().grad_norm * ranks(), 263);
 }
@@ -349,23 +351,24 @@ TEST(Step, S16NoTensorsAndEmptyTensorsWork) {
 }
 
 TEST(Step, S17TensorsWithoutAGradient) {
-  for (const Index check_every : {0, 1}) {
-    StepOptions options = test_options();
+  for (const int variant : {0, 1, 2, 3}) {
+    Options options = test_options();
     options.adamw.weight_decay = 0.5;
-    options.check_every = check_every;
-    Rig rig({{"never", {5000}}, {"on one rank", {5000}}, {"every other step", {5000}}}, options);
+    options.check_every = variant % 2;
+    Rig rig({{"never", {5000}}, {"on one rank", {5000}}, {"every other step", {5000}}}, options,
+            {.callers = variant >= 2});
     std::vector<PlainAdamW> plain{{rig.weights(0)}, {rig.weights(1)}, {rig.weights(2)}};
     for (int step = 0; step < 4; ++step) {
       const Values gradient = small_integers(5000, step);
-      rig.optimizer.begin_micro_batch(MicroBatch::last);
+      rig.begin_micro_batch(MicroBatch::last);
       if (step % 2 == 0) {
         rig.add_gradient(2, gradient);
-        rig.optimizer.finish_gradient(2);
+        rig.finish_gradient(2);
         plain[2].update(gradient, options.adamw, true);
       }
       if (rank() == step % ranks()) {
         rig.add_gradient(1, scaled(gradient, ranks()));
-        rig.optimizer.finish_gradient(1);
+        rig.finish_gradient(1);
       }
       plain[1].update(gradient, options.adamw, true);
       rig.step();
@@ -378,8 +381,8 @@ TEST(Step, S17TensorsWithoutAGradient) {
 
 TEST(Step, S19HugeUpdateCounts) {
   constexpr std::uint64_t kMost = std::numeric_limits<std::uint64_t>::max();
-  StepOptions options = test_options();
-  options.adamw.schedule.lr = 0.125;
+  Options options = test_options();
+  options.adamw.lr = 0.125;
   Rig rig({{"w", {1}}}, options);
   const UpdateCoefficients* used = nullptr;
   rig.ops.on_decide = [&](const DecideArgs& args, Stream& stream) {
@@ -387,7 +390,7 @@ TEST(Step, S19HugeUpdateCounts) {
     rig.ops.real.decide(args, stream);
   };
   for (const std::uint64_t count : {std::uint64_t{1} << 40, kMost - 1}) {
-    rig.optimizer.load_counters({.updates = count}, {count});
+    rig.optimizer.settled_state().set_counts(count, {count});
     EXPECT_TRUE(rig.step({{kNan}}).skipped());
     EXPECT_FALSE(rig.step({{1}}).skipped());
     const UpdateCoefficients coefficients = download(*rig.stream, used, 1).front();
@@ -395,7 +398,8 @@ TEST(Step, S19HugeUpdateCounts) {
     EXPECT_EQ(coefficients.v_correction, 1);
   }
   const std::string before = rig.local_bits();
-  EXPECT_THAT([&] { rig.step({{1}}); }, testing::ThrowsMessage<Error>(HasSubstr("overflow")));
+  EXPECT_THAT([&] { rig.step({{1}}); },
+              testing::ThrowsMessage<StepOverflowError>(HasSubstr("overflow")));
   EXPECT_TRUE(rig.local_bits() == before);
 }
 

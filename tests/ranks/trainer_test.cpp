@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "api/optimizer_plan.hpp"
 #include "io/json.hpp"
 #include "ranks/rig.hpp"
 #include "support/files.hpp"
@@ -11,13 +12,13 @@ namespace lockstep::test {
 namespace {
 
 struct TrainingRun {
-  TrainingRun(const TrainSettings& settings, const Runtime& on)
-      : plan(plan_training(settings, on, ignore)), trainer(on, plan) {}
+  TrainingRun(const TrainSettings& settings, const World& on)
+      : plan(plan_training(settings, on.runtime(), ignore)), trainer(on, plan) {}
 
   void finish() {
     trainer.run([&](const StepRecord& record) {
-      losses.push_back(record.result.loss);
-      norms.push_back(record.result.grad_norm);
+      losses.push_back(record.report.loss());
+      norms.push_back(record.report.grad_norm());
       EXPECT_EQ(record.step, std::ssize(losses));
     });
   }
@@ -50,7 +51,7 @@ class PyTorchParity : public testing::Test {
   }
 
   void check(double loss_tolerance, double norm_tolerance, std::optional<double> tensor_tolerance) {
-    TrainingRun run(settings, runtime());
+    TrainingRun run(settings, shared_world());
     run.finish();
     EXPECT_THAT(run.norms, testing::Each(testing::Gt(settings.clip)));
     EXPECT_TRUE(are_close(run.losses, expected["losses"].get<Values>(), loss_tolerance));
@@ -59,7 +60,7 @@ class PyTorchParity : public testing::Test {
 
     const SafetensorsReader end(fixture("parity/end.safetensors"));
     const ShardedAdamW& optimizer = run.trainer.optimizer();
-    for (ParamId id = 0; id < optimizer.layout().tensor_count(); ++id) {
+    for (ParamId id = 0; id < std::ssize(run.plan.parameters); ++id) {
       const std::vector<float> start = run.plan.source.values_of(id, Random(0));
       for (const auto& [quantity, prefix] :
            {std::pair{Quantity::master, "master/"}, {Quantity::m, "m/"}, {Quantity::v, "v/"}}) {
@@ -70,8 +71,8 @@ class PyTorchParity : public testing::Test {
           for (std::size_t i = 0; is_weight && i < moved.size(); ++i) moved[i] -= start[i];
           return moved;
         };
-        const std::string name = prefix + optimizer.layout().tensors()[id].name;
-        const Values ours = change(optimizer.state().collect(quantity, id));
+        const std::string name = prefix + run.plan.parameters[id].name;
+        const Values ours = change(optimizer.read(quantity, id));
         if (rank() != 0) continue;
         EXPECT_LT(relative_distance(ours, change(end.read(name))), *tensor_tolerance) << name;
       }
@@ -130,12 +131,12 @@ TEST(Trainer, TheSameBitsAtAnyThreadCountAndOnAnyTransport) {
     settings.dtype = dtype;
     settings.loss_scale = 256;
     std::vector<std::pair<Values, std::string>> outcomes;
-    for (const RuntimeOptions& options :
+    for (const WorldOptions& options :
          {hardware(1), hardware(4), hardware(16, TransportChoice::messages)}) {
-      const Runtime own(world(), options, ignore);
+      const World own(MPI_COMM_WORLD, options);
       TrainingRun run(settings, own);
       run.finish();
-      outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer()));
+      outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer(), run.plan));
     }
     EXPECT_THAT(outcomes, testing::Each(outcomes.front()));
   }
@@ -153,9 +154,9 @@ TEST(Trainer, TheSameBitsOnEveryRunWithOrWithoutOverlap) {
   for (const bool plain : {true, false}) {
     settings.no_overlap = plain;
     settings.check_every = plain ? 1 : 0;
-    TrainingRun run(settings, runtime());
+    TrainingRun run(settings, shared_world());
     run.finish();
-    outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer()));
+    outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer(), run.plan));
   }
   EXPECT_EQ(outcomes[0], outcomes[1]);
 }
@@ -166,10 +167,9 @@ TEST(Trainer, StateStaysWithinATenthOfTheFormulaOnMini) {
   for (const DType dtype : kAllDTypes) {
     settings.dtype = dtype;
     const TrainPlan plan = plan_training(settings, runtime(), ignore);
-    const ParamLayout layout(plan.source.model().params.specs(), ranks(),
-                             plan.step.bucket_elements);
+    const ParamLayout layout = plan_layout(runtime(), plan.parameters, plan.options);
     const double formula = dtype == DType::fp32 ? 8 + 8.0 / ranks() : 6 + 12.0 / ranks();
-    EXPECT_LE(ShardedAdamW::state_bytes(layout, plan.step), 1.1 * formula * 10'844'160);
+    EXPECT_LE(TensorStore::bytes(layout, true), 1.1 * formula * 10'844'160);
   }
 }
 

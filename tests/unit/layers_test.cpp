@@ -55,6 +55,8 @@ class LayerTest : public testing::Test {
             DType::fp32,
             {tokens.data(), targets.data(), 2, kSeqLen},
             {&tally, training ? &unit_scale : nullptr},
+            training,
+            kTokens,
             kLogits};
   }
 
@@ -112,7 +114,7 @@ class LayerTest : public testing::Test {
   }
 
   Backend backend = make_cpu_backend(1);
-  ActivationPool pool{*backend.device, kTokens};
+  ActivationPool pool{*backend.device};
   ParamList params;
   std::array<Token, kTokens> tokens{3, 3, 0, 10, 7, 1, 3, 9, 9, 2};
   std::array<Token, kTokens> targets{3, 0, kIgnoredTarget, 7, 1, 3, 9, kIgnoredTarget, 2, 10};
@@ -129,6 +131,14 @@ TEST_F(LayerTest, Embedding) {
 TEST_F(LayerTest, Linear) {
   Linear layer(params, "linear", kWidth, 7, {});
   check_gradients(layer, kWidth, 7);
+}
+
+TEST_F(LayerTest, LinearWithOutputsFirst) {
+  const ParamId weight = params.declare("weight", {7, kWidth});
+  Linear without_bias(weight, std::nullopt);
+  check_gradients(without_bias, kWidth, 7);
+  Linear with_bias(weight, params.declare("bias", {7}));
+  check_gradients(with_bias, kWidth, 7);
 }
 
 TEST_F(LayerTest, LayerNorm) {
@@ -149,7 +159,7 @@ TEST_F(LayerTest, CausalAttention) {
 TEST_F(LayerTest, CrossEntropyHeadInChunks) {
   CrossEntropyHead layer(params.declare("table", {kVocabulary, kWidth}));
   check_gradients(layer, kWidth, 0);
-  EXPECT_EQ(tally.tokens, 8);
+  EXPECT_EQ(tally.count, 8);
 }
 
 class Identity final : public Layer {

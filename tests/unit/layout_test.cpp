@@ -3,67 +3,88 @@
 #include <random>
 
 #include "optim/param_layout.hpp"
-#include "support/files.hpp"
 
 namespace lockstep::test {
 namespace {
 
-std::vector<ParamSpec> tensors_of(const std::vector<Index>& sizes) {
-  std::vector<ParamSpec> tensors;
-  tensors.reserve(sizes.size());
-  for (const Index size : sizes) tensors.push_back({std::to_string(tensors.size()), {size}});
+/// They take turns among so many formats, the third of which is frozen.
+std::vector<TensorPlan> tensors_of(const std::vector<Index>& sizes, int formats = 1) {
+  std::vector<TensorPlan> tensors;
+  for (const Index size : sizes) {
+    const Index turn = std::ssize(tensors) % formats;
+    tensors.push_back(
+        {std::to_string(tensors.size()), {size}, {.frozen = turn == 2, .amsgrad = turn == 0}});
+  }
   return tensors;
 }
 
-/// The shards tile the array in whole blocks, and each rank's lie end to end in its state.
+/// The shards tile each segment, and each rank's lie end to end in its state.
 void check_shards(const ParamLayout& layout) {
   Index next = 0;
-  std::vector<Index> held(layout.ranks());
-  for (Index bucket = 0; bucket < layout.bucket_count(); ++bucket) {
-    for (int rank = 0; rank < layout.ranks(); ++rank) {
-      const Range shard = layout.shard(bucket, rank);
-      ASSERT_EQ(shard.begin, next);
-      ASSERT_EQ(shard.size() * layout.ranks(), layout.bucket(bucket).size());
-      ASSERT_EQ(shard.size() % kBlockSize, 0);
-      ASSERT_EQ(layout.offset_in_shards(shard.begin), held[rank]);
-      held[rank] += shard.size();
-      ASSERT_EQ(layout.offset_in_shards(shard.end - 1), held[rank] - 1);
-      next = shard.end;
+  for (const auto& [format, elements, buckets] : layout.segments()) {
+    std::vector<Index> held(layout.ranks());
+    for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) {
+      ASSERT_FALSE(layout.blocks_in(layout.bucket(bucket)).empty());
+      for (int rank = 0; rank < layout.ranks(); ++rank) {
+        const Range shard = layout.shard(bucket, rank);
+        ASSERT_EQ(shard.begin, next);
+        ASSERT_EQ(shard.size() * layout.ranks(), layout.bucket(bucket).size());
+        ASSERT_EQ(shard.size() % kBlockSize, 0);
+        ASSERT_EQ(layout.offset_in_shards(shard.begin), held[rank]);
+        held[rank] += shard.size();
+        ASSERT_EQ(layout.offset_in_shards(shard.end - 1), held[rank] - 1);
+        next = shard.end;
+      }
     }
+    ASSERT_EQ(next, elements.end);
   }
-  ASSERT_EQ(next, layout.size());
-  ASSERT_LT(layout.size() / kBlockSize - layout.used_blocks(), layout.ranks());
 }
 
-/// The pieces tile the tensor, and each lies in a shard of its owner.
+/// The pieces tile the tensor, and each lies in a shard of its owner, among tensors of its format.
 void check_pieces(const ParamLayout& layout, ParamId id) {
   Index next = layout.elements_of(id).begin;
-  for (const Piece& piece : layout.pieces_of(id, layout.size() / 3 + 1)) {
+  Index bucket = layout.buckets_of(id).begin;
+  for (const Piece& piece : layout.pieces_of(id, layout.elements_of(id).size() / 3 + 1)) {
     ASSERT_EQ(piece.elements.begin, next);
-    const Index bucket = next / layout.bucket(0).size();
-    ASSERT_TRUE(bucket >= layout.buckets_of(id).begin && bucket < layout.buckets_of(id).end);
+    ASSERT_TRUE(layout.format_at(next) == layout.tensors()[id].format);
+    if (next == layout.bucket(bucket).end) ++bucket;
+    ASSERT_LT(bucket, layout.buckets_of(id).end);
     ASSERT_EQ(intersect(piece.elements, layout.shard(bucket, piece.owner)), piece.elements);
     next = piece.elements.end;
   }
   ASSERT_EQ(next, layout.elements_of(id).end);
 }
 
-void check(const std::vector<Index>& sizes, int ranks, Index bucket_elements) {
-  SCOPED_TRACE(testing::PrintToString(std::tuple(sizes, ranks, bucket_elements)));
-  const ParamLayout layout(tensors_of(sizes), ranks, bucket_elements);
-  check_shards(layout);
-
-  std::vector<Index> counted(sizes.size());
+/// The blocks tile the tensors without overlap, each within the shard that claims it.
+void check_blocks(const ParamLayout& layout, const std::vector<Index>& sizes) {
   const std::vector<Block> blocks = layout.blocks();
-  ASSERT_EQ(std::ssize(blocks) * kBlockSize, layout.size());
-  for (Index index = 0; index < std::ssize(blocks); ++index) {
-    const Block block = blocks[index];
-    ASSERT_EQ(block.length > 0, index < layout.used_blocks());
-    if (block.length == 0) continue;
-    ASSERT_EQ(index * kBlockSize, layout.elements_of(block.tensor).begin + counted[block.tensor]);
-    counted[block.tensor] += block.length;
+  std::vector<Index> counted(sizes.size());
+  Index index = 0;
+  Index end = 0;
+  for (Index shard = 0; shard < layout.bucket_count() * layout.ranks(); ++shard) {
+    const Range elements =
+        layout.shard(shard / layout.ranks(), static_cast<int>(shard % layout.ranks()));
+    ASSERT_EQ(layout.blocks_in(elements).begin, index);
+    for (const Index last = layout.blocks_in(elements).end; index < last; ++index) {
+      const Block block = blocks.at(index);
+      ASSERT_TRUE(block.position >= std::max(end, elements.begin) && block.position % 16 == 0);
+      end = block.position + block.length;
+      ASSERT_TRUE(block.length > 0 && block.length <= kBlockSize && end <= elements.end);
+      ASSERT_EQ(block.offset, counted[block.tensor]);
+      ASSERT_EQ(block.position, layout.elements_of(block.tensor).begin + block.offset);
+      ASSERT_EQ(index < layout.trained_block_count(),
+                !layout.tensors()[block.tensor].format.frozen);
+      counted[block.tensor] += block.length;
+    }
   }
   ASSERT_EQ(counted, sizes);
+}
+
+void check(const std::vector<Index>& sizes, int ranks, Index bucket_elements, int formats = 1) {
+  SCOPED_TRACE(testing::PrintToString(std::tuple(sizes, ranks, bucket_elements, formats)));
+  const ParamLayout layout(tensors_of(sizes, formats), ranks, bucket_elements);
+  check_shards(layout);
+  check_blocks(layout, sizes);
   for (ParamId id = 0; id < layout.tensor_count(); ++id) check_pieces(layout, id);
 }
 
@@ -83,7 +104,16 @@ TEST(Layout, RandomModelsKeepEveryProperty) {
   for (int trial = 0; trial < 500; ++trial) {
     std::vector<Index> sizes(below(12));
     for (Index& size : sizes) size = below(Index{1} << below(18));
-    check(sizes, 1 + static_cast<int>(below(17)), 1 + below(200'000));
+    check(sizes, 1 + static_cast<int>(below(17)), 1 + below(200'000), 1 + trial % 3);
+
+    // What keeps the bits of the norm the same.
+    const auto cuts = [&](int ranks, Index bucket_elements) {
+      std::vector<std::tuple<ParamId, Index, Index>> all;
+      for (const Block& block : ParamLayout(tensors_of(sizes, 3), ranks, bucket_elements).blocks())
+        all.emplace_back(block.tensor, block.offset, block.length);
+      return all;
+    };
+    EXPECT_EQ(cuts(1 + static_cast<int>(below(17)), 1 + below(200'000)), cuts(1, 1));
   }
 }
 
@@ -92,15 +122,22 @@ TEST(Layout, S12OffsetsPassThirtyTwoBits) {
     for (const int ranks : {1, 3, 8}) {
       check({size, 7}, ranks, Index{1} << 20);
       const ParamLayout layout(tensors_of({size, 7}), ranks, Index{1} << 33);
-      EXPECT_EQ(layout.elements_of(1).begin, size - 5 + kBlockSize);
-      EXPECT_EQ(layout.parameter_count(), size + 7);
+      EXPECT_EQ(layout.elements_of(1).begin, size - 5 + 16);
     }
   }
 }
 
-TEST(Layout, S2OneNameTwiceIsRefused) {
-  EXPECT_THAT(rejection_of([] { ParamLayout({{"w", {4}}, {"w", {4}}}, 1, 1); }),
-              testing::HasSubstr("two tensors are named w"));
+TEST(Layout, SmallTensorsCostLittlePadding) {
+  const ParamLayout layout(tensors_of(std::vector<Index>(10'000, 100)), 2, Index{1} << 20);
+  EXPECT_LT(layout.segments().back().elements.end, 1'130'000);
+}
+
+TEST(Layout, BucketsOfSeveralFormatsComeInTheOrderOfTheForwardPass) {
+  const ParamLayout layout(tensors_of(std::vector<Index>(6, kBlockSize), 3), 1, 1);
+  std::vector<ParamId> tensors;
+  for (const Index bucket : layout.trained_buckets())
+    tensors.push_back(layout.blocks()[layout.blocks_in(layout.bucket(bucket)).begin].tensor);
+  EXPECT_THAT(tensors, testing::ElementsAre(0, 1, 3, 4));
 }
 
 }  // namespace

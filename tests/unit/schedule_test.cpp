@@ -7,7 +7,7 @@ namespace lockstep::test {
 namespace {
 
 Schedule schedule_of(ScheduleKind kind) {
-  return {.kind = kind, .lr = 1, .min_lr = 0.2, .warmup = 4, .steps = 104};
+  return {.kind = kind, .warmup = 4, .steps = 104, .floor = 0.2};
 }
 
 TEST(Schedule, HasTheDocumentedValues) {
@@ -32,17 +32,17 @@ TEST(Schedule, HasTheDocumentedValues) {
                                               {wsd, 94, 0.6},
                                               {wsd, 104, 0.2}}) {
     SCOPED_TRACE(testing::Message() << static_cast<int>(point.kind) << " at " << point.updates);
-    EXPECT_NEAR(learning_rate(schedule_of(point.kind), point.updates), point.rate, 1e-14);
-    EXPECT_NEAR(reference::scheduled_rate(schedule_of(point.kind), point.updates), point.rate,
-                1e-14);
+    EXPECT_NEAR(rate_factor(schedule_of(point.kind), point.updates), point.rate, 1e-14);
+    EXPECT_NEAR(reference::scheduled_rate(schedule_of(point.kind), 2, point.updates),
+                2 * point.rate, 1e-14);
   }
 }
 
 TEST(Schedule, WarmUpMayEqualOrExceedTheRun) {
-  Schedule schedule{.kind = ScheduleKind::cosine, .lr = 1, .min_lr = 0.1, .warmup = 10, .steps = 3};
-  EXPECT_DOUBLE_EQ(learning_rate(schedule, 2), 0.3);
+  Schedule schedule{.kind = ScheduleKind::cosine, .warmup = 10, .steps = 3, .floor = 0.1};
+  EXPECT_DOUBLE_EQ(rate_factor(schedule, 2), 0.3);
   schedule.steps = 10;
-  EXPECT_DOUBLE_EQ(learning_rate(schedule, 10), 0.1);
+  EXPECT_DOUBLE_EQ(rate_factor(schedule, 10), 0.1);
 }
 
 }  // namespace

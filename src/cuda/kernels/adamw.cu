@@ -1,7 +1,5 @@
 // The step. A block of threads takes one block of the layout. Both passes are bound by memory.
 
-#include <type_traits>
-
 #include "cuda/kernels/kernels.hpp"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
@@ -13,14 +11,24 @@ namespace {
 constexpr int kAnalyseThreads = 128;
 constexpr int kDecideThreads = 512;
 
+/// An address that was read from a table could be in any space, for all that the compiler knows.
+template <class T>
+__device__ T* in_global_memory(T* data) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(data));
+#endif
+  return data;
+}
+
 template <class Gradient>
 __global__ void __launch_bounds__(kAnalyseThreads) analyse_kernel(AnalyseArgs args) {
   constexpr int kPack = kPackOf<Gradient>;
-  const Gradient* gradients = args.gradients.as<Gradient>() + blockIdx.x * kBlockSize;
+  const Block block = args.blocks[blockIdx.x];
+  const Gradient* gradients = args.gradients.find<Gradient>(block);
   double sum_squares = 0;
   float largest = 0;
   const auto measure = [&](Index first, auto lanes) {
-    const Pack<kPack> pack = lanes.get(gradients + first);
+    const Pack<kPack> pack = lanes.get(in_global_memory(gradients) + first);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       sum_squares = fma(double{pack[i]}, double{pack[i]}, sum_squares);
@@ -28,7 +36,7 @@ __global__ void __launch_bounds__(kAnalyseThreads) analyse_kernel(AnalyseArgs ar
     }
   };
 
-  const Index length = args.blocks[blockIdx.x].length;
+  const Index length = gradients != nullptr ? block.length : 0;
   if (length == kBlockSize && is_aligned(gradients)) {
     // The same order, with a count known here: all of a thread's loads can be in flight at once.
 #pragma unroll
@@ -36,7 +44,7 @@ __global__ void __launch_bounds__(kAnalyseThreads) analyse_kernel(AnalyseArgs ar
       measure(first + Index{threadIdx.x} * kPack, Lanes<kPack, true>{});
     }
   } else {
-    for_each_pack<kPack>(threadIdx.x, kAnalyseThreads, length, false, measure);
+    for_each_pack<kPack>(threadIdx.x, kAnalyseThreads, length, is_aligned(gradients), measure);
   }
   const BlockStats stats{across_block<Sum>(sum_squares), across_block<Greatest>(largest)};
   if (threadIdx.x == 0) args.stats[blockIdx.x] = stats;
@@ -57,33 +65,57 @@ template <class Gradient, class Weight>
 __global__ void __launch_bounds__(kThreads, 3) update_kernel(UpdateArgs args) {
   constexpr int kPack = kPackOf<Gradient> > kPackOf<Weight> ? kPackOf<Gradient> : kPackOf<Weight>;
   const Block block = args.blocks[blockIdx.x];
-  if (block.length == 0) return;
   const UpdateCoefficients c = args.coefficients[block.tensor];
   if (!c.active) return;
 
-  const bool aligned =
-      are_aligned(args.gradients.data, args.m, args.v, args.master, args.weights.data);
-  for_each_pack<kPack>(threadIdx.x, kThreads, block.length, aligned, [&](Index first, auto lanes) {
-    const Index at = blockIdx.x * kBlockSize + first;
-    const Pack<kPack> gradient = lanes.get(args.gradients.as<Gradient>() + at);
-    Pack<kPack> m = lanes.get(args.m + at);
-    Pack<kPack> v = lanes.get(args.v + at);
-    Pack<kPack> master = lanes.get(args.master + at);
+  const auto* gradients = in_global_memory(args.gradients.find<Gradient>(block));
+  auto* weights = in_global_memory(args.weights.find<Weight>(block));
+  auto* ms = in_global_memory(args.m.find<float>(block));
+  auto* vs = in_global_memory(args.v.find<float>(block));
+  auto* maxima = args.v_max.find<float>(block);
+  auto* masters = args.master.find<float>(block);
+  const bool aligned = are_aligned(gradients, weights, ms, vs, maxima, masters);
+  for_each_pack<kPack>(threadIdx.x, kThreads, block.length, aligned, [&](Index at, auto lanes) {
+    const Pack<kPack> gradient = lanes.get(gradients + at);
+    Pack<kPack> m = lanes.get(ms + at);
+    Pack<kPack> v = lanes.get(vs + at);
+    Pack<kPack> weight =
+        masters != nullptr ? lanes.get(in_global_memory(masters) + at) : lanes.get(weights + at);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       // Two multiplications, since the product of the two factors can underflow.
       const float g = gradient[i] * c.unscale * c.clip;
       m[i] = fmaf(c.beta1, m[i], c.rest1 * g);
       v[i] = fmaf(c.beta2, v[i], c.rest2 * g * g);
+    }
+    lanes.put(m, ms + at);
+    lanes.put(v, vs + at);
+    if (maxima != nullptr) {
+      const Pack<kPack> highest = lanes.get(in_global_memory(maxima) + at);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) v[i] = highest[i] > v[i] ? highest[i] : v[i];
+      lanes.put(v, in_global_memory(maxima) + at);
+    }
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
       // The rate comes before the division, which a tiny eps could otherwise overflow.
       const float move = c.step_size * m[i] / fmaf(sqrtf(v[i]), c.v_correction, c.eps);
-      master[i] = fmaf(master[i], c.decay, -move);
+      weight[i] = fmaf(weight[i], c.decay, -move);
     }
-    lanes.put(m, args.m + at);
-    lanes.put(v, args.v + at);
-    lanes.put(master, args.master + at);
-    if constexpr (!std::is_same_v<Weight, float>) lanes.put(master, args.weights.as<Weight>() + at);
+    if (masters != nullptr) lanes.put(weight, in_global_memory(masters) + at);
+    lanes.put(weight, weights + at);
   });
+}
+
+__global__ void copy_blocks_kernel(CopyBlocksArgs args) {
+  const Block block = args.blocks[blockIdx.x];
+  const TensorView from = args.from.view(block);
+  const TensorView to = args.to.view(block);
+  for_each_pack<kWidePack>(threadIdx.x, kThreads, block.length, are_aligned(from.data, to.data),
+                           [&](Index at, auto lanes) {
+                             lanes.put(from.is_given() ? lanes.get(from, at) : Pack<kWidePack>{},
+                                       to, at);
+                           });
 }
 
 }  // namespace
@@ -95,8 +127,12 @@ cudaError_t probe_kernels() {
 
 void analyse(const AnalyseArgs& args, CudaStream& stream) {
   with_type(args.gradients.dtype, [&]<class Gradient>(Gradient) {
-    launch<analyse_kernel<Gradient>>(stream, args.block_count, kAnalyseThreads, args);
+    launch<analyse_kernel<Gradient>>(stream, args.blocks.count, kAnalyseThreads, args);
   });
+}
+
+void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream) {
+  launch<copy_blocks_kernel>(stream, args.blocks.count, kThreads, args);
 }
 
 void decide(const DecideArgs& args, CudaStream& stream) {
@@ -106,7 +142,7 @@ void decide(const DecideArgs& args, CudaStream& stream) {
 void update(const UpdateArgs& args, CudaStream& stream) {
   with_type(args.gradients.dtype, [&]<class Gradient>(Gradient) {
     with_type(args.weights.dtype, [&]<class Weight>(Weight) {
-      launch<update_kernel<Gradient, Weight>>(stream, args.block_count, kThreads, args);
+      launch<update_kernel<Gradient, Weight>>(stream, args.blocks.count, kThreads, args);
     });
   });
 }

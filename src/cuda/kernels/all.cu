@@ -4,8 +4,8 @@
 #include "cuda/kernels/adamw.cu"
 #include "cuda/kernels/attention.cu"
 #include "cuda/kernels/column_sums.cu"
-#include "cuda/kernels/cross_entropy.cu"
 #include "cuda/kernels/elementwise.cu"
 #include "cuda/kernels/embedding.cu"
 #include "cuda/kernels/layer_norm.cu"
+#include "cuda/kernels/losses.cu"
 // NOLINTEND(bugprone-suspicious-include)

@@ -14,6 +14,16 @@ __global__ void deposit_kernel(TensorView from, GradientSlot to) {
                      [&](auto lanes) { lanes.deposit(lanes.get(from, at), to, at); });
 }
 
+__global__ void divide_kernel(TensorView values, float divisor) {
+  const Index at = thread_in_grid() * kWidePack;
+  on_pack<kWidePack>(at, values.size(), is_aligned(values.data), [&](auto lanes) {
+    Pack<kWidePack> pack = lanes.get(values, at);
+#pragma unroll
+    for (int i = 0; i < kWidePack; ++i) pack[i] /= divisor;
+    lanes.put(pack, values, at);
+  });
+}
+
 __global__ void sum_in_order_kernel(TensorView terms, TensorView sum) {
   const Index at = thread_in_grid() * kWidePack;
   on_pack<kWidePack>(at, terms.cols, are_aligned(terms, sum.data), [&](auto lanes) {
@@ -32,6 +42,26 @@ __device__ float gelu_gate(float x) {
 __device__ float gelu_slope(float x) {
   const float gate = gelu_gate(x);
   return fmaf(gate * (1 - gate) * x, fmaf(x * x, 3 * kGeluCubic, kGeluLinear), gate);
+}
+
+__global__ void nonlinearity_kernel(NonlinearityArgs args) {
+  const Index at = thread_in_grid() * kWidePack;
+  const bool backward = args.output_grad.is_given();
+  const bool aligned = are_aligned(args.input.data, args.output.data, args.output_grad.data);
+  on_pack<kWidePack>(at, args.input.size(), aligned, [&](auto lanes) {
+    // Either way, the result is some factor times `passed`.
+    const Pack<kWidePack> x = lanes.get(args.input, at);
+    Pack<kWidePack> passed = backward ? lanes.get(args.output_grad, at) : x;
+#pragma unroll
+    for (int i = 0; i < kWidePack; ++i) {
+      if (args.function == Nonlinearity::gelu) {
+        passed[i] *= backward ? gelu_slope(x[i]) : gelu_gate(x[i]);
+      } else if (x[i] <= 0) {
+        passed[i] = 0;
+      }
+    }
+    lanes.put(passed, args.output, at);
+  });
 }
 
 __global__ void finish_product_kernel(TensorView sums, MatmulArgs args) {
@@ -61,6 +91,13 @@ __global__ void finish_product_kernel(TensorView sums, MatmulArgs args) {
   });
 }
 
+__global__ void store_kernel(StoreArgs args) {
+#pragma unroll
+  for (int i = 0; i < static_cast<int>(sizeof args.bytes); ++i) {
+    if (i < args.size) args.to[i] = args.bytes[i];
+  }
+}
+
 __global__ void signal_kernel(Beacon* beacon, std::uint8_t code) {
   *beacon = (*beacon / kBeaconCodes + 1) * kBeaconCodes + code;
 }
@@ -76,6 +113,16 @@ void add(TensorView from, TensorView to, CudaStream& stream) {
   launch_threads<deposit_kernel>(stream, PackInGrid::count(1, from.size()), from,
                                  GradientSlot{to, true});
 }
+
+void divide(TensorView values, float divisor, CudaStream& stream) {
+  launch_threads<divide_kernel>(stream, PackInGrid::count(1, values.size()), values, divisor);
+}
+
+void nonlinearity(const NonlinearityArgs& args, CudaStream& stream) {
+  launch_threads<nonlinearity_kernel>(stream, PackInGrid::count(1, args.input.size()), args);
+}
+
+void store(const StoreArgs& args, CudaStream& stream) { launch<store_kernel>(stream, 1, 1, args); }
 
 void sum_in_order(TensorView terms, TensorView sum, CudaStream& stream) {
   launch_threads<sum_in_order_kernel>(stream, PackInGrid::count(1, terms.cols), terms, sum);

@@ -17,6 +17,9 @@ cudaError_t probe_kernels();
 void analyse(const AnalyseArgs& args, CudaStream& stream);
 void decide(const DecideArgs& args, CudaStream& stream);
 void update(const UpdateArgs& args, CudaStream& stream);
+void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream);
+void divide(TensorView values, float divisor, CudaStream& stream);
+void store(const StoreArgs& args, CudaStream& stream);
 
 void convert(TensorView from, TensorView to, CudaStream& stream);
 void add(TensorView from, TensorView to, CudaStream& stream);
@@ -31,7 +34,10 @@ void embed(const EmbedArgs& args, CudaStream& stream);
 void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream);
 void layer_norm(const LayerNormArgs& args, CudaStream& stream);
 void layer_norm_backward(const LayerNormBackwardArgs& args, CudaStream& stream);
+void nonlinearity(const NonlinearityArgs& args, CudaStream& stream);
 void cross_entropy(const CrossEntropyArgs& args, CudaStream& stream);
+void squared_error(const SquaredErrorArgs& args, CudaStream& stream);
+void tally_share(const TallyShareArgs& args, CudaStream& stream);
 
 /// Some of the heads of a batch, which are numbered sequence by sequence.
 struct HeadRange {

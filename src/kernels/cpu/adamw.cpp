@@ -8,7 +8,6 @@
 
 #include <hwy/cache_control.h>
 #include <span>
-#include <type_traits>
 
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
@@ -17,8 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
-
-constexpr Index kBlocksPerTask = kElementsPerTask / kBlockSize;
 
 /// The processor's own prefetcher starts anew on each page; this one does not.
 template <class T>
@@ -66,6 +63,14 @@ class BlockMeter {
 /// A core reads memory half as fast again from several distant places at once as from one.
 constexpr Index kStreams = 4;
 
+/// In place if they are fp32 already, or else widened into `space`.
+HWY_INLINE std::span<const float> as_floats(TensorView values, float* space) {
+  if (!values.is_given()) return {};
+  if (values.dtype == DType::fp32) return {values.as<float>(), values.as<float>() + values.cols};
+  widen(values, 0, values.cols, space);
+  return {space, space + values.cols};
+}
+
 /// Measures blocks first, first + gap, and so on side by side, each exactly as it would be alone.
 void measure_together(const AnalyseArgs& args, Index first, Index gap, Index end) {
   std::array<std::span<const float>, kStreams> blocks;
@@ -73,13 +78,7 @@ void measure_together(const AnalyseArgs& args, Index first, Index gap, Index end
   std::size_t shortest = kBlockSize;
   for (Index s = 0; s < kStreams; ++s) {
     if (const Index block = first + s * gap; block < end) {
-      const std::size_t length = args.blocks[block].length;
-      if (args.gradients.dtype == DType::fp32) {
-        blocks[s] = {args.gradients.as<float>() + block * kBlockSize, length};
-      } else {
-        widen(args.gradients, block * kBlockSize, length, widened + s * kBlockSize);
-        blocks[s] = {widened + s * kBlockSize, length};
-      }
+      blocks[s] = as_floats(args.gradients.view(args.blocks[block]), widened + s * kBlockSize);
     }
     shortest = std::min(shortest, blocks[s].size());
   }
@@ -98,52 +97,57 @@ void measure_together(const AnalyseArgs& args, Index first, Index gap, Index end
 }
 
 void analyse_simd(const AnalyseArgs& args, int threads) {
-  const Index grain = std::max(kStreams, ceil_div(args.block_count, threads));
-  parallel_ranges(threads, args.block_count, grain, [&](Range blocks) {
+  const Index grain = std::max(kStreams, ceil_div(args.blocks.count, threads));
+  parallel_ranges(threads, args.blocks.count, grain, [&](Range blocks) {
     const Index gap = ceil_div(blocks.size(), kStreams);
     for (Index i = 0; i < gap; ++i) measure_together(args, blocks.begin + i, gap, blocks.end);
   });
 }
 
 template <class Gradient, class Weight>
-void update_block(const UpdateArgs& args, Range elements, const UpdateCoefficients c) {
-  const auto* gradients = args.gradients.as<Gradient>();
-  auto* weights = args.weights.as<Weight>();
-  float* ms = args.m;
-  float* vs = args.v;
-  float* masters = args.master;
-  for_each_vector(elements, [=](Index i, auto lanes) HWY_ATTR {
-    prefetch_ahead(gradients + i);
-    prefetch_ahead(ms + i);
-    prefetch_ahead(vs + i);
-    prefetch_ahead(masters + i);
+void update_block(const UpdateArgs& args, const Block& block, const UpdateCoefficients c) {
+  const auto* gradients = args.gradients.find<Gradient>(block);
+  auto* weights = args.weights.find<Weight>(block);
+  auto* ms = args.m.find<float>(block);
+  auto* vs = args.v.find<float>(block);
+  auto* maxima = args.v_max.find<float>(block);
+  auto* masters = args.master.find<float>(block);
+  const auto read = [](const auto* from, auto lanes) HWY_ATTR {
+    prefetch_ahead(from);
+    return lanes.get(from);
+  };
+  for_each_vector({0, block.length}, [=](Index i, auto lanes) HWY_ATTR {
     // Two multiplications, since the product of the two factors can underflow.
-    const Vec g = lanes.get(gradients + i) * splat(c.unscale) * splat(c.clip);
-    const Vec m = hn::MulAdd(splat(c.beta1), lanes.get(ms + i), splat(c.rest1) * g);
-    const Vec v = hn::MulAdd(splat(c.beta2), lanes.get(vs + i), splat(c.rest2) * g * g);
-    const Vec denominator = hn::MulAdd(hn::Sqrt(v), splat(c.v_correction), splat(c.eps));
-    // The rate comes before the division, which a tiny eps could otherwise overflow.
-    const Vec move = splat(c.step_size) * m / denominator;
-    const Vec master = hn::MulSub(lanes.get(masters + i), splat(c.decay), move);
+    const Vec g = read(gradients + i, lanes) * splat(c.unscale) * splat(c.clip);
+    const Vec old = masters != nullptr ? read(masters + i, lanes) : read(weights + i, lanes);
+    const Vec m = hn::MulAdd(splat(c.beta1), read(ms + i, lanes), splat(c.rest1) * g);
+    Vec v = hn::MulAdd(splat(c.beta2), read(vs + i, lanes), splat(c.rest2) * g * g);
     lanes.put(m, ms + i);
     lanes.put(v, vs + i);
-    lanes.put(master, masters + i);
-    if constexpr (!std::is_same_v<Weight, float>) lanes.put(master, weights + i);
+    if (maxima != nullptr) {
+      const Vec highest = read(maxima + i, lanes);
+      v = hn::IfThenElse(highest > v, highest, v);
+      lanes.put(v, maxima + i);
+    }
+    const Vec denominator = hn::MulAdd(hn::Sqrt(v), splat(c.v_correction), splat(c.eps));
+    // The rate comes before the division, which a tiny eps could otherwise overflow.
+    const Vec weight = hn::MulSub(old, splat(c.decay), splat(c.step_size) * m / denominator);
+    if (masters != nullptr) lanes.put(weight, masters + i);
+    lanes.put(weight, weights + i);
   });
 }
 
 void update_simd(const UpdateArgs& args, int threads) {
-  void (*kernel)(const UpdateArgs&, Range, UpdateCoefficients) = nullptr;
+  void (*kernel)(const UpdateArgs&, const Block&, UpdateCoefficients) = nullptr;
   with_type(args.gradients.dtype, [&]<class Gradient>(Gradient) {
     with_type(args.weights.dtype,
               [&]<class Weight>(Weight) { kernel = update_block<Gradient, Weight>; });
   });
-  parallel_ranges(threads, args.block_count, kBlocksPerTask, [&](Range blocks) {
+  parallel_ranges(threads, args.blocks.count, kBlocksPerTask, [&](Range blocks) {
     for (Index index = blocks.begin; index < blocks.end; ++index) {
       const Block block = args.blocks[index];
-      if (block.length == 0 || !args.coefficients[block.tensor].active) continue;
-      const Index first = index * kBlockSize;
-      kernel(args, {first, first + block.length}, args.coefficients[block.tensor]);
+      const UpdateCoefficients& coefficients = args.coefficients[block.tensor];
+      if (coefficients.active) kernel(args, block, coefficients);
     }
   });
 }

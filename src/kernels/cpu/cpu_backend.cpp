@@ -34,6 +34,15 @@ class CpuOptimizerOps final : public OptimizerOps {
   void convert(TensorView from, TensorView to, Stream& stream) override {
     launch<cpu::convert>(stream, from, to);
   }
+  void copy_blocks(const CopyBlocksArgs& args, Stream& stream) override {
+    launch<cpu::copy_blocks>(stream, args);
+  }
+  void divide(TensorView values, float divisor, Stream& stream) override {
+    launch<cpu::divide>(stream, values, divisor);
+  }
+  void store(const StoreArgs& args, Stream& stream) override {
+    CpuStream::launch(stream, [=] { std::memcpy(args.to, args.bytes.data(), args.size); });
+  }
 };
 
 class CpuModelOps final : public ModelOps {
@@ -65,6 +74,15 @@ class CpuModelOps final : public ModelOps {
   }
   void cross_entropy(const CrossEntropyArgs& args, Stream& stream) override {
     launch<cpu::cross_entropy>(stream, args);
+  }
+  void nonlinearity(const NonlinearityArgs& args, Stream& stream) override {
+    launch<cpu::nonlinearity>(stream, args);
+  }
+  void squared_error(const SquaredErrorArgs& args, Stream& stream) override {
+    launch<cpu::squared_error>(stream, args);
+  }
+  void tally_share(const TallyShareArgs& args, Stream& stream) override {
+    CpuStream::launch(stream, [=] { args.compute(); });
   }
 };
 

@@ -20,6 +20,8 @@ CoreSet pinned_cores();
 void analyse(const AnalyseArgs& args, int threads);
 void update(const UpdateArgs& args, int threads);
 void convert(TensorView from, TensorView to, int threads);
+void copy_blocks(const CopyBlocksArgs& args, int threads);
+void divide(TensorView values, float divisor, int threads);
 
 /// Adds `terms`, arrays like `sum`, from left to right in at least fp32, and rounds once. `sum`
 /// may be one of them.
@@ -32,11 +34,10 @@ void embed(const EmbedArgs& args, int threads);
 void embed_backward(const EmbedBackwardArgs& args, int threads);
 void layer_norm(const LayerNormArgs& args, int threads);
 void layer_norm_backward(const LayerNormBackwardArgs& args, int threads);
-void gelu(TensorView input, TensorView output, int threads);
-/// Turns the output's gradient into the input's, in place.
-void gelu_backward(TensorView input, TensorView grad, int threads);
+void nonlinearity(const NonlinearityArgs& args, int threads);
 void attention(const AttentionArgs& args, int threads);
 void attention_backward(const AttentionBackwardArgs& args, int threads);
 void cross_entropy(const CrossEntropyArgs& args, int threads);
+void squared_error(const SquaredErrorArgs& args, int threads);
 
 }  // namespace lockstep::cpu

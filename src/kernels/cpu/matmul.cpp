@@ -127,8 +127,10 @@ HWY_EXPORT(matmul_simd);
 void matmul(const MatmulArgs& args, int threads) {
   HWY_DYNAMIC_DISPATCH(matmul_simd)(args, threads);
   const Epilogue& epilogue = args.epilogue;
-  if (epilogue.gelu_output.is_given()) gelu(args.c, epilogue.gelu_output, threads);
-  if (epilogue.gelu_input.is_given()) gelu_backward(epilogue.gelu_input, args.c, threads);
+  if (epilogue.gelu_output.is_given())
+    nonlinearity({Nonlinearity::gelu, args.c, epilogue.gelu_output}, threads);
+  if (epilogue.gelu_input.is_given())
+    nonlinearity({Nonlinearity::gelu, epilogue.gelu_input, args.c, args.c}, threads);
 }
 
 }  // namespace lockstep::cpu

@@ -6,6 +6,8 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/sums.cpp"
 #include <hwy/foreach_target.h>
 
+#include <cstring>
+
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
 #include "kernels/cpu/threads.hpp"
@@ -64,6 +66,39 @@ void convert_simd(TensorView from, TensorView to, int threads) {
   });
 }
 
+void copy_block(TensorView from, TensorView to) {
+  if (!from.is_given()) {
+    std::memset(to.data, 0, to.bytes());
+  } else if (from.dtype == to.dtype) {
+    std::memcpy(to.data, from.data, to.bytes());
+  } else if (to.dtype == DType::fp32) {
+    widen(from, 0, to.size(), to.as<float>());
+  } else {
+    float* widened = thread_scratch(kBlockSize);
+    widen(from, 0, to.size(), widened);
+    narrow(widened, to, 0, to.size());
+  }
+}
+
+void copy_blocks_simd(const CopyBlocksArgs& args, int threads) {
+  parallel_ranges(threads, args.blocks.count, kBlocksPerTask, [&](Range blocks) {
+    for (Index index = blocks.begin; index < blocks.end; ++index) {
+      copy_block(args.from.view(args.blocks[index]), args.to.view(args.blocks[index]));
+    }
+  });
+}
+
+void divide_simd(TensorView values, float divisor, int threads) {
+  with_type(values.dtype, [&]<class T>(T) {
+    T* data = values.as<T>();
+    parallel_ranges(threads, values.size(), kElementsPerTask, [=](Range range) HWY_ATTR {
+      for_each_vector(range, [=](Index i, auto lanes) HWY_ATTR {
+        lanes.put(lanes.get(data + i) / splat(divisor), data + i);
+      });
+    });
+  });
+}
+
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace
@@ -76,6 +111,8 @@ namespace lockstep::cpu {
 HWY_EXPORT(sum_arrays_simd);
 HWY_EXPORT(sum_rows_simd);
 HWY_EXPORT(convert_simd);
+HWY_EXPORT(copy_blocks_simd);
+HWY_EXPORT(divide_simd);
 HWY_EXPORT(target_name);
 
 void sum_arrays(std::span<const void* const> terms, TensorView sum, int threads) {
@@ -92,6 +129,14 @@ void sum_rows(TensorView input, GradientSlot sum, int threads) {
 
 void convert(TensorView from, TensorView to, int threads) {
   HWY_DYNAMIC_DISPATCH(convert_simd)(from, to, threads);
+}
+
+void copy_blocks(const CopyBlocksArgs& args, int threads) {
+  HWY_DYNAMIC_DISPATCH(copy_blocks_simd)(args, threads);
+}
+
+void divide(TensorView values, float divisor, int threads) {
+  HWY_DYNAMIC_DISPATCH(divide_simd)(values, divisor, threads);
 }
 
 std::string instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }

@@ -26,6 +26,7 @@ void parallel_ranges(int threads, Index count, Index grain, const Body& body) {
 
 /// Enough work to outweigh handing it to a thread.
 inline constexpr Index kElementsPerTask = 16384;
+inline constexpr Index kBlocksPerTask = 4;
 
 inline Index rows_per_task(Index cols) { return std::max<Index>(1, kElementsPerTask / cols); }
 

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/adamw.hpp"
+
+namespace lockstep {
+
+/// Settings for the parameters that name it. What it leaves empty follows Options::adamw.
+struct Group {
+  std::string name{};
+  std::optional<double> lr{};
+  std::optional<double> beta1{};
+  std::optional<double> beta2{};
+  std::optional<double> eps{};
+  std::optional<double> weight_decay{};
+  std::optional<bool> amsgrad{};
+  std::optional<bool> maximize{};
+  std::optional<EpsilonForm> eps_form{};
+};
+
+enum class Reduction : std::uint8_t {
+  /// Each rank gets the sum of its own shard.
+  scatter,
+  /// After a step, every gradient holds the sum over the ranks, neither averaged nor unscaled.
+  allreduce,
+};
+
+/// Of a ShardedAdamW. They must be the same on all ranks.
+struct Options {
+  AdamW adamw{};
+  /// The largest global L2 norm, or 0 for no clipping.
+  double max_norm = 0;
+  Schedule schedule{};
+  LossScaling loss_scaling{};
+  std::vector<Group> groups{};
+
+  /// For steps with a count: what backward has divided its summed loss by, which keeps 16-bit
+  /// gradients in range at any batch size.
+  double nominal_count = 1;
+  /// For counts that only the device knows: how many ShardedAdamW::tally() has, over all ranks.
+  Index tallies = 0;
+
+  Reduction reduction = Reduction::scatter;
+  /// ZeRO-1. Otherwise every rank holds and updates all of the state.
+  bool sharded = true;
+  /// Elements reduced at a time: by default 2^20, and on a GPU 2^24.
+  std::optional<Index> bucket_size{};
+  /// Whether finish_gradient() may start a reduction.
+  bool overlap = true;
+  /// step() returns before the weights are gathered, and weight() must be called before each use.
+  bool defer_gather = false;
+
+  /// Rank 0 checks the first applied step, and every so many, against an fp64 reference; with 0,
+  /// none. By default 500, and on a GPU 10,000.
+  std::optional<Index> check_every{};
+};
+
+/// Of one step, on one rank.
+struct StepOptions {
+  /// Says that this rank's gradients are sums over so many examples. The step then uses the sum
+  /// over all ranks divided by the total count, and not the mean over ranks.
+  std::optional<Index> count{};
+  /// What the gradients carry in place of the loss scale, which then stays as it is.
+  std::optional<double> gradient_scale{};
+  /// From any rank, makes all skip the step.
+  bool skip = false;
+};
+
+/// The fp32 state of a parameter. The master of one that has no separate copy is its value.
+enum class Quantity : std::uint8_t { master, m, v, v_max };
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "lockstep/tensor.hpp"
+
+namespace lockstep {
+
+/// Asks for room in the optimizer's own flat buffers, which travel between ranks with no copy.
+struct Flat {
+  Shape shape{};
+  DType dtype = DType::fp32;
+};
+
+/// A tensor to train. Memory that the caller owns must stay where it is while an optimizer has it.
+struct Parameter {
+  std::string name{};
+  std::variant<Tensor, Flat> value{};
+  /// Of the same shape, in any of fp32, bf16 and fp16.
+  std::variant<Tensor, Flat> grad{};
+  /// The name of one of the optimizer's groups, or empty for none.
+  std::string group{};
+  bool decay = true;
+  /// Keeps an fp32 copy of a 16-bit value. Without one, updates below its last place are lost.
+  bool master = true;
+  /// Is never updated, and has neither a gradient nor state.
+  bool frozen = false;
+  /// How many times backward finishes its gradient: two for a tied weight.
+  int uses = 1;
+};
+
+/// A parameter's position in the list that the optimizer was given.
+using ParamId = std::int32_t;
+
+}  // namespace lockstep

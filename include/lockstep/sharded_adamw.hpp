@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lockstep/options.hpp"
+#include "lockstep/parameter.hpp"
+#include "lockstep/step_report.hpp"
+#include "lockstep/world.hpp"
+
+namespace lockstep {
+
+struct Diagnostics {
+  /// What this rank has allocated for weights, gradients, masters and moments.
+  Index state_bytes = 0;
+  /// And for data on its way between ranks.
+  Index staging_bytes = 0;
+  /// Such as "shared memory".
+  std::string transport{};
+  /// How many have passed.
+  Index reference_checks = 0;
+};
+
+/// Data-parallel AdamW: reduce, check, clip, update this rank's shard, gather.
+///
+/// All work is in the order of the world's context. Every rank must make the calls marked
+/// collective, in the same order.
+class ShardedAdamW {
+ public:
+  /// Collective. List the parameters in the order of the forward pass. All ranks' values become
+  /// rank 0's; Flat ones must then be given theirs, by write() or broadcast_weights().
+  ShardedAdamW(const World& world, const std::vector<Parameter>& parameters,
+               const Options& options = {});
+  ShardedAdamW(ShardedAdamW&&) noexcept;
+  ShardedAdamW& operator=(ShardedAdamW&&) noexcept;
+  ~ShardedAdamW();
+
+  /// Collective. It zeroes no gradient. The caller's own keep their values; Flat ones are undefined
+  /// afterwards.
+  StepReport step(const StepOptions& options = {});
+
+  ParamId id_of(std::string_view name) const;
+  /// Its address never changes. With Options::defer_gather, the stream waits here for its gather.
+  const Tensor& weight(ParamId id);
+  const Tensor& gradient(ParamId id) const;
+
+  /// Optional, and for the last micro-batch only: ends one of the gradient's uses. After the last,
+  /// its reduction may start, and it must be left alone until step().
+  void finish_gradient(ParamId id);
+  /// Says that this rank has none in this step, whatever the buffer holds. A parameter that has
+  /// none on any rank is left untouched, without decay.
+  void no_gradient(ParamId id);
+  void zero_gradients();
+
+  /// What backward must multiply the loss by: an fp32 scalar on the device, at a fixed address.
+  const Tensor& loss_scale() const;
+  /// Where a kernel adds a micro-batch's loss and count, on the device. Each tally is for one rank
+  /// to write, and is zero again after a step.
+  LossTally* tally(Index index) const;
+
+  // All ranks must set the same, or steps are skipped until they do.
+
+  /// The rate of all parameters whose group has none of its own. The schedule still multiplies it.
+  void set_lr(double lr);
+  /// Changes the fields that `changes` gives; with an empty name, those of Options::adamw.
+  void set(const Group& changes);
+
+  /// Steps applied, which skipped ones are not. It waits for the device.
+  std::uint64_t step_count() const;
+  /// The same for each parameter, which falls behind when it has no gradient.
+  std::vector<std::uint64_t> update_counts() const;
+  /// Collective.
+  void set_counts(std::uint64_t step_count, std::span<const std::uint64_t> update_counts);
+  /// Collective. Moments, counts, the schedule and the loss scale start again; weights stay.
+  void reset();
+
+  /// Collective. A whole tensor on rank 0, and nothing on the others.
+  std::vector<float> read(Quantity quantity, ParamId id) const;
+  /// Collective, with rank 0's values. Writing a master sets the weight too.
+  void write(Quantity quantity, ParamId id, std::span<const float> values);
+  /// Collective, after the caller has changed weights: gives every rank rank 0's, and takes the
+  /// masters from them.
+  void broadcast_weights();
+
+  /// In place of step() while the stream is being captured into a CUDA graph, after a plain step.
+  /// Replays follow the schedule, set() and the loss scale. Destroy the graph before the optimizer.
+  void capture_step();
+  /// After each replay. A reference check that falls due waits for the next step().
+  StepReport count_replay();
+
+  Diagnostics diagnostics() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep

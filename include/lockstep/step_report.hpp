@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "lockstep/adamw.hpp"
+
+namespace lockstep {
+
+struct ReportSource;
+struct StepResult;
+
+/// What a step found, which is the same on all ranks. The first read waits for the step's decision,
+/// and must come within 16 steps; a report that nobody reads costs no wait.
+class StepReport {
+ public:
+  /// The global L2 norm of the averaged gradient: unscaled, and before clipping. It is 0 if the
+  /// step was skipped for another reason than its gradient.
+  double grad_norm() const;
+  double clip_factor() const;
+  /// What this step's gradients carried: the loss scale, or the caller's gradient scale.
+  double loss_scale() const;
+  /// The scheduled rate of the parameters in no group.
+  double lr() const;
+  /// The sum of all ranks' counts, and the tallied loss divided by it.
+  double count() const;
+  double loss() const;
+
+  bool skipped() const { return skip_reason() != SkipReason::none; }
+  SkipReason skip_reason() const;
+  /// The name of the first parameter whose gradient is to blame, or empty.
+  std::string bad_tensor() const;
+  /// With this step.
+  std::uint64_t skips_in_a_row() const;
+
+  /// For Lockstep's own use.
+  StepReport(std::shared_ptr<const ReportSource> source, Index ticket)
+      : source_(std::move(source)), ticket_(ticket) {}
+
+ private:
+  const StepResult& result() const;
+
+  std::shared_ptr<const ReportSource> source_;
+  Index ticket_;
+  mutable std::shared_ptr<const StepResult> result_;
+};
+
+}  // namespace lockstep

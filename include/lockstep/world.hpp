@@ -1,0 +1,67 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "lockstep/context.hpp"
+
+namespace lockstep {
+
+class Runtime;
+
+enum class DeviceChoice : std::uint8_t {
+  cpu,
+  /// A GPU of its own for each rank.
+  cuda,
+  /// The same, or the CPU if no rank has one.
+  automatic,
+};
+
+enum class TransportChoice : std::uint8_t {
+  /// NCCL between GPUs. Between CPUs, shared memory within a host, and MPI messages beyond it.
+  automatic,
+  messages,
+};
+
+struct WorldOptions {
+  DeviceChoice device = DeviceChoice::cpu;
+  /// Per CPU rank. With 0, its share of the cores that it is bound to.
+  Index threads = 0;
+  /// Lets a GPU round the operands of the layers' fp32 products to TF32.
+  bool tf32 = false;
+  /// One to use as it is, in place of the three options above.
+  std::optional<Context> context{};
+
+  TransportChoice transport = TransportChoice::automatic;
+  /// Seconds that a rank may wait for the others.
+  double timeout = 600;
+  /// Lets ranks share a GPU, which is slow and is for tests.
+  bool share_gpu = false;
+  /// Hears of what costs speed, such as unused cores. If empty, rank 0 prints that to stderr.
+  std::function<void(const std::string&)> notify{};
+};
+
+/// The ranks that train together, and the device of this one. Copies are the same world.
+class World {
+ public:
+  /// Collective. It works on a duplicate of `comm`. If MPI has not been started, it starts it, and
+  /// ends it when the program exits with status 0.
+  explicit World(MPI_Comm comm = MPI_COMM_WORLD, const WorldOptions& options = {});
+
+  int rank() const;
+  int size() const;
+  const Context& context() const;
+
+  /// For Lockstep's own use.
+  Runtime& runtime() const { return *runtime_; }
+
+ private:
+  std::shared_ptr<Runtime> runtime_;
+};
+
+}  // namespace lockstep

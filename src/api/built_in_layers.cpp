@@ -1,0 +1,137 @@
+#include <algorithm>
+#include <cmath>
+
+#include "api/layer_core.hpp"
+#include "core/random.hpp"
+#include "model/layers.hpp"
+
+namespace lockstep::nn {
+namespace {
+
+void require_size(std::string_view name, Index size) {
+  constexpr Index kLargest = Index{1} << 40;
+  require<OptionError>(size > 0 && size <= kLargest, "`{}` must be from 1 to 2^40, not {}", name,
+                       size);
+}
+
+std::vector<float> uniform_values(const Shape& shape, const Random& random, double bound) {
+  std::vector<float> values(element_count(shape));
+  for (Index i = 0; i < std::ssize(values); ++i)
+    values[i] = static_cast<float>(bound * (2 * random.uniform(i) - 1));
+  return values;
+}
+
+InputRule exactly(Index width, DType dtype) {
+  return {.width = width, .is_multiple = false, .least_dimensions = 1, .dtype = dtype};
+}
+
+}  // namespace
+
+BuiltInLayer::BuiltInLayer(const Context& context)
+    : Layer(context), core_(std::make_unique<LayerCore>(context)) {}
+BuiltInLayer::~BuiltInLayer() = default;
+
+Tensor BuiltInLayer::forward(const Tensor& input, Mode mode) { return core_->forward(input, mode); }
+Tensor BuiltInLayer::backward(const Tensor& output_grad) { return core_->backward(output_grad); }
+std::vector<Parameter> BuiltInLayer::parameters() const { return core_->parameters(); }
+
+Linear::Linear(const Context& context, Index inputs, Index outputs,
+               const std::variant<Kaiming, Zeros, Given>& init, DType dtype)
+    : BuiltInLayer(context) {
+  require_size("inputs", inputs);
+  require_size("outputs", outputs);
+  const Given* given = std::get_if<Given>(&init);
+  const auto add = [&](const std::string& name, const Shape& shape,
+                       std::span<const float> Given::* field) {
+    if (given != nullptr) return core().add_parameter(name, shape, dtype, given->*field);
+    const Kaiming* kaiming = std::get_if<Kaiming>(&init);
+    return core().add_parameter(name, shape, dtype,
+                                kaiming == nullptr
+                                    ? std::vector<float>(element_count(shape))
+                                    : uniform_values(shape, Random(kaiming->seed).fork(name),
+                                                     1 / std::sqrt(static_cast<double>(inputs))));
+  };
+  const ParamId weight = add("weight", {outputs, inputs}, &Given::weight);
+  std::optional<ParamId> bias;
+  if (given == nullptr || !given->bias.empty()) bias = add("bias", {outputs}, &Given::bias);
+  core().set_layer(std::make_unique<lockstep::Linear>(weight, bias), exactly(inputs, dtype));
+}
+
+Linear::Linear(const Context& context, const Parameter& tied) : BuiltInLayer(context) {
+  const Tensor* value = std::get_if<Tensor>(&tied.value);
+  const Tensor* grad = std::get_if<Tensor>(&tied.grad);
+  if (value == nullptr || grad == nullptr)
+    reject<TensorError>("a layer cannot be tied to {}, which is Flat", tied.name);
+  TensorChecker checker(context);
+  const TensorView matrix = checker.admit(*value, "the value of " + tied.name, Access::read);
+  checker.admit(*grad, "the gradient of " + tied.name, Access::write);
+  checker.require_apart();
+  require<MismatchError>(value->shape.size() == 2 && matrix.size() > 0 &&
+                             grad->shape == value->shape && grad->dtype == DType::fp32,
+                         "{} must be a matrix, with an fp32 gradient of its shape", tied.name);
+  Parameter weight = tied;
+  weight.name = "weight";
+  weight.uses = 1;
+  core().set_layer(std::make_unique<lockstep::Linear>(core().add_parameter(weight), std::nullopt),
+                   exactly(matrix.cols, matrix.dtype));
+}
+
+ReLU::ReLU(const Context& context) : BuiltInLayer(context) {
+  core().set_layer(std::make_unique<Nonlinear>(Nonlinearity::relu), {});
+}
+
+GELU::GELU(const Context& context) : BuiltInLayer(context) {
+  core().set_layer(std::make_unique<Nonlinear>(Nonlinearity::gelu), {});
+}
+
+LayerNorm::LayerNorm(const Context& context, Index width, float epsilon, DType dtype)
+    : BuiltInLayer(context) {
+  require_size("width", width);
+  require<OptionError>(epsilon > 0 && std::isfinite(epsilon),
+                       "`epsilon` must be positive and finite, not {}", epsilon);
+  const ParamId weight =
+      core().add_parameter("weight", {width}, dtype, std::vector<float>(width, 1));
+  const ParamId bias = core().add_parameter("bias", {width}, dtype, std::vector<float>(width));
+  core().set_layer(std::make_unique<lockstep::LayerNorm>(weight, bias, epsilon),
+                   exactly(width, dtype));
+}
+
+CausalAttention::CausalAttention(const Context& context, Index heads) : BuiltInLayer(context) {
+  require_size("heads", heads);
+  core().set_layer(std::make_unique<lockstep::CausalAttention>(heads),
+                   {.width = 3 * heads, .least_dimensions = 2});
+}
+
+Embedding::Embedding(const Context& context, Index vocabulary, Index positions, Index width,
+                     std::uint64_t seed, DType dtype)
+    : BuiltInLayer(context) {
+  constexpr double kDeviation = 0.02;
+  require_size("vocabulary", vocabulary);
+  require_size("positions", positions);
+  require_size("width", width);
+  const auto add = [&](const std::string& name, const Shape& shape) {
+    std::vector<float> values(element_count(shape));
+    Random(seed).fork(name).fill_normal(values, kDeviation);
+    return core().add_parameter(name, shape, dtype, values);
+  };
+  const ParamId token_table = add("tokens", {vocabulary, width});
+  core().set_layer(
+      std::make_unique<lockstep::Embedding>(token_table, add("positions", {positions, width})),
+      {.dtype = dtype});
+}
+
+Tensor Embedding::forward(const Tensor& ids, Mode mode) {
+  const Index vocabulary = core().weight(0).rows;
+  const Index positions = core().weight(1).rows;
+  const std::vector<Token> tokens = read_ids(ids, "the input");
+  for (const Token token : tokens) {
+    require<TensorError>(token >= 0 && token < vocabulary,
+                         "the id {} is outside the vocabulary of {}", token, vocabulary);
+  }
+  require<MismatchError>(matrix_view(ids).cols <= positions,
+                         "a sequence of {} tokens is longer than the {} positions",
+                         matrix_view(ids).cols, positions);
+  return core().forward(ids.shape, tokens, mode);
+}
+
+}  // namespace lockstep::nn

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <utility>
+
+#include "core/error.hpp"
+#include "kernels/backend.hpp"
+#include "lockstep/context.hpp"
+#include "model/activation.hpp"
+
+namespace lockstep {
+
+/// What the copies of a Context share.
+class ContextState {
+ public:
+  ContextState(Backend backend, int threads, bool tf32, Notify notify)
+      : backend_(std::move(backend)), threads_(threads), tf32_(tf32), notify_(std::move(notify)) {}
+
+  const Backend& backend() const { return backend_; }
+  Device& device() const { return *backend_.device; }
+  Stream& stream() const { return device().main_stream(); }
+  OptimizerOps& optimizer_ops() const { return *backend_.optimizer_ops; }
+  ModelOps& model_ops() const { return *backend_.model_ops; }
+  ActivationPool& pool() { return pool_; }
+  int threads() const { return threads_; }
+  bool uses_tf32() const { return tf32_; }
+
+  /// Recycled memory for `count` values.
+  template <class T>
+  std::shared_ptr<const Buffer> borrow(Index count) {
+    return borrow_bytes(bytes_of<T>(count));
+  }
+  std::shared_ptr<const Buffer> borrow_bytes(Index bytes);
+
+  /// Tries the fast paths for a model in `dtype`, once, and reports those that it will not take.
+  void enable_fast_paths(DType dtype) const;
+
+ private:
+  Backend backend_;
+  int threads_;
+  bool tf32_;
+  Notify notify_;
+  ActivationPool pool_{device()};
+};
+
+/// At most a quarter more than `size`, and one of few values: requests that vary can share memory.
+Index size_class(Index size);
+
+Context make_cpu_context(int threads);
+Context make_gpu_context(int ordinal, bool tf32, const Notify& notify);
+void print_notice(const std::string& text);
+
+}  // namespace lockstep

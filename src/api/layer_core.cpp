@@ -1,0 +1,134 @@
+#include "api/layer_core.hpp"
+
+#include <utility>
+
+namespace lockstep::nn {
+namespace {
+
+/// The last of these dimensions is that of a sequence.
+Batch batch_of(std::span<const Index> dimensions) {
+  const Index seq_len = dimensions.empty() ? 1 : dimensions.back();
+  return {.sequences = element_count({dimensions.begin(), dimensions.end()}) / seq_len,
+          .seq_len = seq_len};
+}
+
+void require_elements(const Shape& shape) {
+  if (element_count(shape) > 0) return;
+  reject<TensorError>("the input has the empty shape {}; a rank without data makes no pass",
+                      format_shape(shape));
+}
+
+Tensor tensor_of(const Activation& activation, const Shape& shape) {
+  if (!activation.view.is_given()) return {};
+  return {.data = activation.view.data,
+          .dtype = activation.view.dtype,
+          .shape = shape,
+          .capacity = activation.view.size(),
+          .memory = activation.memory};
+}
+
+}  // namespace
+
+std::shared_ptr<const Buffer> upload_ids(ContextState& state, const std::vector<Token>& ids) {
+  auto memory = state.borrow<Token>(std::ssize(ids));
+  // A context's stream has read pageable memory by the time that this returns.
+  state.stream().copy(memory->data(), ids.data(), bytes_of<Token>(std::ssize(ids)));
+  return memory;
+}
+
+void reject_early_backward() {
+  throw UsageError("backward needs a training forward pass before it");
+}
+
+ParamId LayerCore::add_parameter(std::string name, const Shape& shape, DType dtype,
+                                 std::span<const float> values) {
+  check_shape_and_dtype(shape, dtype, name);
+  const Tensor value = context_.zeros(shape, dtype);
+  context_.write(value, values);
+  return add_parameter({.name = std::move(name),
+                        .value = value,
+                        .grad = context_.zeros(shape),
+                        .decay = shape.size() >= 2});
+}
+
+ParamId LayerCore::add_parameter(Parameter parameter) {
+  parameters_.push_back(std::move(parameter));
+  return static_cast<ParamId>(parameters_.size() - 1);
+}
+
+void LayerCore::set_layer(std::unique_ptr<lockstep::Layer> layer, const InputRule& rule) {
+  layer_ = std::move(layer);
+  rule_ = rule;
+}
+
+Pass LayerCore::pass_of(const Trip& trip, Mode mode) {
+  ContextState& state = context_.state();
+  return {.stream = state.stream(),
+          .ops = state.model_ops(),
+          .parameters = *this,
+          .pool = state.pool(),
+          .dtype = trip.dtype,
+          .batch = trip.batch,
+          .objective = {},
+          .training = mode == Mode::training,
+          .most_tokens = size_class(trip.batch.size()),
+          .logit_elements = state.backend().sizes.logit_elements};
+}
+
+Tensor LayerCore::forward(const Tensor& input, Mode mode) {
+  const TensorChecker checker(context_);
+  const TensorView view = checker.check(input, "the input", Access::read);
+  require_elements(input.shape);
+  require<MismatchError>(input.dtype == rule_.dtype.value_or(input.dtype),
+                         "the input is {}, and the layer {}", name_of(input.dtype),
+                         name_of(rule_.dtype.value_or(input.dtype)));
+  if (std::ssize(input.shape) < rule_.least_dimensions ||
+      (rule_.is_multiple ? view.cols % rule_.width != 0 : view.cols != rule_.width)) {
+    reject<MismatchError>(
+        "the input has the shape {}, and needs at least {} dimension(s), the last {}{}",
+        format_shape(input.shape), rule_.least_dimensions,
+        rule_.is_multiple ? "a multiple of " : "", rule_.width);
+  }
+  const auto rows = std::span(input.shape).first(input.shape.empty() ? 0 : input.shape.size() - 1);
+  return run_forward({batch_of(rows), input.dtype, input.shape, input.shape}, {view, input.memory},
+                     mode);
+}
+
+Tensor LayerCore::forward(const Shape& shape, const std::vector<Token>& tokens, Mode mode) {
+  const DeviceScope scope(context_.state().device());
+  require_elements(shape);
+  Trip trip{batch_of(shape),
+            rule_.dtype.value_or(DType::fp32),
+            {},
+            shape,
+            upload_ids(context_.state(), tokens)};
+  trip.batch.tokens = trip.tokens->as<Token>();
+  trip.output_shape.push_back(0);
+  return run_forward(std::move(trip), {}, mode);
+}
+
+Tensor LayerCore::run_forward(Trip trip, Activation input, Mode mode) {
+  context_.state().enable_fast_paths(trip.dtype);
+  const Activation output = layer_->forward(pass_of(trip, mode), std::move(input));
+  if (!trip.output_shape.empty()) trip.output_shape.back() = output.view.cols;
+  Tensor result = tensor_of(output, trip.output_shape);
+  if (mode == Mode::training) awaiting_backward_ = std::move(trip);
+  return result;
+}
+
+Tensor LayerCore::backward(const Tensor& output_grad) {
+  if (!awaiting_backward_) reject_early_backward();
+  const Trip trip = *awaiting_backward_;
+  const TensorChecker checker(context_);
+  const TensorView view = checker.check(output_grad, "the output's gradient", Access::read);
+  if (output_grad.shape != trip.output_shape || output_grad.dtype != trip.dtype) {
+    reject<MismatchError>("the output was {} {}, and its gradient is {} {}", name_of(trip.dtype),
+                          format_shape(trip.output_shape), name_of(output_grad.dtype),
+                          format_shape(output_grad.shape));
+  }
+  awaiting_backward_.reset();
+  return tensor_of(layer_->backward(pass_of(trip, Mode::training), {view, output_grad.memory}),
+                   trip.input_shape);
+}
+
+}  // namespace lockstep::nn

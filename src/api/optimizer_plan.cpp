@@ -1,0 +1,157 @@
+#include "api/optimizer_plan.hpp"
+
+#include <limits>
+#include <set>
+#include <string_view>
+
+#include "api/tensor_checker.hpp"
+#include "optim/option_checks.hpp"
+#include "optim/reference_check.hpp"
+
+namespace lockstep {
+namespace {
+
+/// A value or a gradient, whoever owns it.
+struct Array {
+  Shape shape;
+  DType dtype;
+  bool is_callers;
+  void* data;
+};
+
+Array admit_array(const std::variant<Tensor, Flat>& array, std::string name,
+                  TensorChecker& checker) {
+  if (const Flat* flat = std::get_if<Flat>(&array)) {
+    check_shape_and_dtype(flat->shape, flat->dtype, name);
+    return {flat->shape, flat->dtype, false, nullptr};
+  }
+  const auto& tensor = std::get<Tensor>(array);
+  checker.admit(tensor, std::move(name), Access::write);
+  return {tensor.shape, tensor.dtype, true, tensor.data};
+}
+
+TensorPlan plan_tensor(const Parameter& parameter, const Options& options, TensorChecker& checker) {
+  const std::string& name = parameter.name;
+  require<TensorError>(parameter.uses > 0, "{} must have at least one use", name);
+  const std::optional<std::int32_t> group = find_group(options, parameter.group);
+  if (!group)
+    reject<OptionError>("`groups` has none named {}, which {} asks for", parameter.group, name);
+
+  const Array value = admit_array(parameter.value, "the value of " + name, checker);
+  TensorPlan plan{.name = name,
+                  .shape = value.shape,
+                  .format = {.frozen = parameter.frozen,
+                             .weight_dtype = value.dtype,
+                             .callers_weights = value.is_callers},
+                  .rule = {*group, parameter.decay, parameter.frozen},
+                  .uses = parameter.uses,
+                  .weights = value.data};
+  if (parameter.frozen) return plan;
+
+  const Array grad = admit_array(parameter.grad, "the gradient of " + name, checker);
+  if (grad.shape != value.shape) {
+    reject<MismatchError>("{} has the shape {}, and its gradient {}", name,
+                          format_shape(value.shape), format_shape(grad.shape));
+  }
+  plan.gradients = grad.data;
+  plan.format.gradient_dtype = grad.dtype;
+  plan.format.callers_gradients = grad.is_callers;
+  plan.format.master = parameter.master && value.dtype != DType::fp32;
+  plan.format.amsgrad =
+      (*group == 0 ? options.adamw : resolve(options.groups[*group - 1], options.adamw)).amsgrad;
+  return plan;
+}
+
+std::string describe(const TensorPlan& tensor) {
+  const Format& format = tensor.format;
+  const auto array = [](DType dtype, bool is_callers) {
+    return fmt::format("{}{}", is_callers ? "" : "Flat ", name_of(dtype));
+  };
+  const std::string value = fmt::format("{} {} in {}", tensor.name, format_shape(tensor.shape),
+                                        array(format.weight_dtype, format.callers_weights));
+  if (format.frozen) return value + " (frozen)";
+  return fmt::format("{} ({} gradient, group {}, {}decay, {}master, {} use(s))", value,
+                     array(format.gradient_dtype, format.callers_gradients), tensor.rule.group,
+                     tensor.rule.decays ? "" : "no ", format.master ? "" : "no ", tensor.uses);
+}
+
+}  // namespace
+
+ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& parameters,
+                        const Options& options) {
+  validate(options);
+  require<TensorError>(std::ssize(parameters) <= std::numeric_limits<ParamId>::max(),
+                       "there are too many parameters");
+  TensorChecker checker(runtime.context());
+  std::set<std::string_view> names;
+  std::vector<TensorPlan> tensors;
+  for (const Parameter& parameter : parameters) {
+    require<TensorError>(!parameter.name.empty(), "parameter {} has no name", tensors.size());
+    require<TensorError>(names.insert(parameter.name).second,
+                         "two parameters are named {}; list a tied one once, with all its uses",
+                         parameter.name);
+    tensors.push_back(plan_tensor(parameter, options, checker));
+  }
+  checker.require_apart();
+  return {std::move(tensors), runtime.world().size(),
+          options.bucket_size.value_or(runtime.backend().sizes.bucket_elements)};
+}
+
+MemoryNeed memory_need(const ParamLayout& layout, const Options& options) {
+  const Index state =
+      TensorStore::bytes(layout, options.sharded) + TensorStore::staging_bytes(layout);
+  return {static_cast<double>(state + bytes_of<LossTally>(options.tallies)),
+          static_cast<double>(ReferenceCheck::snapshot_bytes(layout, options))};
+}
+
+std::vector<std::string> facts_of(const ParamLayout& layout, const Options& options) {
+  std::vector<std::string> facts;
+  std::string scope;
+  const auto state = [&](std::string_view name, auto value) {
+    if constexpr (std::is_enum_v<decltype(value)>) {
+      facts.push_back(fmt::format("`{}`{} = {}", name, scope, static_cast<int>(value)));
+    } else {
+      facts.push_back(fmt::format("`{}`{} = {}", name, scope, value));
+    }
+  };
+  const auto or_default = [](std::optional<Index> value) {
+    return value ? std::to_string(*value) : "the default";
+  };
+  state("max_norm", options.max_norm);
+  state("schedule.kind", options.schedule.kind);
+  state("schedule.warmup", options.schedule.warmup);
+  state("schedule.steps", options.schedule.steps);
+  state("schedule.floor", options.schedule.floor);
+  state("loss_scaling.initial", options.loss_scaling.initial);
+  state("loss_scaling.dynamic", options.loss_scaling.dynamic);
+  state("loss_scaling.growth_interval", options.loss_scaling.growth_interval);
+  state("loss_scaling.floor", options.loss_scaling.floor);
+  state("loss_scaling.ceiling", options.loss_scaling.ceiling);
+  state("nominal_count", options.nominal_count);
+  state("tallies", options.tallies);
+  state("reduction", options.reduction);
+  state("sharded", options.sharded);
+  state("bucket_size", or_default(options.bucket_size));
+  state("overlap", options.overlap);
+  state("defer_gather", options.defer_gather);
+  state("check_every", or_default(options.check_every));
+  facts.push_back(fmt::format("{} `groups`", options.groups.size()));
+  const std::vector<AdamW> groups = resolve_groups(options);
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    const AdamW& adamw = groups[group];
+    if (group > 0) scope = " of group " + options.groups[group - 1].name;
+    state("lr", adamw.lr);
+    state("beta1", adamw.beta1);
+    state("beta2", adamw.beta2);
+    state("eps", adamw.eps);
+    state("weight_decay", adamw.weight_decay);
+    state("amsgrad", adamw.amsgrad);
+    state("maximize", adamw.maximize);
+    state("eps_form", adamw.eps_form);
+  }
+  for (const TensorPlan& tensor : layout.tensors())
+    facts.push_back("the parameter " + describe(tensor));
+  return facts;
+}
+
+}  // namespace lockstep

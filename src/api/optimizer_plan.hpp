@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "api/runtime.hpp"
+#include "lockstep/options.hpp"
+#include "lockstep/parameter.hpp"
+#include "optim/param_layout.hpp"
+
+// What comes before an optimizer exists. None of it communicates, or allocates on the device.
+
+namespace lockstep {
+
+/// Throws an InputError for whatever is wrong with the options or the parameters.
+ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& parameters,
+                        const Options& options);
+
+MemoryNeed memory_need(const ParamLayout& layout, const Options& options);
+
+/// All that the ranks must agree on, in words.
+std::vector<std::string> facts_of(const ParamLayout& layout, const Options& options);
+
+}  // namespace lockstep

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lockstep/context.hpp"
+#include "optim/result_ring.hpp"
+
+namespace lockstep {
+
+/// What a StepReport needs, and keeps when its optimizer is gone.
+struct ReportSource {
+  Context context;
+  std::shared_ptr<const ResultRing> results;
+  std::vector<std::string> names;
+};
+
+}  // namespace lockstep

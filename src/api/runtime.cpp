@@ -1,0 +1,136 @@
+#include "api/runtime.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "comm/host_communicator.hpp"
+#include "comm/placement.hpp"
+#include "core/host.hpp"
+#include "cuda/gpu_platform.hpp"
+
+namespace lockstep {
+
+namespace {
+
+Notify notifier_for(const MpiWorld& world, const WorldOptions& options) {
+  if (options.notify) return options.notify;
+  return world.is_root() ? print_notice : +[](const std::string& /*text*/) {};
+}
+
+}  // namespace
+
+Runtime::Runtime(MPI_Comm comm, const WorldOptions& options)
+    : world_(comm, options.timeout > 0 ? options.timeout : MpiWorld::kDefaultTimeout),
+      notify_(notifier_for(world_, options)),
+      transport_(options.transport),
+      gpu_(agree_on_device(options)),
+      context_(start_device(options)) {
+  note_what_slows_collectives();
+  const auto hosts = world_.all_gather(world_.host_name());
+  const auto processors = world_.all_gather(device().name());
+  const auto kernels = world_.all_gather(backend().kernels);
+  const auto threads = world_.all_gather(context_.state().threads());
+  for (int rank = 0; rank < world_.size(); ++rank) {
+    ranks_.push_back(
+        {hosts[rank], on_gpu() ? "cuda" : "cpu", processors[rank], kernels[rank], threads[rank]});
+  }
+}
+
+GpuChoice Runtime::agree_on_device(const WorldOptions& options) {
+  constexpr std::array kDevices{"cpu", "cuda", "automatic"};
+  const DeviceChoice device = wanted_device(options);
+  world_.together([&] {
+    require_thread_count(options.threads);
+    require<OptionError>(options.timeout > 0, "`timeout` must be positive, not {}",
+                         options.timeout);
+    require<OptionError>(device <= DeviceChoice::automatic,
+                         "`device` must be one of its named values");
+  });
+  world_.require_agreement(
+      {fmt::format("`device` {}", kDevices[static_cast<int>(device)]),
+       options.context ? "a `context`" : "no `context`",
+       transport_ == TransportChoice::messages ? "`transport` messages" : "`transport` automatic",
+       fmt::format("`share_gpu` {}", options.share_gpu)});
+  const GpuChoice gpu = choose_gpu(world_, options);
+  if (gpu.ordinal && transport_ == TransportChoice::messages) {
+    throw OptionError("`transport` messages is for `device` cpu; GPUs use NCCL", Reach::all_ranks);
+  }
+  return gpu;
+}
+
+Context Runtime::start_device(const WorldOptions& options) const {
+  if (options.context) return *options.context;
+  if (!on_gpu())
+    return make_cpu_context(choose_threads(world_, static_cast<int>(options.threads), notify_));
+  return world_.together([&] {
+    try {
+      return make_gpu_context(gpu_.ordinal.value_or(0), options.tf32, notify_);
+    } catch (const Error& error) {
+      reject<DeviceError>("{}; or choose `device` cpu", error.what());
+    }
+  });
+}
+
+void Runtime::note_what_slows_collectives() const {
+  if (world_.size() == 1) return;
+  if (!on_gpu()) {
+    if (world_.allows_threads()) return;
+    return notify_(
+        "MPI was started without MPI_THREAD_MULTIPLE, so reduction cannot overlap backward");
+  }
+  const bool confined = bound_cores().count() == 1 && permitted_cores().count() > 1;
+  if (std::ranges::count(world_.all_gather(confined ? 1 : 0), 1) > 0) {
+    notify_(
+        "ranks are bound to one core each, which NCCL's threads must share; start with `mpirun "
+        "--bind-to none`");
+  }
+}
+
+std::unique_ptr<Communicator> Runtime::make_communicator() const {
+  if (world_.size() == 1) return make_lone_communicator(device());
+  if (on_gpu()) return cuda::make_nccl_communicator(world_, device(), gpu_.shared);
+  return make_host_communicator(world_, {transport_ == TransportChoice::messages ? 1 : 0}, notify_);
+}
+
+std::string Runtime::device_choice() const {
+  const std::string& kind = ranks_.front().device;
+  return gpu_.obstacle.empty() ? kind : fmt::format("{}, since {}", kind, gpu_.obstacle);
+}
+
+void Runtime::enable_fast_paths(DType dtype) const {
+  std::vector<std::string> findings =
+      world_.together([&] { return model_ops().enable_fast_paths(dtype, stream()); });
+  findings.resize(std::ranges::max(world_.all_gather(findings.size())));
+  std::set<std::string> told{""};
+  for (const std::string& own : findings) {
+    for (const std::string& finding : world_.all_gather(own)) {
+      if (told.insert(finding).second) notify_(finding);
+    }
+  }
+}
+
+void Runtime::require_room(MemoryNeed need, const std::string& what,
+                           const std::string& cure) const {
+  const auto require_bytes = [&](double bytes, Index free, std::string_view memory) {
+    require<MemoryError>(bytes <= static_cast<double>(free),
+                         "{} is too large for {}: a rank needs {}, and {} is free for it; {}", what,
+                         memory, format_bytes(bytes), format_bytes(free), cure);
+  };
+  const Index on_host =
+      std::min(available_memory() / std::ssize(world_.host_ranks()), address_space_left());
+  if (const std::optional<Index> free = device().free_memory()) {
+    require_bytes(need.device_bytes, *free, "GPU memory");
+    require_bytes(need.host_bytes, on_host, "the host's memory");
+  } else {
+    require_bytes(need.device_bytes + need.host_bytes, on_host, "memory");
+  }
+}
+
+void Runtime::require_memory(MemoryNeed need, const std::string& what,
+                             const std::string& cure) const {
+  device().set_memory_cure(cure);
+  require_room(need, what, cure);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "api/context_state.hpp"
+#include "api/gpu_choice.hpp"
+#include "optim/step_context.hpp"
+
+namespace lockstep {
+
+/// What one rank will need. On the CPU, the two come from the same memory.
+struct MemoryNeed {
+  double device_bytes = 0;
+  double host_bytes = 0;
+};
+
+struct RankInfo {
+  std::string host;
+  std::string device;
+  std::string processor;
+  std::string kernels;
+  int threads = 0;
+};
+
+/// What the copies of a World share: the one place that chooses a back end and a transport.
+class Runtime {
+ public:
+  /// Collective.
+  Runtime(MPI_Comm comm, const WorldOptions& options);
+
+  const MpiWorld& world() const { return world_; }
+  void set_timeout(double seconds) { world_.set_timeout(seconds); }
+  const Context& context() const { return context_; }
+  const Backend& backend() const { return context_.state().backend(); }
+  Device& device() const { return context_.state().device(); }
+  Stream& stream() const { return context_.state().stream(); }
+  ModelOps& model_ops() const { return context_.state().model_ops(); }
+
+  /// Collective. Each optimizer has its own, so that two need no common order of their buckets.
+  std::unique_ptr<Communicator> make_communicator() const;
+  StepContext step_context(Communicator& communicator) const {
+    return {world_, device(), stream(), communicator, *backend().optimizer_ops, backend().sizes};
+  }
+
+  const std::vector<RankInfo>& ranks() const { return ranks_; }
+  /// "cuda", or "cpu" with the reason if it was not asked for.
+  std::string device_choice() const;
+  bool on_gpu() const { return gpu_.ordinal.has_value(); }
+  bool uses_tf32() const { return context_.state().uses_tf32(); }
+
+  /// Lets a model in `dtype` take the fast paths that prove right here, and reports the others.
+  /// Collective.
+  void enable_fast_paths(DType dtype) const;
+
+  /// Throws MemoryError, saying that `what` does not fit and what the `cure` is, unless this rank
+  /// can have so many bytes.
+  void require_room(MemoryNeed need, const std::string& what, const std::string& cure) const;
+  /// The same, and an allocation that fails later names the cure too.
+  void require_memory(MemoryNeed need, const std::string& what, const std::string& cure) const;
+
+ private:
+  GpuChoice agree_on_device(const WorldOptions& options);
+  Context start_device(const WorldOptions& options) const;
+  void note_what_slows_collectives() const;
+
+  MpiWorld world_;
+  Notify notify_;
+  TransportChoice transport_;
+  GpuChoice gpu_;
+  Context context_;
+  std::vector<RankInfo> ranks_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,229 @@
+#include "lockstep/sharded_adamw.hpp"
+
+#include <map>
+#include <set>
+
+#include "api/optimizer_plan.hpp"
+#include "api/report_source.hpp"
+#include "optim/step_engine.hpp"
+
+namespace lockstep {
+namespace {
+
+/// The caller's description if there is one, which keeps that memory alive if Lockstep made it.
+Tensor tensor_at(const std::variant<Tensor, Flat>& given, TensorView place, const Shape& shape) {
+  if (const Tensor* own = std::get_if<Tensor>(&given)) return *own;
+  return {.data = place.data, .dtype = place.dtype, .shape = shape, .capacity = place.size()};
+}
+
+ParamLayout agreed_layout(const Runtime& runtime, const std::vector<Parameter>& parameters,
+                          const Options& options) {
+  const MpiWorld& world = runtime.world();
+  ParamLayout layout = world.together([&] { return plan_layout(runtime, parameters, options); });
+  world.require_agreement(facts_of(layout, options));
+  world.together([&] {
+    runtime.require_room(memory_need(layout, options), "the optimizer's state",
+                         "use more hosts or GPUs");
+  });
+  return layout;
+}
+
+}  // namespace
+
+class ShardedAdamW::Impl {
+ public:
+  Impl(World in, std::vector<Parameter> given, ParamLayout layout, const Options& options)
+      : world(std::move(in)),
+        parameters(std::move(given)),
+        communicator(world.runtime().make_communicator()),
+        engine(world.runtime().step_context(*communicator), std::move(layout), options),
+        loss_scale(
+            view(static_cast<const float*>(&engine.state().counters().data()->loss_scale), {})) {
+    ReportSource source{world.context(), engine.results(), {}};
+    bool any_is_callers = false;
+    for (ParamId id = 0; id < std::ssize(parameters); ++id) {
+      Parameter& parameter = parameters[id];
+      const TensorPlan& plan = engine.layout().tensors()[id];
+      parameter.value = tensor_at(parameter.value, engine.view(Role::weights, id), plan.shape);
+      parameter.grad = tensor_at(parameter.grad, engine.view(Role::gradients, id), plan.shape);
+      ids.emplace(parameter.name, id);
+      source.names.push_back(parameter.name);
+      any_is_callers |= plan.format.callers_weights;
+      if (!plan.format.callers_weights && element_count(plan.shape) > 0) without_values.insert(id);
+    }
+    reports = std::make_shared<const ReportSource>(std::move(source));
+    if (any_is_callers) engine.broadcast_weights();
+  }
+
+  DeviceScope enter() const { return DeviceScope(world.runtime().device()); }
+  const MpiWorld& ranks() const { return world.runtime().world(); }
+
+  const Parameter& parameter(ParamId id) const {
+    require<MismatchError>(id >= 0 && id < std::ssize(parameters),
+                           "there is no parameter {} among {}", id, parameters.size());
+    return parameters[id];
+  }
+
+  /// Collective, so that ranks which name different state never trade it.
+  void agree_on(std::string_view verb, Quantity quantity, ParamId id) const {
+    ranks().require_agreement(
+        {fmt::format("a {} of quantity {} of parameter {}", verb, static_cast<int>(quantity), id)});
+    parameter(id);
+  }
+
+  void require_values() const {
+    if (without_values.empty()) return;
+    throw UsageError(fmt::format("{} is Flat, and has been given no value; call write(), or fill "
+                                 "weight() and call broadcast_weights()",
+                                 parameters[*without_values.begin()].name),
+                     Reach::all_ranks);
+  }
+
+  World world;
+  /// All are Tensors here. They come before the engine, which waits for its work as it ends.
+  std::vector<Parameter> parameters;
+  std::unique_ptr<Communicator> communicator;
+  StepEngine engine;
+  Tensor loss_scale;
+  std::map<std::string, ParamId, std::less<>> ids;
+  std::set<ParamId> without_values;
+  std::shared_ptr<const ReportSource> reports;
+};
+
+ShardedAdamW::ShardedAdamW(const World& world, const std::vector<Parameter>& parameters,
+                           const Options& options) {
+  const DeviceScope scope(world.runtime().device());
+  impl_ = std::make_unique<Impl>(world, parameters,
+                                 agreed_layout(world.runtime(), parameters, options), options);
+}
+
+ShardedAdamW::ShardedAdamW(ShardedAdamW&&) noexcept = default;
+ShardedAdamW& ShardedAdamW::operator=(ShardedAdamW&&) noexcept = default;
+ShardedAdamW::~ShardedAdamW() = default;
+
+StepReport ShardedAdamW::step(const StepOptions& options) {
+  const DeviceScope scope = impl_->enter();
+  impl_->require_values();
+  return {impl_->reports, impl_->engine.step(options)};
+}
+
+void ShardedAdamW::capture_step() {
+  const DeviceScope scope = impl_->enter();
+  require<DeviceError>(impl_->world.context().gpu().has_value(),
+                       "only a step on a GPU can be captured");
+  impl_->require_values();
+  impl_->engine.capture_step();
+}
+
+StepReport ShardedAdamW::count_replay() {
+  const DeviceScope scope = impl_->enter();
+  return {impl_->reports, impl_->engine.count_replay()};
+}
+
+ParamId ShardedAdamW::id_of(std::string_view name) const {
+  const auto found = impl_->ids.find(name);
+  require<MismatchError>(found != impl_->ids.end(), "no parameter is named {}", name);
+  return found->second;
+}
+
+const Tensor& ShardedAdamW::weight(ParamId id) {
+  const DeviceScope scope = impl_->enter();
+  const auto& value = std::get<Tensor>(impl_->parameter(id).value);
+  impl_->engine.await_weight(id);
+  return value;
+}
+
+const Tensor& ShardedAdamW::gradient(ParamId id) const {
+  const Parameter& parameter = impl_->parameter(id);
+  require<UsageError>(!parameter.frozen, "{} is frozen, and has no gradient", parameter.name);
+  impl_->engine.require_unfinished(id);
+  return std::get<Tensor>(parameter.grad);
+}
+
+void ShardedAdamW::finish_gradient(ParamId id) {
+  const DeviceScope scope = impl_->enter();
+  if (!impl_->parameter(id).frozen) impl_->engine.finish_gradient(id);
+}
+
+void ShardedAdamW::no_gradient(ParamId id) {
+  const DeviceScope scope = impl_->enter();
+  if (!impl_->parameter(id).frozen) impl_->engine.no_gradient(id);
+}
+
+void ShardedAdamW::zero_gradients() {
+  const DeviceScope scope = impl_->enter();
+  impl_->engine.zero_gradients();
+}
+
+const Tensor& ShardedAdamW::loss_scale() const { return impl_->loss_scale; }
+LossTally* ShardedAdamW::tally(Index index) const { return impl_->engine.tally(index); }
+
+void ShardedAdamW::set_lr(double lr) { set({.lr = lr}); }
+
+void ShardedAdamW::set(const Group& changes) {
+  const DeviceScope scope = impl_->enter();
+  impl_->engine.groups().set(changes);
+}
+
+std::uint64_t ShardedAdamW::step_count() const {
+  const DeviceScope scope = impl_->enter();
+  return impl_->engine.state().counters().download(impl_->world.runtime().stream()).front().updates;
+}
+
+std::vector<std::uint64_t> ShardedAdamW::update_counts() const {
+  const DeviceScope scope = impl_->enter();
+  return impl_->engine.state().update_counts().download(impl_->world.runtime().stream());
+}
+
+void ShardedAdamW::set_counts(std::uint64_t step_count,
+                              std::span<const std::uint64_t> update_counts) {
+  const DeviceScope scope = impl_->enter();
+  std::vector<std::string> facts{fmt::format("a step count of {}", step_count)};
+  impl_->ranks().together([&] {
+    require<StateError>(update_counts.size() == impl_->parameters.size(),
+                        "there are {} update counts for {} parameters", update_counts.size(),
+                        impl_->parameters.size());
+  });
+  for (std::size_t id = 0; id < update_counts.size(); ++id) {
+    facts.push_back(fmt::format("{} updates of {}", update_counts[id], impl_->parameters[id].name));
+  }
+  impl_->ranks().require_agreement(facts);
+  impl_->engine.settled_state().set_counts(step_count,
+                                           {update_counts.begin(), update_counts.end()});
+}
+
+void ShardedAdamW::reset() {
+  const DeviceScope scope = impl_->enter();
+  impl_->ranks().require_agreement({"a reset"});
+  impl_->engine.settled_state().reset();
+}
+
+std::vector<float> ShardedAdamW::read(Quantity quantity, ParamId id) const {
+  const DeviceScope scope = impl_->enter();
+  impl_->agree_on("read", quantity, id);
+  return impl_->engine.settled_state().read(quantity, id);
+}
+
+void ShardedAdamW::write(Quantity quantity, ParamId id, std::span<const float> values) {
+  const DeviceScope scope = impl_->enter();
+  impl_->agree_on("write", quantity, id);
+  impl_->engine.settled_state().write(quantity, id, values);
+  if (quantity == Quantity::master) impl_->without_values.erase(id);
+}
+
+void ShardedAdamW::broadcast_weights() {
+  const DeviceScope scope = impl_->enter();
+  impl_->engine.broadcast_weights();
+  impl_->without_values.clear();
+}
+
+Diagnostics ShardedAdamW::diagnostics() const {
+  const StepEngine& engine = impl_->engine;
+  return {.state_bytes = engine.store().bytes(),
+          .staging_bytes =
+              TensorStore::staging_bytes(engine.layout()) + impl_->communicator->staging_bytes(),
+          .transport = impl_->communicator->transport(),
+          .reference_checks = engine.reference_checks()};
+}
+
+}  // namespace lockstep

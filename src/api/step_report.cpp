@@ -1,0 +1,26 @@
+#include "lockstep/step_report.hpp"
+
+#include "api/report_source.hpp"
+
+namespace lockstep {
+
+const StepResult& StepReport::result() const {
+  if (!result_) result_ = std::make_shared<const StepResult>(source_->results->read(ticket_));
+  return *result_;
+}
+
+double StepReport::grad_norm() const { return result().grad_norm; }
+double StepReport::clip_factor() const { return result().clip_factor; }
+double StepReport::loss_scale() const { return result().loss_scale; }
+double StepReport::lr() const { return result().lr; }
+double StepReport::count() const { return result().count; }
+double StepReport::loss() const { return result().loss; }
+SkipReason StepReport::skip_reason() const { return result().skip; }
+std::uint64_t StepReport::skips_in_a_row() const { return result().skips_in_a_row; }
+
+std::string StepReport::bad_tensor() const {
+  const std::int32_t tensor = result().bad_tensor;
+  return tensor >= 0 ? source_->names[tensor] : "";
+}
+
+}  // namespace lockstep

@@ -1,0 +1,16 @@
+#include "lockstep/world.hpp"
+
+#include "api/runtime.hpp"
+
+namespace lockstep {
+
+World::World(MPI_Comm comm, const WorldOptions& options) {
+  start_mpi_until_exit();
+  runtime_ = std::make_shared<Runtime>(comm, options);
+}
+
+int World::rank() const { return runtime_->world().rank(); }
+int World::size() const { return runtime_->world().size(); }
+const Context& World::context() const { return runtime_->context(); }
+
+}  // namespace lockstep

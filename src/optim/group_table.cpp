@@ -1,0 +1,89 @@
+#include "optim/group_table.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/error.hpp"
+#include "core/random.hpp"
+#include "optim/option_checks.hpp"
+
+namespace lockstep {
+namespace {
+
+/// Copies each field that `changes` gives, to a Group or an AdamW.
+template <class Settings>
+void overwrite(Settings& settings, const Group& changes) {
+  const auto take = [](auto& field, const auto& change) {
+    if (change) field = *change;
+  };
+  take(settings.lr, changes.lr);
+  take(settings.beta1, changes.beta1);
+  take(settings.beta2, changes.beta2);
+  take(settings.eps, changes.eps);
+  take(settings.weight_decay, changes.weight_decay);
+  take(settings.amsgrad, changes.amsgrad);
+  take(settings.maximize, changes.maximize);
+  take(settings.eps_form, changes.eps_form);
+}
+
+}  // namespace
+
+AdamW resolve(const Group& group, const AdamW& defaults) {
+  AdamW settings = defaults;
+  overwrite(settings, group);
+  return settings;
+}
+
+std::vector<AdamW> resolve_groups(const Options& options) {
+  std::vector<AdamW> settings{options.adamw};
+  for (const Group& group : options.groups) settings.push_back(resolve(group, options.adamw));
+  return settings;
+}
+
+std::optional<std::int32_t> find_group(const Options& options, std::string_view name) {
+  if (name.empty()) return 0;
+  const auto group = std::ranges::find(options.groups, name, &Group::name);
+  if (group == options.groups.end()) return std::nullopt;
+  return static_cast<std::int32_t>(group - options.groups.begin() + 1);
+}
+
+GroupTable::GroupTable(const StepContext& context, const Options& options)
+    : context_(context),
+      options_(options),
+      settings_(resolve_groups(options)),
+      table_(context.device, context.stream, settings_) {}
+
+void GroupTable::set(const Group& changes) {
+  const std::optional<std::int32_t> number = find_group(options_, changes.name);
+  if (!number) reject<OptionError>("`groups` has none named {}", changes.name);
+  Options changed = options_;
+  *number == 0 ? overwrite(changed.adamw, changes)
+               : overwrite(changed.groups[*number - 1], changes);
+  validate(changed);
+  const std::vector<AdamW> settings = resolve_groups(changed);
+  require<OptionError>(
+      std::ranges::equal(settings, settings_, {}, &AdamW::amsgrad, &AdamW::amsgrad),
+      "`amsgrad` cannot change once the optimizer has been made");
+
+  options_ = std::move(changed);
+  for (std::size_t group = 0; group < settings.size(); ++group) {
+    if (std::exchange(settings_[group], settings[group]) == settings[group]) continue;
+    context_.ops.store({settings[group], table_.data() + group}, context_.stream);
+  }
+}
+
+double GroupTable::fingerprint(const StepOptions& step) const {
+  Random hash(step.count ? 1 : 0);
+  // In fp32, since two hosts' libraries may compute one rate a last place apart.
+  const auto mix = [&](auto... values) {
+    ((hash = hash.fork(std::bit_cast<std::int32_t>(static_cast<float>(values) + 0.0F))), ...);
+  };
+  mix(step.gradient_scale.value_or(0));
+  for (const AdamW& s : settings_) {
+    mix(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
+  }
+  return static_cast<double>(hash.bits(0) >> 12);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/device_array.hpp"
+#include "lockstep/options.hpp"
+#include "optim/step_context.hpp"
+
+namespace lockstep {
+
+/// `defaults`, but for what the group gives.
+AdamW resolve(const Group& group, const AdamW& defaults);
+/// The settings by group number: 0 is for the parameters in no group, and `options.groups` follow.
+std::vector<AdamW> resolve_groups(const Options& options);
+std::optional<std::int32_t> find_group(const Options& options, std::string_view name);
+
+/// Keeps the groups' settings the same on the host and on the device.
+class GroupTable {
+ public:
+  GroupTable(const StepContext& context, const Options& options);
+
+  const AdamW& operator[](std::int32_t group) const { return settings_[group]; }
+  const AdamW* on_device() const { return table_.data(); }
+  /// Takes effect in stream order. If it throws, nothing has changed.
+  void set(const Group& changes);
+
+  /// A whole number that two ranks share if their settings, and their options for a step, agree.
+  double fingerprint(const StepOptions& step) const;
+
+ private:
+  StepContext context_;
+  Options options_;
+  std::vector<AdamW> settings_;
+  DeviceArray<AdamW> table_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "comm/communicator.hpp"
+#include "comm/mpi_world.hpp"
+#include "core/device.hpp"
+#include "kernels/backend.hpp"
+
+namespace lockstep {
+
+/// What a step runs on. All of it must outlive the optimizer.
+struct StepContext {
+  const MpiWorld& world;
+  Device& device;
+  /// The stream that computes gradients and uses weights.
+  Stream& stream;
+  Communicator& communicator;
+  OptimizerOps& ops;
+  const WorkSizes& sizes;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,165 @@
+#include "optim/step_engine.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.hpp"
+#include "optim/option_checks.hpp"
+
+namespace lockstep {
+namespace {
+
+std::vector<TensorRule> rules_of(const ParamLayout& layout) {
+  std::vector<TensorRule> rules(layout.tensor_count());
+  std::ranges::transform(layout.tensors(), rules.begin(), &TensorPlan::rule);
+  return rules;
+}
+
+std::unique_ptr<Stream> make_side_stream(const StepContext& context) {
+  // On the CPU it is a thread, and calls MPI.
+  const bool allowed = context.device.ordinal() || context.world.allows_threads();
+  return context.world.size() > 1 && allowed ? context.device.create_stream() : nullptr;
+}
+
+}  // namespace
+
+StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Options& options)
+    : context_(context),
+      options_(options),
+      layout_(std::move(layout)),
+      side_stream_(make_side_stream(context)),
+      traffic_(side_stream_ ? *side_stream_ : context.stream),
+      groups_(context, options),
+      rules_(context.device, context.stream, rules_of(layout_)),
+      coefficients_(context.device, context.stream,
+                    std::vector<UpdateCoefficients>(layout_.tensor_count())),
+      result_(context.device, context.stream, {StepResult{}}),
+      results_(std::make_shared<ResultRing>(context.device)),
+      store_(context, layout_, options.sharded),
+      ledger_(context, layout_, options.tallies),
+      reducer_(context, traffic_, layout_, store_, ledger_, options),
+      gatherer_(context, traffic_, layout_, store_, options.sharded),
+      state_(context, layout_, store_, options.loss_scaling),
+      check_(context, {layout_, options_, groups_, store_, reducer_, ledger_, state_}) {}
+
+Index StepEngine::step(const StepOptions& step) {
+  validate(step, options_);
+  state_.reserve_update();
+  const bool checked = check_.is_due();
+  if (checked) check_.take_snapshot(step);
+
+  reduce_and_decide(step);
+  const Index ticket = results_->push(result_.data(), context_.stream);
+  update_and_gather();
+  if (checked || !options_.defer_gather) gatherer_.await_all();
+
+  if (checked) check_.verify(results_->read(ticket));
+  check_.count_step();
+  return ticket;
+}
+
+void StepEngine::capture_step() {
+  require<UsageError>(!options_.defer_gather, "a captured step cannot defer its gather");
+  validate(StepOptions{}, options_);
+  reduce_and_decide({});
+  update_and_gather();
+  gatherer_.await_all();
+}
+
+Index StepEngine::count_replay() {
+  state_.reserve_update();
+  check_.count_unchecked_step();
+  return results_->push(result_.data(), context_.stream);
+}
+
+void StepEngine::reduce_and_decide(const StepOptions& step) {
+  const Phase phase(context_.device, "reduce and decide");
+  ledger_.enter({.count = static_cast<double>(step.count.value_or(0)),
+                 .wants_skip = step.skip ? 1.0 : 0.0,
+                 .fingerprint = groups_.fingerprint(step)});
+  reducer_.complete();
+  const bool is_counted = step.count || options_.tallies > 0;
+  context_.ops.decide({.schedule = options_.schedule,
+                       .loss_scaling = options_.loss_scaling,
+                       .max_norm = options_.max_norm,
+                       .nominal_count = is_counted ? options_.nominal_count : 0,
+                       .gradient_scale = step.gradient_scale.value_or(0),
+                       .groups = groups_.on_device(),
+                       .ranks = layout_.ranks(),
+                       .entries = ledger_.rank_entries(),
+                       .blocks = store_.trained_blocks(),
+                       .stats = ledger_.block_stats(),
+                       .tally_count = options_.tallies,
+                       .tallies = ledger_.tallies(),
+                       .tensor_count = layout_.tensor_count(),
+                       .rules = rules_.data(),
+                       .ranks_without_gradient = ledger_.ranks_without_gradient(),
+                       .update_counts = state_.update_counts().data(),
+                       .coefficients = coefficients_.data(),
+                       .counters = state_.counters().data(),
+                       .result = result_.data()},
+                      context_.stream);
+  ledger_.clear();
+}
+
+void StepEngine::update_and_gather() {
+  const Phase phase(context_.device, "update and gather");
+  // A skipped step queues the same work, so that the host never branches on what the device found.
+  for (const Index bucket : gatherer_.order()) {
+    update(bucket);
+    gatherer_.gather(bucket);
+  }
+}
+
+void StepEngine::update(Index bucket) {
+  const Range held = store_.held(bucket);
+  const auto array = [&](Role role) { return store_.array(role, held); };
+  context_.ops.update(
+      {.blocks = store_.blocks(held),
+       .coefficients = coefficients_.data(),
+       .gradients = array(store_.source_of(Role::sums, layout_.format_at(held.begin))),
+       .weights = array(Role::weights),
+       .m = array(Role::m),
+       .v = array(Role::v),
+       .v_max = array(Role::v_max),
+       .master = array(Role::master)},
+      context_.stream);
+}
+
+bool StepEngine::may_reduce_early() const {
+  // Without a stream of its own, it would block until the other ranks came. And the check needs
+  // each rank's gradients as they were before any reduction.
+  return options_.overlap && (side_stream_ || layout_.ranks() == 1) && !check_.is_due();
+}
+
+void StepEngine::zero_gradients() {
+  for (ParamId id = 0; id < layout_.tensor_count(); ++id) reducer_.require_unfinished(id);
+  store_.zero(Role::gradients);
+}
+
+LossTally* StepEngine::tally(Index index) const {
+  require<MismatchError>(index >= 0 && index < options_.tallies,
+                         "there is no tally {}, since `tallies` is {}", index, options_.tallies);
+  return ledger_.tallies() + index;
+}
+
+TensorView StepEngine::view(Role role, ParamId id) const {
+  const TensorView flat = store_.view(role, id, layout_.elements_of(id));
+  return matrix_view(flat.data, flat.dtype, layout_.tensors()[id].shape);
+}
+
+AdamState& StepEngine::settled_state() {
+  gatherer_.await_all();
+  return state_;
+}
+
+void StepEngine::broadcast_weights() {
+  context_.world.together([&] {
+    require<UsageError>(!reducer_.has_begun(),
+                        "a gradient has been finished, so step() must come first");
+  });
+  gatherer_.broadcast();
+  state_.take_masters_from_weights();
+}
+
+}  // namespace lockstep

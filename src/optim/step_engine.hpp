@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "optim/adam_state.hpp"
+#include "optim/gradient_reducer.hpp"
+#include "optim/group_table.hpp"
+#include "optim/reference_check.hpp"
+#include "optim/result_ring.hpp"
+#include "optim/weight_gatherer.hpp"
+
+namespace lockstep {
+
+/// What is behind ShardedAdamW, whose header says what each call does. It trusts its tensors, its
+/// options, and the numbers that it is asked about.
+class StepEngine {
+ public:
+  /// Collective.
+  StepEngine(const StepContext& context, ParamLayout layout, const Options& options);
+
+  /// Returns its ticket in results(). Throws on all ranks if the reference check runs and fails.
+  Index step(const StepOptions& step = {});
+  void capture_step();
+  Index count_replay();
+  const std::shared_ptr<ResultRing>& results() const { return results_; }
+
+  void finish_gradient(ParamId id) { reducer_.finish_use(id, may_reduce_early()); }
+  void no_gradient(ParamId id) { reducer_.withdraw(id, may_reduce_early()); }
+  void require_unfinished(ParamId id) const { reducer_.require_unfinished(id); }
+  void zero_gradients();
+  LossTally* tally(Index index) const;
+  /// A whole tensor of weights or gradients.
+  TensorView view(Role role, ParamId id) const;
+  void await_weight(ParamId id) { gatherer_.await(id); }
+
+  void broadcast_weights();
+  /// Once the computing stream has all weights.
+  AdamState& settled_state();
+  const AdamState& state() const { return state_; }
+  GroupTable& groups() { return groups_; }
+
+  const ParamLayout& layout() const { return layout_; }
+  const TensorStore& store() const { return store_; }
+  Index reference_checks() const { return check_.passed(); }
+
+ private:
+  bool may_reduce_early() const;
+  void reduce_and_decide(const StepOptions& step);
+  void update_and_gather();
+  void update(Index bucket);
+
+  StepContext context_;
+  Options options_;
+  ParamLayout layout_;
+  /// Null if there is nothing to overlap, or MPI allows no thread for it.
+  std::unique_ptr<Stream> side_stream_;
+  Stream& traffic_;
+
+  GroupTable groups_;
+  DeviceArray<TensorRule> rules_;
+  DeviceArray<UpdateCoefficients> coefficients_;
+  DeviceArray<StepResult> result_;
+  std::shared_ptr<ResultRing> results_;
+  TensorStore store_;
+  StepLedger ledger_;
+  GradientReducer reducer_;
+  WeightGatherer gatherer_;
+  AdamState state_;
+  ReferenceCheck check_;
+
+  StreamGuard traffic_guard_{traffic_};
+  StreamGuard stream_guard_{context_.stream};
+};
+
+}  // namespace lockstep

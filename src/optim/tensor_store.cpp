@@ -1,0 +1,181 @@
+#include "optim/tensor_store.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+enum class Extent : std::uint8_t { none, callers, whole, shards };
+
+Extent extent_of(Role role, const Format& format, bool sharded, int ranks) {
+  if (role == Role::weights) return format.callers_weights ? Extent::callers : Extent::whole;
+  if (format.frozen) return Extent::none;
+  if (role == Role::gradients) return format.callers_gradients ? Extent::callers : Extent::whole;
+  if ((role == Role::sums && (!format.callers_gradients || ranks == 1)) ||
+      (role == Role::master && !format.master) || (role == Role::v_max && !format.amsgrad)) {
+    return Extent::none;
+  }
+  return sharded ? Extent::shards : Extent::whole;
+}
+
+DType dtype_of(Role role, const Format& format) {
+  if (role == Role::weights) return format.weight_dtype;
+  return role == Role::gradients ? format.gradient_dtype : DType::fp32;
+}
+
+Index owned_bytes(Role role, const Segment& segment, bool sharded, int ranks) {
+  const Index whole = segment.elements.size() * size_of(dtype_of(role, segment.format));
+  switch (extent_of(role, segment.format, sharded, ranks)) {
+    case Extent::whole: return whole;
+    case Extent::shards: return whole / ranks;
+    default: return 0;
+  }
+}
+
+std::vector<void*> addresses_of(const ParamLayout& layout, void* TensorPlan::* field) {
+  std::vector<void*> addresses(layout.tensor_count());
+  std::ranges::transform(layout.tensors(), addresses.begin(), field);
+  return addresses;
+}
+
+}  // namespace
+
+TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, bool sharded)
+    : context_(context),
+      layout_(layout),
+      sharded_(sharded),
+      blocks_(context.device, context.stream, layout.blocks()),
+      weight_addresses_(context.device, context.stream, addresses_of(layout, &TensorPlan::weights)),
+      gradient_addresses_(context.device, context.stream,
+                          addresses_of(layout, &TensorPlan::gradients)),
+      shown_gradients_(context.device, context.stream,
+                       addresses_of(layout, &TensorPlan::gradients)),
+      buffers_(layout.segments().size()) {
+  const auto allocate = [&](Index bytes, bool travels) {
+    if (bytes == 0) return Buffer();
+    Buffer buffer = travels
+                        ? context.communicator.allocate(bytes)
+                        : context.world.together([&] { return context.device.allocate(bytes); });
+    context.stream.zero(buffer.data(), bytes);
+    return buffer;
+  };
+  for (std::size_t index = 0; index < buffers_.size(); ++index) {
+    const Segment& segment = layout.segments()[index];
+    for (int number = 0; number < kRoles; ++number) {
+      const auto role = static_cast<Role>(number);
+      const bool is_gathered = role == Role::weights && sharded && !segment.format.frozen;
+      buffers_[index][number] = allocate(owned_bytes(role, segment, sharded, layout.ranks()),
+                                         is_gathered || role == Role::gradients);
+    }
+  }
+  staging_ = allocate(staging_bytes(layout), true);
+  context.stream.synchronize();
+}
+
+Index TensorStore::bytes(const ParamLayout& layout, bool sharded) {
+  Index total = 0;
+  for (const Segment& segment : layout.segments()) {
+    for (int role = 0; role < kRoles; ++role) {
+      total += owned_bytes(static_cast<Role>(role), segment, sharded, layout.ranks());
+    }
+  }
+  return total;
+}
+
+Index TensorStore::staging_bytes(const ParamLayout& layout) {
+  Index most = 0;
+  for (const auto& [format, elements, buckets] : layout.segments()) {
+    if (layout.ranks() > 1 && (format.callers_weights || format.callers_gradients)) {
+      most = std::max(most, layout.bucket(buckets.begin).size());
+    }
+  }
+  return bytes_of<float>(most);
+}
+
+Index TensorStore::bytes() const {
+  Index total = 0;
+  for (const auto& roles : buffers_) {
+    for (const Buffer& buffer : roles) total += buffer.bytes();
+  }
+  return total;
+}
+
+Range TensorStore::held(Index bucket) const {
+  return sharded_ ? layout_.shard(bucket, context_.world.rank()) : layout_.bucket(bucket);
+}
+
+Role TensorStore::source_of(Role role, const Format& format) const {
+  if (extent_of(role, format, sharded_, layout_.ranks()) != Extent::none) return role;
+  if (role == Role::sums) return Role::gradients;
+  return role == Role::master ? Role::weights : role;
+}
+
+TensorView TensorStore::view(Role role, ParamId id, Range elements) const {
+  const TensorPlan& tensor = layout_.tensors()[id];
+  role = source_of(role, tensor.format);
+  const DType dtype = dtype_of(role, tensor.format);
+  const Extent extent = extent_of(role, tensor.format, sharded_, layout_.ranks());
+  if (extent == Extent::none || elements.empty()) return {.dtype = dtype};
+  if (extent != Extent::callers) return flat(role, elements);
+  const Index begin = layout_.elements_of(id).begin;
+  const TensorView whole{role == Role::weights ? tensor.weights : tensor.gradients, dtype};
+  return whole.elements({elements.begin - begin, elements.end - begin});
+}
+
+TensorView TensorStore::flat(Role role, Range elements) const {
+  const Index index = layout_.segment_at(elements.begin);
+  const Segment& segment = layout_.segments()[index];
+  const Index first = extent_of(role, segment.format, sharded_, layout_.ranks()) == Extent::shards
+                          ? layout_.offset_in_shards(elements.begin)
+                          : elements.begin - segment.elements.begin;
+  return buffer(role, index)
+      .view(dtype_of(role, segment.format))
+      .elements({first, first + elements.size()});
+}
+
+BlockArray TensorStore::array(Role role, Range elements) const {
+  const Format& format = layout_.format_at(elements.begin);
+  switch (extent_of(role, format, sharded_, layout_.ranks())) {
+    case Extent::none: return {};
+    case Extent::callers:
+      return {.dtype = dtype_of(role, format),
+              .by_tensor = (role == Role::weights ? weight_addresses_ : shown_gradients_).data()};
+    default: return block_array(flat(role, elements), elements.begin);
+  }
+}
+
+Blocks TensorStore::blocks(Range elements) const {
+  const Range numbers = layout_.blocks_in(elements);
+  return {blocks_.data() + numbers.begin, numbers.size()};
+}
+
+void TensorStore::hide_gradient(ParamId id) {
+  if (layout_.tensors()[id].format.callers_gradients) {
+    context_.stream.zero(static_cast<void*>(shown_gradients_.data() + id), sizeof(void*));
+    any_hidden_ = true;
+  } else {
+    const TensorView stale = view(Role::gradients, id, layout_.elements_of(id));
+    context_.stream.zero(stale.data, stale.bytes());
+  }
+}
+
+void TensorStore::show_all_gradients() {
+  if (!std::exchange(any_hidden_, false)) return;
+  context_.stream.copy(static_cast<void*>(shown_gradients_.data()),
+                       static_cast<void*>(gradient_addresses_.data()),
+                       bytes_of<void*>(shown_gradients_.size()));
+}
+
+void TensorStore::zero(Role role) {
+  for (Index index = 0; index < std::ssize(buffers_); ++index) {
+    const auto& [format, elements, buckets] = layout_.segments()[index];
+    context_.stream.zero(buffer(role, index).data(), buffer(role, index).bytes());
+    if (role == Role::gradients && format.callers_gradients) {
+      context_.ops.copy_blocks({blocks(elements), {}, callers_gradients(format.gradient_dtype)},
+                               context_.stream);
+    }
+  }
+}
+
+}  // namespace lockstep

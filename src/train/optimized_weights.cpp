@@ -1,0 +1,37 @@
+#include "train/optimized_weights.hpp"
+
+namespace lockstep {
+
+std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DType weights,
+                                       DType gradients) {
+  std::vector<Parameter> parameters;
+  parameters.reserve(specs.size());
+  for (const ParamSpec& spec : specs) {
+    parameters.push_back({.name = spec.name,
+                          .value = Flat{spec.shape, weights},
+                          .grad = Flat{spec.shape, gradients},
+                          .decay = spec.decay,
+                          .uses = spec.uses});
+  }
+  return parameters;
+}
+
+GradientSlot OptimizedWeights::gradient(ParamId id) {
+  const GradientSlot slot{matrix_view(optimizer_.gradient(id)), written_[id]};
+  written_[id] = true;
+  return slot;
+}
+
+void OptimizedWeights::finish_gradient(ParamId id) {
+  if (is_last_ && written_[id]) optimizer_.finish_gradient(id);
+}
+
+StepReport OptimizedWeights::step() {
+  for (ParamId id = 0; id < std::ssize(written_); ++id) {
+    if (!written_[id]) optimizer_.no_gradient(id);
+    written_[id] = false;
+  }
+  return optimizer_.step();
+}
+
+}  // namespace lockstep

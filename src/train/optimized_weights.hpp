@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "core/parameters.hpp"
+#include "lockstep/sharded_adamw.hpp"
+
+namespace lockstep {
+
+/// Asks for a model's tensors in the optimizer's flat buffers.
+std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DType weights,
+                                       DType gradients);
+
+/// Shows a model the optimizer's buffers. A step's first write to a gradient replaces it, so
+/// nothing is ever zeroed.
+class OptimizedWeights final : public Parameters {
+ public:
+  OptimizedWeights(ShardedAdamW& optimizer, Index tensors)
+      : optimizer_(optimizer), written_(tensors) {}
+
+  void begin_micro_batch(bool is_last) { is_last_ = is_last; }
+  /// Steps on the gradients that were written, of which this rank may have none.
+  StepReport step();
+
+  TensorView weight(ParamId id) override { return matrix_view(optimizer_.weight(id)); }
+  GradientSlot gradient(ParamId id) override;
+  void finish_gradient(ParamId id) override;
+
+ private:
+  ShardedAdamW& optimizer_;
+  std::vector<bool> written_;
+  bool is_last_ = false;
+};
+
+}  // namespace lockstep

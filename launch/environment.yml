@@ -19,3 +19,4 @@ dependencies:
   - gtest
   - gmock
   - libboost-devel
+  - zlib

@@ -10,7 +10,9 @@ build_packages=(
   libtomlplusplus-dev nlohmann-json3-dev libxxhash-dev
 )
 # shellcheck disable=SC2034  # For the scripts that run tests.
-test_packages=(libgtest-dev libgmock-dev libboost-context-dev)
+test_packages=(
+  libgtest-dev libgmock-dev libboost-context-dev zlib1g-dev dataset-fashion-mnist dpkg-dev file
+)
 cudnn_frontend=nvidia-cudnn-frontend==1.19.1
 
 say() { printf '==> %s\n' "$*" >&2; }

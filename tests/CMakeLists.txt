@@ -54,7 +54,7 @@ add_executable(unit_tests
 target_link_libraries(unit_tests PRIVATE lockstep_test_support ${cuda_back_end} GTest::gtest_main)
 lockstep_add_test(unit unit unit_tests)
 
-# These two suites run on the device that LOCKSTEP_TEST_DEVICE names.
+# These three suites run on the device that LOCKSTEP_TEST_DEVICE names.
 add_library(kernel_suite OBJECT
   kernels/main.cpp
   kernels/model_kernels_test.cpp
@@ -64,20 +64,40 @@ add_executable(kernel_tests)
 target_link_libraries(kernel_tests PRIVATE kernel_suite ${cuda_back_end})
 lockstep_add_test(kernels unit kernel_tests ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 
+add_library(rank_support STATIC ranks/main.cpp ranks/rig.cpp)
+target_link_libraries(rank_support PUBLIC lockstep_test_support)
+
 add_library(rank_suite OBJECT
   ranks/communicator_test.cpp
-  ranks/main.cpp
   ranks/overlap_test.cpp
   ranks/reference_check_test.cpp
-  ranks/rig.cpp
   ranks/step_test.cpp
   ranks/trainer_test.cpp)
-target_link_libraries(rank_suite PUBLIC lockstep_test_support)
+target_link_libraries(rank_suite PUBLIC rank_support)
 add_executable(rank_tests)
 target_link_libraries(rank_tests PRIVATE rank_suite ${cuda_back_end})
 foreach(ranks 1 2 3 4 5 8)
   lockstep_add_test(ranks_${ranks} ranks rank_tests RANKS ${ranks} ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 endforeach()
+
+add_library(api_suite OBJECT
+  api/buffers_test.cpp
+  api/errors_test.cpp
+  api/layers_test.cpp
+  api/options_test.cpp
+  api/pieces_test.cpp
+  api/support.cpp
+  api/worlds_test.cpp)
+target_link_libraries(api_suite PUBLIC rank_support)
+add_executable(api_tests)
+target_link_libraries(api_tests PRIVATE api_suite ${cuda_back_end})
+foreach(ranks 1 2 3)
+  lockstep_add_test(api_${ranks} api api_tests RANKS ${ranks} ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
+endforeach()
+lockstep_add_test(api_2_plain_mpi_init api api_tests
+  RANKS 2 ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu LOCKSTEP_TEST_PLAIN_MPI_INIT=1)
+
+add_subdirectory(usage)
 
 add_executable(program_tests
   program/bad_input_test.cpp
@@ -101,6 +121,7 @@ target_compile_definitions(lockstep_test_support PRIVATE LOCKSTEP_HAS_CUDA)
 target_include_directories(lockstep_test_support SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_sources(kernel_suite PRIVATE kernels/cuda_test.cpp)
 target_sources(rank_suite PRIVATE ranks/cuda_test.cpp)
+target_sources(api_suite PRIVATE api/cuda_test.cpp)
 if(NCCL_LIBRARY_DIR AND NOT LOCKSTEP_SANITIZE)
   target_sources(kernel_tests PRIVATE kernels/nvidia_libraries_test.cpp)
 endif()
@@ -115,6 +136,8 @@ add_executable(kernel_tests_on_host kernels/on_host_test.cpp)
 target_link_libraries(kernel_tests_on_host PRIVATE kernel_suite lockstep_cuda_on_host)
 add_executable(rank_tests_on_host ranks/on_host_test.cpp)
 target_link_libraries(rank_tests_on_host PRIVATE rank_suite lockstep_cuda_on_host)
+add_executable(api_tests_on_host)
+target_link_libraries(api_tests_on_host PRIVATE api_suite lockstep_cuda_on_host)
 
 # The rank suite has up to three streams at work, and so three orders.
 set(gpus LOCKSTEP_TEST_DEVICE=cuda CUDA_VISIBLE_DEVICES=0,1,2,3)
@@ -127,9 +150,16 @@ foreach(order 0 1 2)
     lockstep_add_test(on_host_ranks_${ranks}_order_${order} cuda-on-host rank_tests_on_host
       RANKS ${ranks} ENVIRONMENT ${emulated})
   endforeach()
+  math(EXPR ranks "${order} + 1")
+  lockstep_add_test(on_host_api_${ranks} cuda-on-host api_tests_on_host RANKS ${ranks} ENVIRONMENT ${emulated})
 endforeach()
 lockstep_add_test(on_host_ranks_2_eager cuda-on-host rank_tests_on_host
   RANKS 2 ENVIRONMENT ${gpus} LOCKSTEP_STREAM_ORDER=-1)
+
+add_executable(own_kernel_on_host usage/own_kernel_on_host.cpp)
+target_include_directories(own_kernel_on_host PRIVATE "${PROJECT_SOURCE_DIR}/examples")
+target_link_libraries(own_kernel_on_host PRIVATE lockstep_api lockstep_cuda_on_host)
+lockstep_add_test(on_host_own_kernel cuda-on-host own_kernel_on_host RANKS 2 ENVIRONMENT ${gpus})
 
 add_executable(lockstep_on_host)
 target_link_libraries(lockstep_on_host PRIVATE lockstep_commands lockstep_cuda_on_host)

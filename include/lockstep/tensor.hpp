@@ -44,8 +44,10 @@ struct DTypeOf<Float16> : std::integral_constant<DType, DType::fp16> {};
 template <>
 struct DTypeOf<std::int32_t> : std::integral_constant<DType, DType::int32> {};
 
-template <class T>
-Tensor view(T* data, Shape shape) {
+template <class Pointer>
+  requires std::is_pointer_v<Pointer>
+Tensor view(const Pointer& data, Shape shape) {
+  using T = std::remove_pointer_t<Pointer>;
   using Element = std::remove_const_t<T>;
   return {.data = const_cast<Element*>(data),
           .dtype = DTypeOf<Element>::value,
@@ -55,7 +57,7 @@ Tensor view(T* data, Shape shape) {
 
 /// Of a vector, array or span, whose length is then checked against the shape.
 template <std::ranges::contiguous_range Range>
-  requires std::ranges::borrowed_range<Range> && (!std::is_array_v<std::remove_cvref_t<Range>>)
+  requires std::ranges::borrowed_range<Range>
 Tensor view(Range&& values, Shape shape) {
   Tensor tensor = view(std::ranges::data(values), std::move(shape));
   tensor.capacity = std::ranges::ssize(values);
@@ -66,7 +68,7 @@ Tensor view(Range&& values, Shape shape) {
 template <std::ranges::contiguous_range Range>
   requires std::ranges::borrowed_range<Range>
 Tensor view(Range&& values) {
-  return view(std::ranges::data(values), {std::ranges::ssize(values)});
+  return view(values, {std::ranges::ssize(values)});
 }
 
 }  // namespace lockstep

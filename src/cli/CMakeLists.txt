@@ -16,5 +16,6 @@ target_link_libraries(lockstep_commands
   PRIVATE lockstep_doctor lockstep_train CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 add_executable(lockstep_cli)
-set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep)
+add_executable(lockstep::program ALIAS lockstep_cli)
+set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep EXPORT_NAME program)
 target_link_libraries(lockstep_cli PRIVATE lockstep_commands lockstep_cuda)

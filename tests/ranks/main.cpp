@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <iostream>
 
 #include "ranks/rig.hpp"
@@ -20,14 +21,7 @@ lockstep::MpiWorld* the_world = nullptr;
 const lockstep::World* the_shared_world = nullptr;
 lockstep::Communicator* the_communicator = nullptr;
 
-}  // namespace
-
-lockstep::MpiWorld& lockstep::test::world() { return *the_world; }
-const lockstep::World& lockstep::test::shared_world() { return *the_shared_world; }
-lockstep::Communicator& lockstep::test::shared_communicator() { return *the_communicator; }
-
-int main(int argc, char** argv) {
-  testing::InitGoogleTest(&argc, argv);
+int run_tests() {
   const lockstep::MpiSession session;
   lockstep::MpiWorld world(MPI_COMM_WORLD, 120);
   the_world = &world;
@@ -44,5 +38,22 @@ int main(int argc, char** argv) {
   the_communicator = nullptr;
   the_shared_world = nullptr;
   the_world = nullptr;
+  return status;
+}
+
+}  // namespace
+
+lockstep::MpiWorld& lockstep::test::world() { return *the_world; }
+const lockstep::World& lockstep::test::shared_world() { return *the_shared_world; }
+lockstep::Communicator& lockstep::test::shared_communicator() { return *the_communicator; }
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  // Most programs start MPI like this, which allows it no second thread.
+  const bool plain =
+      std::getenv("LOCKSTEP_TEST_PLAIN_MPI_INIT") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+  if (plain) MPI_Init(&argc, &argv);
+  const int status = run_tests();
+  if (plain) MPI_Finalize();
   return status;
 }

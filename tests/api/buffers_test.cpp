@@ -1,0 +1,205 @@
+// Whose memory holds what, and what a step leaves in it.
+
+#include <cmath>
+
+#include "api/support.hpp"
+
+namespace lockstep::test {
+namespace {
+
+using testing::Each;
+
+constexpr Index kLong = 3 * kBlockSize + 7;
+
+TEST(Buffers, TheCallersGradientsKeepTheirValuesUnlessAllReduced) {
+  for (const Reduction reduction : {Reduction::scatter, Reduction::allreduce}) {
+    ShardedAdamW optimizer(
+        shared_world(),
+        {callers("w", Values(kLong), DType::bf16, DType::bf16),
+         {"flat", tensor_of({0}), Flat{{1}}}},
+        {.max_norm = 1, .loss_scaling = {.initial = 4}, .reduction = reduction, .bucket_size = 1});
+    fill(optimizer.gradient(0), Values(kLong, rank() + 1));
+    fill(optimizer.gradient(1), {rank() + 1.0});
+    optimizer.step();
+    const int sum = ranks() * (ranks() + 1) / 2;
+    EXPECT_THAT(values_in(optimizer.gradient(0)),
+                Each(reduction == Reduction::scatter ? rank() + 1 : sum));
+    if (reduction == Reduction::allreduce) {
+      EXPECT_THAT(values_in(optimizer.gradient(1)), Each(sum));
+    }
+    optimizer.zero_gradients();
+    for (const ParamId id : {0, 1}) EXPECT_THAT(values_in(optimizer.gradient(id)), Each(0));
+  }
+}
+
+TEST(Buffers, NeighboursInOneArrayAtAnyAlignmentAreNeitherReadNorWritten) {
+  for (const DType dtype : kAllDTypes) {
+    const Tensor weights = tensor_of(Values(kLong + 12, 2), dtype);
+    const Tensor gradients = tensor_of(Values(kLong + 12, kNan), dtype);
+    const auto part = [&](const Tensor& whole, Index first, Index size) {
+      return Tensor{matrix_view(whole).address_of(first), dtype, {size}};
+    };
+    ShardedAdamW optimizer(shared_world(),
+                           {{"long", part(weights, 1, kLong), part(gradients, 3, kLong)},
+                            {"short", part(weights, kLong + 2, 3), part(gradients, kLong + 5, 3)}},
+                           {.adamw = {.lr = 0.5, .weight_decay = 0}, .bucket_size = 1});
+    fill(optimizer.gradient(0), Values(kLong, 1));
+    fill(optimizer.gradient(1), Values(3, -1));
+    EXPECT_NEAR(optimizer.step().grad_norm(), std::sqrt(kLong + 3), 1e-9);
+    Values expected(kLong + 12, 2);
+    std::fill_n(&expected[1], kLong, 1.5);
+    std::fill_n(&expected[kLong + 2], 3, 2.5);
+    EXPECT_TRUE(are_close(values_in(weights), expected, 1e-6));
+  }
+}
+
+TEST(Buffers, S15TheCallersSixteenBitGradientsAreSummedInFp32) {
+  ShardedAdamW optimizer(shared_world(), {callers("w", {0}, DType::bf16, DType::bf16)});
+  fill(optimizer.gradient(0), {rank() == 0 ? 256.0 : 1.0});
+  EXPECT_DOUBLE_EQ(optimizer.step().grad_norm() * ranks(), 255 + ranks());
+}
+
+TEST(Buffers, R8EveryRankStartsFromRankZerosWeights) {
+  std::vector parameters{callers("w", random_values(kLong, rank())),
+                         callers("half", random_values(5, rank(), DType::bf16), DType::bf16),
+                         callers("frozen", random_values(kLong, rank())),
+                         Parameter{"flat", Flat{{kLong}, DType::fp16}, Flat{{kLong}}}};
+  parameters[2].frozen = true;
+  ShardedAdamW optimizer(shared_world(), parameters, {.bucket_size = 1});
+  EXPECT_EQ(values_in(optimizer.weight(0)), random_values(kLong, 0));
+  EXPECT_EQ(state_of(optimizer, Quantity::master, 1), random_values(5, 0, DType::bf16));
+  EXPECT_EQ(values_in(optimizer.weight(2)), random_values(kLong, 0));
+
+  EXPECT_THAT([&] { optimizer.step(); },
+              throws<UsageError>("flat is Flat, and has been given no value"));
+  fill(optimizer.weight(3), random_values(kLong, rank(), DType::fp16));
+  fill(optimizer.weight(1), Values(5, rank() + 7));
+  optimizer.broadcast_weights();
+  EXPECT_EQ(values_in(optimizer.weight(3)), random_values(kLong, 0, DType::fp16));
+  EXPECT_EQ(state_of(optimizer, Quantity::master, 3), random_values(kLong, 0, DType::fp16));
+  EXPECT_THAT(state_of(optimizer, Quantity::master, 1), Each(7));
+}
+
+TEST(Buffers, StateThatIsReadAndWrittenBackGoesOnWithTheSameBits) {
+  const auto make = [](Index bucket_size) {
+    return ShardedAdamW(
+        shared_world(), {callers("w", Values(kLong, 1), DType::bf16)},
+        {.adamw = {.amsgrad = true}, .schedule = {.warmup = 9}, .bucket_size = bucket_size});
+  };
+  const auto step = [](ShardedAdamW& optimizer, Index seed) {
+    fill(optimizer.gradient(0), small_integers(kLong, seed + rank()));
+    optimizer.step();
+  };
+  ShardedAdamW first = make(1);
+  ShardedAdamW second = make(kLong);
+  step(first, 0);
+  constexpr std::array kAll{Quantity::master, Quantity::m, Quantity::v, Quantity::v_max};
+  for (const Quantity quantity : kAll) second.write(quantity, 0, first.read(quantity, 0));
+  second.set_counts(first.step_count(), first.update_counts());
+  EXPECT_EQ(values_in(second.weight(0)), values_in(first.weight(0)));
+  step(first, 10);
+  step(second, 10);
+  for (const Quantity quantity : kAll)
+    EXPECT_EQ(state_of(second, quantity, 0), state_of(first, quantity, 0));
+}
+
+/// Trains tensors of several formats, on gradients that are their own weights.
+std::vector<Values> train_announcing(bool announce) {
+  std::vector parameters{callers("tied", random_values(kLong, 1)),
+                         callers("half", random_values(kLong, 2, DType::bf16), DType::bf16),
+                         Parameter{"flat", tensor_of(random_values(9, 3)), Flat{{9}}},
+                         callers("last", random_values(kLong, 4))};
+  parameters[0].uses = 2;
+  ShardedAdamW optimizer(shared_world(), parameters,
+                         {.adamw = {.lr = 0.1},
+                          .max_norm = 1,
+                          .bucket_size = 1,
+                          .defer_gather = announce,
+                          .check_every = 0});
+  const ContextState& state = context().state();
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_gradients();
+    // The ranks finish in different orders, and the last has no part in the middle step.
+    for (ParamId turn = 0; turn < 5; ++turn) {
+      const ParamId id = (turn + rank()) % 5 % 4;
+      if (step == 1 && rank() == 2) continue;
+      const TensorView weight = matrix_view(optimizer.weight(id));
+      state.model_ops().sum_rows(weight, {matrix_view(optimizer.gradient(id)), true},
+                                 state.stream());
+      if (announce) optimizer.finish_gradient(id);
+    }
+    optimizer.step();
+  }
+  std::vector<Values> weights;
+  for (ParamId id = 0; id < 4; ++id) weights.push_back(values_in(optimizer.weight(id)));
+  return weights;
+}
+
+TEST(Buffers, S18AnnouncingGradientsAndDeferringTheGatherChangeNoBit) {
+  EXPECT_TRUE(train_announcing(true) == train_announcing(false));
+}
+
+TEST(Buffers, S7TheFirstBadTensorIsNamedWhateverItsFormat) {
+  ShardedAdamW optimizer(shared_world(), {callers("fine", {1}), callers("half", {1}, DType::fp16),
+                                          callers("full", {1})});
+  fill(optimizer.gradient(0), {1});
+  const StepReport report = optimizer.step();
+  EXPECT_EQ(report.skip_reason(), SkipReason::not_finite);
+  EXPECT_EQ(report.bad_tensor(), "half");
+}
+
+TEST(Buffers, S16EmptyScalarAndManyTinyTensors) {
+  constexpr Index kCount = 700;
+  const Tensor weights = tensor_of(Values(kCount, 1));
+  const Tensor gradients = tensor_of(Values(kCount, 2));
+  std::vector<Parameter> parameters{{"empty", Tensor{.shape = {0, 3}}, Flat{{0, 3}}}};
+  for (Index i = 0; i < kCount; ++i) {
+    parameters.push_back({std::to_string(i), Tensor{matrix_view(weights).address_of(i)},
+                          Tensor{matrix_view(gradients).address_of(i)}});
+  }
+  ShardedAdamW optimizer(shared_world(), parameters,
+                         {.adamw = {.lr = 0.5, .weight_decay = 0}, .check_every = 0});
+  EXPECT_NEAR(optimizer.step().grad_norm(), 2 * std::sqrt(kCount), 1e-9);
+  EXPECT_TRUE(are_close(values_in(weights), Values(kCount, 0.5), 1e-6));
+  EXPECT_EQ(optimizer.id_of("699"), kCount);
+  EXPECT_FALSE(ShardedAdamW(shared_world(), {}).step().skipped());
+}
+
+TEST(Buffers, TheStateIsAsLargeAsTheManualSays) {
+  const Index size = 6 * kBlockSize * ranks();
+  const auto bytes_each = [&](Parameter parameter, const Options& options = {}) {
+    parameter.name = "w";
+    return static_cast<double>(
+               ShardedAdamW(shared_world(), {parameter}, options).diagnostics().state_bytes) /
+           static_cast<double>(size);
+  };
+  const double shard = 1.0 / ranks();
+  const double sums = ranks() > 1 ? 4 * shard : 0;
+  const Flat full{{size}};
+  const Flat half{{size}, DType::bf16};
+  EXPECT_DOUBLE_EQ(bytes_each({.value = full, .grad = full}), 8 + 8 * shard);
+  EXPECT_DOUBLE_EQ(bytes_each({.value = half, .grad = full}), 6 + 12 * shard);
+  EXPECT_DOUBLE_EQ(
+      bytes_each({.value = half, .grad = half, .master = false}, {.adamw = {.amsgrad = true}}),
+      4 + 12 * shard);
+  EXPECT_DOUBLE_EQ(bytes_each({.value = half, .frozen = true}), 2);
+  EXPECT_DOUBLE_EQ(bytes_each(callers("", Values(size))), 8 * shard + sums);
+}
+
+TEST(Reports, CanBeReadLateButNotForeverAndOutliveTheOptimizer) {
+  std::vector<StepReport> reports;
+  {
+    ShardedAdamW optimizer(shared_world(), {callers("w", {1})}, {.check_every = 0});
+    for (int step = 0; step <= 17; ++step) {
+      fill(optimizer.gradient(0), {static_cast<double>(step)});
+      reports.push_back(optimizer.step());
+      EXPECT_FALSE(reports.front().skipped());
+    }
+  }
+  EXPECT_EQ(reports[0].grad_norm(), 0);
+  EXPECT_THAT([&] { reports[1].grad_norm(); }, throws<UsageError>("within 16 steps"));
+  for (int step = 2; step <= 17; ++step) EXPECT_DOUBLE_EQ(reports[step].grad_norm(), step);
+}
+
+}  // namespace
+}  // namespace lockstep::test

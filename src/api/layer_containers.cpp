@@ -66,6 +66,7 @@ Tensor Sequential::backward(const Tensor& output_grad) {
     grad = (*layer)->backward(grad);
     awaits_backward_ = false;  // Not before: the last layer may refuse its argument.
   }
+  awaits_backward_ = false;
   return grad;
 }
 

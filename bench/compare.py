@@ -153,6 +153,28 @@ def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]
     ]
 
 
+def overhead_contests(program: Path) -> list[Contest]:
+    """Lockstep's best case against its other cases."""
+
+    def contest(name: str, ranks: int, params: int, best: str, other: str) -> Contest:
+        def timer(options: str) -> Timer:
+            work = ("--params", params, "--no-check", *options.split())
+            return lockstep_step(program, ranks, *work, *ONE_CPU_THREAD)
+
+        return Contest(f"{name}, {params:,} parameters, {ranks} rank(s)", timer(best), [timer(other)])
+
+    owners = ("--buffers library", "--buffers caller")
+    counts = ("--tensors 100", "--tensors 10000")
+    return [
+        *(contest("the caller's buffers", ranks, PARAMS, *owners) for ranks in (1, 2)),
+        *(
+            contest("10,000 tensors", ranks, params, *counts)
+            for params in (PARAMS, 10**7, 10**6)
+            for ranks in (1, 2)
+        ),
+    ]
+
+
 def fastest(timers: list[Timer]) -> float:
     times = []
     for timer in timers:
@@ -172,7 +194,8 @@ def report(contest: Contest, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
-    parser.add_argument("--contests", choices=["cpu", "gpu", "rehearsal"], default="cpu")
+    kinds = ["cpu", "overheads", "gpu", "rehearsal"]
+    parser.add_argument("--contests", choices=kinds, default="cpu")
     parser.add_argument(
         "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
     )
@@ -180,10 +203,16 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the contests whose name contains this")
     args = parser.parse_args()
 
-    print("| Work | Lockstep, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|")
+    if args.contests == "overheads":
+        print("| Case | Without it, ms | With it, ms | Ratio |")
+    else:
+        print("| Work | Lockstep, ms | PyTorch, ms | Speed-up |")
+    print("|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         if args.contests == "cpu":
             contests = cpu_contests(args.program, Path(scratch))
+        elif args.contests == "overheads":
+            contests = overhead_contests(args.program)
         else:
             contests = gpu_contests(args.program, Path(scratch), args.contests == "rehearsal")
         for contest in contests:

@@ -8,8 +8,9 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 elseif(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
-  # For this folder alone. A project that names no build type does not want unoptimized kernels.
-  set(CMAKE_BUILD_TYPE Release)
+  # A project that names no build type does not want unoptimized kernels.
+  add_compile_options(-O3)
+  add_compile_definitions(NDEBUG)
 endif()
 
 set(CMAKE_CXX_STANDARD 20)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "lockstep/types.hpp"
 
@@ -31,7 +32,7 @@ struct AdamW {
   bool operator==(const AdamW&) const = default;
 };
 
-/// wsd stays at the peak, and falls linearly over the last fifth.
+/// wsd stays at the peak, and falls linearly over the last fifth of the steps after the warm-up.
 enum class ScheduleKind : std::uint8_t { constant, cosine, linear, wsd };
 
 /// A factor on every rate, by the number of updates applied so far. After u of them it is
@@ -45,7 +46,8 @@ struct Schedule {
 
 /// What backward multiplies the loss by, so that fp16 gradients stay in range.
 struct LossScaling {
-  double initial = 1;
+  /// By default 1, or 65,536 if it is dynamic.
+  std::optional<double> initial{};
   /// Halves the scale on a non-finite gradient, and doubles it after `growth_interval` clean steps.
   bool dynamic = false;
   Index growth_interval = 2000;

@@ -23,7 +23,8 @@ class Context {
  public:
   /// With 0, a thread for each core that the process may use.
   static Context cpu(Index threads = 0);
-  /// On a stream of its own. Makes that GPU the calling thread's current one.
+  /// On a stream of its own, which does not wait for CUDA's default stream: to work in that, call
+  /// use_stream(nullptr). Makes that GPU the calling thread's current one.
   static Context cuda(int gpu);
 
   /// Its number, or nothing for the CPU.

@@ -21,7 +21,8 @@ class Error : public std::runtime_error {
   Reach reach_;
 };
 
-/// The caller is at fault. The call has changed nothing and launched nothing.
+/// The caller is at fault. The call has changed nothing and launched nothing, except that in a
+/// container of layers, those before the one that refuses have run.
 class InputError : public Error {
  public:
   using Error::Error;

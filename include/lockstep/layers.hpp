@@ -35,6 +35,9 @@ class Layer {
   void zero_gradients() const;
   const Context& context() const { return context_; }
 
+ protected:
+  Layer(Layer&&) noexcept = default;
+
  private:
   Context context_;
 };
@@ -75,6 +78,7 @@ class LayerCore;
 /// The base of the layers below, which run Lockstep's kernels.
 class BuiltInLayer : public Layer {
  public:
+  BuiltInLayer(BuiltInLayer&&) noexcept;
   ~BuiltInLayer() override;
 
   Tensor forward(const Tensor& input, Mode mode) override;

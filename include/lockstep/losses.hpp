@@ -12,6 +12,7 @@ enum class Total : bool { mean, sum };
 /// A layer from a prediction to an fp32 scalar on the device.
 class Loss : public Layer {
  public:
+  Loss(Loss&&) noexcept;
   ~Loss() override;
 
   /// For the forward passes that follow.

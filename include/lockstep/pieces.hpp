@@ -41,7 +41,7 @@ struct UpdateStep {
 
 UpdateCoefficients adamw_coefficients(const AdamW& adamw, const UpdateStep& step);
 
-/// All of one shape. The state is fp32, and starts as zeros.
+/// All of one shape. The state is fp32, and the caller must zero it before the first update.
 struct UpdateTensors {
   Tensor value{};
   Tensor grad{};
@@ -49,14 +49,16 @@ struct UpdateTensors {
   Tensor v{};
   /// With AMSGrad, and only then.
   std::optional<Tensor> v_max{};
-  /// For a 16-bit value, which then becomes this rounded. It starts as a copy of the value.
+  /// For a 16-bit value, which then becomes this rounded. The caller must copy the value
+  /// into it before the first update.
   std::optional<Tensor> master{};
 };
 
 /// AdamW in one pass over each tensor, in place. It neither writes the gradients nor looks for
 /// NaN. Returns the count of updates to pass next time.
-std::uint64_t adamw_update(const Context& context, const std::vector<UpdateTensors>& tensors,
-                           const AdamW& adamw, const UpdateStep& step);
+[[nodiscard]] std::uint64_t adamw_update(const Context& context,
+                                         const std::vector<UpdateTensors>& tensors,
+                                         const AdamW& adamw, const UpdateStep& step);
 
 /// In host memory, all of one length.
 struct ReferenceTensors {
@@ -69,7 +71,7 @@ struct ReferenceTensors {
 };
 
 /// The same update from its definition, in fp64, by code that shares nothing with the kernels.
-std::uint64_t reference_update(const ReferenceTensors& tensors, const AdamW& adamw,
-                               const UpdateStep& step);
+[[nodiscard]] std::uint64_t reference_update(const ReferenceTensors& tensors, const AdamW& adamw,
+                                             const UpdateStep& step);
 
 }  // namespace lockstep

@@ -37,6 +37,7 @@ class ShardedAdamW {
                const Options& options = {});
   ShardedAdamW(ShardedAdamW&&) noexcept;
   ShardedAdamW& operator=(ShardedAdamW&&) noexcept;
+  /// Collective on GPUs, unless an exception is unwinding.
   ~ShardedAdamW();
 
   /// Collective. It zeroes no gradient. The caller's own keep their values; Flat ones are undefined
@@ -44,7 +45,8 @@ class ShardedAdamW {
   StepReport step(const StepOptions& options = {});
 
   ParamId id_of(std::string_view name) const;
-  /// Its address never changes. With Options::defer_gather, the stream waits here for its gather.
+  /// Its address never changes. Flat memory ends with the optimizer, as that of loss_scale() does.
+  /// With Options::defer_gather, the stream waits here for its gather.
   const Tensor& weight(ParamId id);
   const Tensor& gradient(ParamId id) const;
 
@@ -83,10 +85,11 @@ class ShardedAdamW {
   /// Collective, with rank 0's values. Writing a master sets the weight too.
   void write(Quantity quantity, ParamId id, std::span<const float> values);
   /// Collective, after the caller has changed weights: gives every rank rank 0's, and takes the
-  /// masters from them.
+  /// masters of the changed elements from them.
   void broadcast_weights();
 
   /// In place of step() while the stream is being captured into a CUDA graph, after a plain step.
+  /// Calls of finish_gradient() and no_gradient() belong in the capture, and hold for every replay.
   /// Replays follow the schedule, set() and the loss scale. Destroy the graph before the optimizer.
   void capture_step();
   /// After each replay. A reference check that falls due waits for the next step().

@@ -55,7 +55,7 @@ Tensor view(const Pointer& data, Shape shape) {
           .read_only = std::is_const_v<T>};
 }
 
-/// Of a vector, array or span, whose length is then checked against the shape.
+/// Of a vector, array or span, which is then checked to have room for the shape.
 template <std::ranges::contiguous_range Range>
   requires std::ranges::borrowed_range<Range>
 Tensor view(Range&& values, Shape shape) {

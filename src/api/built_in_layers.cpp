@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "api/layer_core.hpp"
+#include "core/host.hpp"
 #include "core/random.hpp"
 #include "model/layers.hpp"
 
@@ -14,8 +15,17 @@ void require_size(std::string_view name, Index size) {
                        size);
 }
 
+std::vector<float> filled(const Shape& shape, float value = 0) {
+  const Index size = element_count(shape);
+  require<MemoryError>(bytes_of<float>(size) <= available_memory(),
+                       "a parameter of the shape {} is too large for the host's memory",
+                       format_shape(shape));
+  std::vector<float> values(size, value);
+  return values;
+}
+
 std::vector<float> uniform_values(const Shape& shape, const Random& random, double bound) {
-  std::vector<float> values(element_count(shape));
+  std::vector<float> values = filled(shape);
   for (Index i = 0; i < std::ssize(values); ++i)
     values[i] = static_cast<float>(bound * (2 * random.uniform(i) - 1));
   return values;
@@ -29,6 +39,7 @@ InputRule exactly(Index width, DType dtype) {
 
 BuiltInLayer::BuiltInLayer(const Context& context)
     : Layer(context), core_(std::make_unique<LayerCore>(context)) {}
+BuiltInLayer::BuiltInLayer(BuiltInLayer&&) noexcept = default;
 BuiltInLayer::~BuiltInLayer() = default;
 
 Tensor BuiltInLayer::forward(const Tensor& input, Mode mode) { return core_->forward(input, mode); }
@@ -47,7 +58,7 @@ Linear::Linear(const Context& context, Index inputs, Index outputs,
     const Kaiming* kaiming = std::get_if<Kaiming>(&init);
     return core().add_parameter(name, shape, dtype,
                                 kaiming == nullptr
-                                    ? std::vector<float>(element_count(shape))
+                                    ? filled(shape)
                                     : uniform_values(shape, Random(kaiming->seed).fork(name),
                                                      1 / std::sqrt(static_cast<double>(inputs))));
   };
@@ -89,9 +100,8 @@ LayerNorm::LayerNorm(const Context& context, Index width, float epsilon, DType d
   require_size("width", width);
   require<OptionError>(epsilon > 0 && std::isfinite(epsilon),
                        "`epsilon` must be positive and finite, not {}", epsilon);
-  const ParamId weight =
-      core().add_parameter("weight", {width}, dtype, std::vector<float>(width, 1));
-  const ParamId bias = core().add_parameter("bias", {width}, dtype, std::vector<float>(width));
+  const ParamId weight = core().add_parameter("weight", {width}, dtype, filled({width}, 1));
+  const ParamId bias = core().add_parameter("bias", {width}, dtype, filled({width}));
   core().set_layer(std::make_unique<lockstep::LayerNorm>(weight, bias, epsilon),
                    exactly(width, dtype));
 }
@@ -110,7 +120,7 @@ Embedding::Embedding(const Context& context, Index vocabulary, Index positions, 
   require_size("positions", positions);
   require_size("width", width);
   const auto add = [&](const std::string& name, const Shape& shape) {
-    std::vector<float> values(element_count(shape));
+    std::vector<float> values = filled(shape);
     Random(seed).fork(name).fill_normal(values, kDeviation);
     return core().add_parameter(name, shape, dtype, values);
   };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <utility>
 
 #include "core/error.hpp"
@@ -31,6 +32,9 @@ class ContextState {
   }
   std::shared_ptr<const Buffer> borrow_bytes(Index bytes);
 
+  /// The weights of built-in layers, which use them without asking an optimizer.
+  std::multiset<const void*>& layer_weights() { return layer_weights_; }
+
   /// Tries the fast paths for a model in `dtype`, once, and reports those that it will not take.
   void enable_fast_paths(DType dtype) const;
 
@@ -40,6 +44,7 @@ class ContextState {
   bool tf32_;
   Notify notify_;
   ActivationPool pool_{device()};
+  std::multiset<const void*> layer_weights_;
 };
 
 /// At most a quarter more than `size`, and one of few values: requests that vary can share memory.

@@ -27,6 +27,15 @@ Tensor tensor_of(const Activation& activation, const Shape& shape) {
           .memory = activation.memory};
 }
 
+/// Libraries such as cuDNN take only addresses that are aligned to 16 bytes.
+Activation aligned(ContextState& state, TensorView view, std::shared_ptr<const Buffer> memory) {
+  if (reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0) return {view, std::move(memory)};
+  auto copy = state.borrow_bytes(view.bytes());
+  state.stream().copy(copy->data(), view.data, view.bytes());
+  view.data = copy->data();
+  return {view, std::move(copy)};
+}
+
 }  // namespace
 
 std::shared_ptr<const Buffer> upload_ids(ContextState& state, const std::vector<Token>& ids) {
@@ -38,6 +47,13 @@ std::shared_ptr<const Buffer> upload_ids(ContextState& state, const std::vector<
 
 void reject_early_backward() {
   throw UsageError("backward needs a training forward pass before it");
+}
+
+LayerCore::~LayerCore() {
+  for (const Parameter& parameter : parameters_) {
+    if (const Tensor* value = std::get_if<Tensor>(&parameter.value))
+      context_.state().layer_weights().extract(value->data);
+  }
 }
 
 ParamId LayerCore::add_parameter(std::string name, const Shape& shape, DType dtype,
@@ -52,6 +68,7 @@ ParamId LayerCore::add_parameter(std::string name, const Shape& shape, DType dty
 }
 
 ParamId LayerCore::add_parameter(Parameter parameter) {
+  context_.state().layer_weights().insert(std::get<Tensor>(parameter.value).data);
   parameters_.push_back(std::move(parameter));
   return static_cast<ParamId>(parameters_.size() - 1);
 }
@@ -90,8 +107,8 @@ Tensor LayerCore::forward(const Tensor& input, Mode mode) {
         rule_.is_multiple ? "a multiple of " : "", rule_.width);
   }
   const auto rows = std::span(input.shape).first(input.shape.empty() ? 0 : input.shape.size() - 1);
-  return run_forward({batch_of(rows), input.dtype, input.shape, input.shape}, {view, input.memory},
-                     mode);
+  return run_forward({batch_of(rows), input.dtype, input.shape, input.shape},
+                     aligned(context_.state(), view, input.memory), mode);
 }
 
 Tensor LayerCore::forward(const Shape& shape, const std::vector<Token>& tokens, Mode mode) {
@@ -127,7 +144,8 @@ Tensor LayerCore::backward(const Tensor& output_grad) {
                           format_shape(output_grad.shape));
   }
   awaiting_backward_.reset();
-  return tensor_of(layer_->backward(pass_of(trip, Mode::training), {view, output_grad.memory}),
+  return tensor_of(layer_->backward(pass_of(trip, Mode::training),
+                                    aligned(context_.state(), view, output_grad.memory)),
                    trip.input_shape);
 }
 

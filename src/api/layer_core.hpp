@@ -25,6 +25,7 @@ struct InputRule {
 class LayerCore final : public Parameters {
  public:
   explicit LayerCore(Context context) : context_(std::move(context)) {}
+  ~LayerCore() override;
 
   /// With a gradient of zeros. Those of two or more dimensions decay.
   ParamId add_parameter(std::string name, const Shape& shape, DType dtype,

@@ -121,6 +121,7 @@ class Loss::Impl {
 
 Loss::Loss(const Context& context, Kind kind, Total total)
     : Layer(context), impl_(std::make_unique<Impl>(context, kind, total)) {}
+Loss::Loss(Loss&&) noexcept = default;
 Loss::~Loss() = default;
 
 void Loss::set_target(const Tensor& target) { impl_->set_target(target); }

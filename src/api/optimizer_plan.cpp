@@ -91,6 +91,11 @@ ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& pa
                          "two parameters are named {}; list a tied one once, with all its uses",
                          parameter.name);
     tensors.push_back(plan_tensor(parameter, options, checker));
+    require<OptionError>(
+        !options.defer_gather ||
+            !runtime.context().state().layer_weights().contains(tensors.back().weights),
+        "`defer_gather` cannot be used with the layer of {}, which would not wait for its weight",
+        parameter.name);
   }
   checker.require_apart();
   return {std::move(tensors), runtime.world().size(),
@@ -122,7 +127,7 @@ std::vector<std::string> facts_of(const ParamLayout& layout, const Options& opti
   state("schedule.warmup", options.schedule.warmup);
   state("schedule.steps", options.schedule.steps);
   state("schedule.floor", options.schedule.floor);
-  state("loss_scaling.initial", options.loss_scaling.initial);
+  state("loss_scaling.initial", first_scale(options.loss_scaling));
   state("loss_scaling.dynamic", options.loss_scaling.dynamic);
   state("loss_scaling.growth_interval", options.loss_scaling.growth_interval);
   state("loss_scaling.floor", options.loss_scaling.floor);

@@ -1,6 +1,7 @@
 #include "lockstep/pieces.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -102,6 +103,18 @@ UpdateArgs admit_update(TensorChecker& checker, const UpdateTensors& tensors, st
           .master = tensors.master ? admit_state(*tensors.master, "the master") : BlockArray{}};
 }
 
+void require_apart(const ReferenceTensors& tensors) {
+  std::array<std::span<const double>, 5> arrays{tensors.value, tensors.grad, tensors.m, tensors.v,
+                                                tensors.v_max};
+  std::ranges::sort(arrays, {}, &std::span<const double>::data);
+  const double* end = nullptr;
+  for (const auto array : arrays) {
+    if (array.empty()) continue;
+    require<TensorError>(!std::less{}(array.data(), end), "two of the arrays overlap");
+    end = array.data() + array.size();
+  }
+}
+
 }  // namespace
 
 GradientStatistics measure_gradients(const Context& context, const std::vector<Tensor>& gradients) {
@@ -160,6 +173,7 @@ std::uint64_t reference_update(const ReferenceTensors& tensors, const AdamW& ada
                       v.size());
   require<StateError>(v_max.size() == (adamw.amsgrad ? value.size() : 0),
                       "v_max must be as long as the value with AMSGrad, and empty without");
+  require_apart(tensors);
   if (step.skip) return updates;
 
   const reference::Update update(adamw, updates);

@@ -5,6 +5,7 @@
 #include "cli/shared_options.hpp"
 #include "core/host.hpp"
 #include "io/json.hpp"
+#include "optim/option_checks.hpp"
 #include "train/state_export.hpp"
 
 namespace lockstep {
@@ -36,7 +37,7 @@ Object settings_of(const TrainPlan& plan) {
           {"clip", settings.clip},
           {"dtype", spelling_of(settings.dtype, kDTypes)},
           {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
-          {"loss_scale", plan.options.loss_scaling.initial},
+          {"loss_scale", first_scale(plan.options.loss_scaling)},
           {"max_skips", settings.max_skips},
           {"reduce", spelling_of(settings.reduce, kReductions)},
           {"zero", settings.zero ? 1 : 0},

@@ -69,6 +69,9 @@ class Stream : public Interface {
   /// Blocks the host until all work is done, and throws if any of it failed.
   virtual void synchronize() = 0;
 
+  /// Whether its work is being recorded into a graph, and not run.
+  virtual bool is_capturing() const { return false; }
+
   /// For destructors: as synchronize(), but a failure is left for another call to report.
   virtual void drain() noexcept = 0;
 
@@ -109,6 +112,9 @@ class Device : public Interface {
   virtual std::optional<int> ordinal() const { return std::nullopt; }
   /// Where `address` lies, such as "host memory", if kernels here cannot use it; or else empty.
   virtual std::string foreign_home_of(const void* address) const = 0;
+
+  /// Without waiting: throws if work that was queued is known to have failed.
+  virtual void throw_if_failed() const {}
 
   /// What allocate() could still get, if the device has memory apart from the host's.
   virtual std::optional<Index> free_memory() const = 0;

@@ -52,6 +52,12 @@ class CudaTimer final : public Timer {
   CudaEvent stopped_;
 };
 
+bool is_being_captured(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "asking about a capture");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* operation) {
@@ -156,6 +162,8 @@ CudaStream::CudaStream(CudaDevice& device, bool urgent) : device_(device) {
 
 void CudaStream::adopt(cudaStream_t stream) {
   if (stream == handle_) return;
+  require<UsageError>(!is_capturing() && !is_being_captured(stream),
+                      "the stream cannot change during a capture; call use_stream() before it");
   // An event can be recorded only on a stream of its own GPU.
   CudaEvent event(device_, cudaEventDisableTiming);
   const cudaError_t status = cudaEventRecord(event.handle(), stream);
@@ -190,6 +198,8 @@ void CudaStream::synchronize() {
   check(cudaStreamSynchronize(handle()), "waiting for a stream");
   device_.throw_if_failed();
 }
+
+bool CudaStream::is_capturing() const { return is_being_captured(handle()); }
 
 void CudaStream::drain() noexcept { static_cast<void>(cudaStreamSynchronize(handle())); }
 

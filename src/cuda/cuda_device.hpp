@@ -35,7 +35,7 @@ class CudaDevice final : public Device {
   /// first, from any thread, and then no wait for the device succeeds. The first cause stays.
   void fail(const std::string& cause);
   bool has_failed() const { return failed_; }
-  void throw_if_failed() const;
+  void throw_if_failed() const override;
 
  private:
   int ordinal_;
@@ -64,6 +64,7 @@ class CudaStream final : public Stream {
   void record(Event& event) override;
   void wait(const Event& event) override;
   void synchronize() override;
+  bool is_capturing() const override;
   void drain() noexcept override;
 
   /// Memory for one operation, which the next one on this stream takes over. It grows on demand, so

@@ -73,6 +73,8 @@ struct CopyBlocksArgs {
   /// Where it is absent, zeros are written.
   BlockArray from;
   BlockArray to;
+  /// Nobody reads the copy soon, so it need not pass through the cache.
+  bool is_for_later = false;
 };
 
 /// A few bytes that travel as a kernel's argument, for which the host never waits.

@@ -59,7 +59,10 @@ template <class Team>
 LOCKSTEP_HOST_DEVICE bool ranks_disagree(const DecideArgs& args) {
   double dissenters = 0;
   for (Index rank = Team::member(); rank < args.ranks; rank += Team::size()) {
-    if (args.entries[rank].fingerprint != args.entries[0].fingerprint) ++dissenters;
+    if (args.entries[rank].step_fingerprint != args.entries[0].step_fingerprint ||
+        args.entries[rank].groups_fingerprint != args.entries[0].groups_fingerprint) {
+      ++dissenters;
+    }
   }
   return Team::sum(dissenters) > 0;
 }

@@ -74,8 +74,9 @@ struct BlockStats {
 struct RankEntry {
   double count = 0;
   double wants_skip = 0;
-  /// Of all that can change between steps and must be the same on all ranks.
-  double fingerprint = 0;
+  /// Whole numbers, of all that can change between steps and must be the same on all ranks.
+  double step_fingerprint = 0;
+  double groups_fingerprint = 0;
 };
 
 /// How a tensor is updated.

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "optim/option_checks.hpp"
 
 namespace lockstep {
 namespace {
@@ -17,7 +18,7 @@ AdamState::AdamState(const StepContext& context, const ParamLayout& layout, Tens
     : context_(context),
       layout_(layout),
       store_(store),
-      first_counters_{.loss_scale = static_cast<float>(scaling.initial)},
+      first_counters_{.loss_scale = static_cast<float>(first_scale(scaling))},
       counters_(context.device, context.stream, {first_counters_}),
       update_counts_(context.device, context.stream,
                      std::vector<std::uint64_t>(layout.tensor_count())) {}
@@ -97,13 +98,27 @@ std::vector<float> AdamState::read(Quantity quantity, ParamId id) const {
 }
 
 void AdamState::take_masters_from_weights() {
-  for (Index bucket = 0; bucket < layout_.bucket_count(); ++bucket) {
-    const Range held = store_.held(bucket);
-    if (!layout_.format_at(held.begin).master) continue;
-    context_.ops.copy_blocks(
-        {store_.blocks(held), store_.array(Role::weights, held), store_.array(Role::master, held)},
-        context_.stream);
+  for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
+    if (!layout_.tensors()[id].format.master) continue;
+    for (const Piece& piece : layout_.pieces_of(id, kLongestPiece)) {
+      if (!store_.holds(context_.world.rank(), piece)) continue;
+      take_changed(store_.view(Role::weights, id, piece.elements),
+                   store_.view(Role::master, id, piece.elements));
+    }
   }
+}
+
+void AdamState::take_changed(TensorView weights, TensorView masters) {
+  const Buffer space = context_.device.allocate(weights.bytes());
+  const StreamGuard guard(context_.stream);
+  context_.ops.convert(masters, space.view(weights.dtype), context_.stream);
+  const std::vector<float> before = download_floats(space.view(weights.dtype));
+  const std::vector<float> now = download_floats(weights);
+  std::vector<float> values = download_floats(masters);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (now[i] != before[i]) values[i] = now[i];
+  }
+  context_.stream.copy_now(masters.data, values.data(), masters.bytes());
 }
 
 void AdamState::reset() {

@@ -67,20 +67,23 @@ void GradientReducer::release(ParamId id, bool at_once) {
 
 void GradientReducer::launch_next() {
   const Index bucket = order_[--unlaunched_];
-  const Range shard = layout_.shard(bucket, context_.world.rank());
-  const Format& format = layout_.format_at(shard.begin);
+  const Range whole = layout_.bucket(bucket);
   context_.stream.record(*written_);
   traffic_.wait(*written_);
-  if (!format.callers_gradients) {
-    sum(store_.flat(Role::gradients, layout_.bucket(bucket)));
+  if (!layout_.format_at(whole.begin).callers_gradients) {
+    sum(store_.flat(Role::gradients, whole));
   } else if (layout_.ranks() > 1) {
-    sum_callers_gradients(bucket);
+    return sum_callers_gradients(bucket);
   }
-  // At once, while the sum is still in the cache.
-  context_.ops.analyse({.blocks = store_.blocks(shard),
-                        .gradients = store_.array(store_.source_of(Role::sums, format), shard),
-                        .stats = ledger_.block_stats() + layout_.blocks_in(shard).begin},
-                       traffic_);
+  analyse(bucket, store_.array(Role::gradients, whole));
+}
+
+void GradientReducer::analyse(Index bucket, const BlockArray& sums) {
+  // At once, while the sums are still in the cache.
+  const Range shard = layout_.shard(bucket, context_.world.rank());
+  context_.ops.analyse(
+      {store_.blocks(shard), sums, ledger_.block_stats() + layout_.blocks_in(shard).begin},
+      traffic_);
 }
 
 void GradientReducer::sum(TensorView data) {
@@ -99,10 +102,12 @@ void GradientReducer::sum_callers_gradients(Index bucket) {
   const BlockArray gradients = store_.array(Role::gradients, whole);
   context_.ops.copy_blocks({store_.blocks(whole), gradients, staged}, traffic_);
   sum(staging);
-  context_.ops.copy_blocks({store_.blocks(held), staged, store_.array(Role::sums, held)}, traffic_);
+  analyse(bucket, staged);
+  context_.ops.copy_blocks({store_.blocks(held), staged, store_.array(Role::sums, held), true},
+                           traffic_);
   if (reduction_ == Reduction::allreduce) {
     context_.ops.copy_blocks(
-        {store_.blocks(whole), staged, store_.callers_gradients(gradients.dtype)}, traffic_);
+        {store_.blocks(whole), staged, store_.callers_gradients(gradients.dtype), true}, traffic_);
   }
 }
 

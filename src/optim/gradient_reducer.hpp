@@ -42,6 +42,7 @@ class GradientReducer {
   void release(ParamId id, bool at_once);
   void launch_next();
   void sum(TensorView data);
+  void analyse(Index bucket, const BlockArray& sums);
   void sum_callers_gradients(Index bucket);
   void reset();
 

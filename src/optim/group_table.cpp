@@ -27,7 +27,27 @@ void overwrite(Settings& settings, const Group& changes) {
   take(settings.eps_form, changes.eps_form);
 }
 
+/// In fp32, since two hosts' libraries may compute one rate a last place apart.
+template <class... Values>
+Random mix(Random hash, Values... values) {
+  ((hash = hash.fork(std::bit_cast<std::int32_t>(static_cast<float>(values) + 0.0F))), ...);
+  return hash;
+}
+
+double whole_number_from(const Random& hash) { return static_cast<double>(hash.bits(0) >> 12); }
+
+double fingerprint_of(const std::vector<AdamW>& settings) {
+  Random hash(0);
+  for (const AdamW& s : settings)
+    hash = mix(hash, s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
+  return whole_number_from(hash);
+}
+
 }  // namespace
+
+double fingerprint_of(const StepOptions& step) {
+  return whole_number_from(mix(Random(0), step.count.has_value(), step.gradient_scale.value_or(0)));
+}
 
 AdamW resolve(const Group& group, const AdamW& defaults) {
   AdamW settings = defaults;
@@ -52,7 +72,8 @@ GroupTable::GroupTable(const StepContext& context, const Options& options)
     : context_(context),
       options_(options),
       settings_(resolve_groups(options)),
-      table_(context.device, context.stream, settings_) {}
+      table_(context.device, context.stream, settings_),
+      fingerprint_(context.device, context.stream, {fingerprint_of(settings_)}) {}
 
 void GroupTable::set(const Group& changes) {
   const std::optional<std::int32_t> number = find_group(options_, changes.name);
@@ -71,19 +92,7 @@ void GroupTable::set(const Group& changes) {
     if (std::exchange(settings_[group], settings[group]) == settings[group]) continue;
     context_.ops.store({settings[group], table_.data() + group}, context_.stream);
   }
-}
-
-double GroupTable::fingerprint(const StepOptions& step) const {
-  Random hash(step.count ? 1 : 0);
-  // In fp32, since two hosts' libraries may compute one rate a last place apart.
-  const auto mix = [&](auto... values) {
-    ((hash = hash.fork(std::bit_cast<std::int32_t>(static_cast<float>(values) + 0.0F))), ...);
-  };
-  mix(step.gradient_scale.value_or(0));
-  for (const AdamW& s : settings_) {
-    mix(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
-  }
-  return static_cast<double>(hash.bits(0) >> 12);
+  context_.ops.store({fingerprint_of(settings_), fingerprint_.data()}, context_.stream);
 }
 
 }  // namespace lockstep

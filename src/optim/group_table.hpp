@@ -17,6 +17,9 @@ AdamW resolve(const Group& group, const AdamW& defaults);
 std::vector<AdamW> resolve_groups(const Options& options);
 std::optional<std::int32_t> find_group(const Options& options, std::string_view name);
 
+/// A whole number that two ranks share if their options for a step agree.
+double fingerprint_of(const StepOptions& step);
+
 /// Keeps the groups' settings the same on the host and on the device.
 class GroupTable {
  public:
@@ -26,15 +29,14 @@ class GroupTable {
   const AdamW* on_device() const { return table_.data(); }
   /// Takes effect in stream order. If it throws, nothing has changed.
   void set(const Group& changes);
-
-  /// A whole number that two ranks share if their settings, and their options for a step, agree.
-  double fingerprint(const StepOptions& step) const;
+  const double* fingerprint_on_device() const { return fingerprint_.data(); }
 
  private:
   StepContext context_;
   Options options_;
   std::vector<AdamW> settings_;
   DeviceArray<AdamW> table_;
+  DeviceArray<double> fingerprint_;
 };
 
 }  // namespace lockstep

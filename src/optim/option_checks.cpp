@@ -42,13 +42,13 @@ void validate(const Schedule& schedule) {
 }
 
 void validate(const LossScaling& scaling) {
-  require_option(is_positive(scaling.initial), "loss_scaling.initial", scaling.initial, kPositive);
+  const double initial = first_scale(scaling);
+  require_option(is_positive(initial), "loss_scaling.initial", initial, kPositive);
   if (!scaling.dynamic) return;
   require_option(is_positive(scaling.floor), "loss_scaling.floor", scaling.floor, kPositive);
   require_option(is_positive(scaling.ceiling), "loss_scaling.ceiling", scaling.ceiling, kPositive);
   require_option(
-      scaling.floor <= scaling.initial && scaling.initial <= scaling.ceiling,
-      "loss_scaling.initial", scaling.initial,
+      scaling.floor <= initial && initial <= scaling.ceiling, "loss_scaling.initial", initial,
       fmt::format("between its floor {} and its ceiling {}", scaling.floor, scaling.ceiling));
   require_option(scaling.growth_interval > 0, "loss_scaling.growth_interval",
                  scaling.growth_interval, "positive");

@@ -8,6 +8,10 @@
 
 namespace lockstep {
 
+inline double first_scale(const LossScaling& scaling) {
+  return scaling.initial.value_or(scaling.dynamic ? 65536 : 1);
+}
+
 void validate(const AdamW& adamw, std::string_view group = {});
 void validate(const Options& options);
 void validate(const StepOptions& step, const Options& options);

@@ -109,6 +109,19 @@ class ReferenceCheck::Audit {
         sum_squares_ += value * value;
         largest_ = std::max(largest_, std::abs(value));
       }
+      if (options().reduction == Reduction::allreduce && callers)
+        expect_on_all_ranks("the returned gradient", Role::gradients, piece, reduced);
+    }
+  }
+
+  /// Once they have been rounded to the role's type.
+  void expect_on_all_ranks(std::string_view quantity, Role role, const Piece& piece,
+                           Values values) {
+    const DType dtype = live(role, piece).dtype;
+    for (double& value : values) value = reference::round_to(dtype, value);
+    for (int rank = 0; rank < world_.size(); ++rank) {
+      compare(quantity, piece, rank, fetch_live(rank, role, piece),
+              [&](std::size_t i) { return Expected{values[i]}; });
     }
   }
 
@@ -158,7 +171,7 @@ class ReferenceCheck::Audit {
     expect("the learning rate", rank, result.lr,
            {settings_of({}).lr, slack * subject_.groups[0].lr});
     expect("the loss scale", rank, result.loss_scale, within(scale(), slack));
-    expect("the count of examples", rank, result.count, {tally_.count});
+    expect("the count of examples", rank, result.count, within(tally_.count, 1e-12));
     if (tally_.count > 0)
       expect("the loss", rank, result.loss, within(tally_.loss / tally_.count, 1e-9));
     if (is_counted() && !(tally_.count > 0 && std::isfinite(tally_.count)))
@@ -213,12 +226,7 @@ class ReferenceCheck::Audit {
       Values masters = check_state(part, rank, result);
       if (rank == piece.owner) weights = std::move(masters);
     }
-    const DType dtype = live(Role::weights, piece).dtype;
-    for (double& weight : weights) weight = reference::round_to(dtype, weight);
-    for (int rank = 0; rank < world_.size(); ++rank) {
-      compare("the gathered weight", piece, rank, fetch_live(rank, Role::weights, piece),
-              [&](std::size_t i) { return Expected{weights[i]}; });
-    }
+    expect_on_all_ranks("the gathered weight", Role::weights, piece, std::move(weights));
   }
 
   /// Checks the moments and masters that `rank` holds, and returns the masters.

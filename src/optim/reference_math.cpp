@@ -99,9 +99,12 @@ void RankSum::add(double term) {
 }
 
 Expected RankSum::expected(DType dtype, int ranks) const {
-  // A transport may round after each of its ranks - 1 additions.
-  const double roundings = (ranks - 1) * format_of(dtype).rounding() * magnitudes;
-  return {sum, 1.01 * roundings + ranks * kUnderflow};
+  // A transport adds in fp32, in any order, and then rounds once to a narrower type.
+  const double additions = (ranks - 1) * kRounding * magnitudes;
+  const Encoding format = format_of(dtype);
+  const double size = std::max(std::abs(sum) + additions, std::ldexp(1.0, format.min_exponent()));
+  const double narrowing = dtype == DType::fp32 || ranks == 1 ? 0 : format.rounding() * size;
+  return {sum, 1.01 * (additions + narrowing) + ranks * kUnderflow};
 }
 
 bool RankSum::may_overflow(DType dtype, int ranks) const {

@@ -44,6 +44,8 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
 
 Index StepEngine::step(const StepOptions& step) {
   validate(step, options_);
+  require<UsageError>(!context_.stream.is_capturing(), "during a capture, call capture_step()");
+  context_.device.throw_if_failed();
   state_.reserve_update();
   const bool checked = check_.is_due();
   if (checked) check_.take_snapshot(step);
@@ -60,13 +62,20 @@ Index StepEngine::step(const StepOptions& step) {
 
 void StepEngine::capture_step() {
   require<UsageError>(!options_.defer_gather, "a captured step cannot defer its gather");
+  require<UsageError>(context_.stream.is_capturing(), "the stream is not being captured");
   validate(StepOptions{}, options_);
   reduce_and_decide({});
   update_and_gather();
   gatherer_.await_all();
+  was_captured_ = true;
 }
 
 Index StepEngine::count_replay() {
+  require<UsageError>(was_captured_ && !context_.stream.is_capturing(),
+                      "count_replay() is for after a replay of capture_step()");
+  require<UsageError>(!reducer_.has_begun(),
+                      "finish_gradient() and no_gradient() belong inside the capture");
+  context_.device.throw_if_failed();
   state_.reserve_update();
   check_.count_unchecked_step();
   return results_->push(result_.data(), context_.stream);
@@ -76,7 +85,8 @@ void StepEngine::reduce_and_decide(const StepOptions& step) {
   const Phase phase(context_.device, "reduce and decide");
   ledger_.enter({.count = static_cast<double>(step.count.value_or(0)),
                  .wants_skip = step.skip ? 1.0 : 0.0,
-                 .fingerprint = groups_.fingerprint(step)});
+                 .step_fingerprint = fingerprint_of(step)},
+                groups_.fingerprint_on_device());
   reducer_.complete();
   const bool is_counted = step.count || options_.tallies > 0;
   context_.ops.decide({.schedule = options_.schedule,
@@ -159,7 +169,7 @@ void StepEngine::broadcast_weights() {
                         "a gradient has been finished, so step() must come first");
   });
   gatherer_.broadcast();
-  state_.take_masters_from_weights();
+  settled_state().take_masters_from_weights();
 }
 
 }  // namespace lockstep

@@ -69,6 +69,7 @@ class StepEngine {
   WeightGatherer gatherer_;
   AdamState state_;
   ReferenceCheck check_;
+  bool was_captured_ = false;
 
   StreamGuard traffic_guard_{traffic_};
   StreamGuard stream_guard_{context_.stream};

@@ -28,8 +28,11 @@ class StepLedger {
   RankEntry* rank_entries() const { return at<RankEntry>(ranks_at_); }
   double* ranks_without_gradient() const { return at<double>(absences_at_); }
 
-  void enter(const RankEntry& entry) {
-    context_.ops.store({entry, rank_entries() + context_.world.rank()}, context_.stream);
+  /// The groups' fingerprint is read on the device, so that a replayed graph sees it change.
+  void enter(const RankEntry& entry, const double* groups_fingerprint) {
+    RankEntry* own = rank_entries() + context_.world.rank();
+    context_.ops.store({entry, own}, context_.stream);
+    context_.stream.copy(&own->groups_fingerprint, groups_fingerprint, sizeof(double));
   }
   void note_no_gradient(ParamId id) {
     context_.ops.store({1.0, ranks_without_gradient() + id}, context_.stream);

@@ -45,7 +45,7 @@ void WeightGatherer::gather_callers_weights(Index bucket) {
   context_.ops.copy_blocks({store_.blocks(own), weights, staged}, traffic_);
   context_.communicator.all_gather(staging, traffic_);
   for (const Range others : {Range{whole.begin, own.begin}, Range{own.end, whole.end}}) {
-    context_.ops.copy_blocks({store_.blocks(others), staged, weights}, traffic_);
+    context_.ops.copy_blocks({store_.blocks(others), staged, weights, true}, traffic_);
   }
 }
 
@@ -62,21 +62,25 @@ void WeightGatherer::await(ParamId id) {
 
 void WeightGatherer::broadcast() {
   if (layout_.ranks() == 1) return;
-  await_all();
-  Stream& stream = context_.stream;
+  // On the stream of all other collectives: NCCL may launch from a thread of its own, where a
+  // caller's cudaStreamPerThread would mean another stream.
+  context_.stream.record(*updated_);
+  traffic_.wait(*updated_);
   for (Index bucket = 0; bucket < layout_.bucket_count(); ++bucket) {
     const Range whole = layout_.bucket(bucket);
     if (!layout_.format_at(whole.begin).callers_weights) {
-      context_.communicator.broadcast(store_.flat(Role::weights, whole), 0, stream);
+      context_.communicator.broadcast(store_.flat(Role::weights, whole), 0, traffic_);
       continue;
     }
     const BlockArray weights = store_.array(Role::weights, whole);
     const TensorView staging = store_.staging(weights.dtype, whole);
     const BlockArray staged = block_array(staging, whole.begin);
-    context_.ops.copy_blocks({store_.blocks(whole), weights, staged}, stream);
-    context_.communicator.broadcast(staging, 0, stream);
-    context_.ops.copy_blocks({store_.blocks(whole), staged, weights}, stream);
+    context_.ops.copy_blocks({store_.blocks(whole), weights, staged}, traffic_);
+    context_.communicator.broadcast(staging, 0, traffic_);
+    context_.ops.copy_blocks({store_.blocks(whole), staged, weights}, traffic_);
   }
+  traffic_.record(*updated_);
+  context_.stream.wait(*updated_);
 }
 
 }  // namespace lockstep

@@ -41,9 +41,9 @@ Index choose_micro_batch(const TrainSettings& settings, Index seq_len, const Run
 LossScaling loss_scaling_of(const TrainSettings& settings) {
   LossScaling scaling;
   scaling.dynamic = settings.dtype == DType::fp16 || settings.grad_dtype == DType::fp16;
-  scaling.initial = settings.loss_scale.value_or(scaling.dynamic ? 65536 : 1);
-  scaling.floor = std::min(scaling.floor, scaling.initial);
-  scaling.ceiling = std::max(scaling.ceiling, scaling.initial);
+  scaling.initial = settings.loss_scale;
+  scaling.floor = std::min(scaling.floor, first_scale(scaling));
+  scaling.ceiling = std::max(scaling.ceiling, first_scale(scaling));
   return scaling;
 }
 

@@ -80,6 +80,18 @@ TEST(Buffers, R8EveryRankStartsFromRankZerosWeights) {
   EXPECT_THAT(state_of(optimizer, Quantity::master, 1), Each(7));
 }
 
+TEST(Buffers, ABroadcastKeepsTheFinerDigitsOfMastersWhoseWeightsAreUnchanged) {
+  ShardedAdamW optimizer(shared_world(), {callers("w", Values(kLong), DType::bf16)},
+                         {.bucket_size = 1});
+  Values masters(kLong, 1 + 0x1p-12);
+  optimizer.write(Quantity::master, 0, floats(masters));
+  Values weights(kLong, 1);
+  weights.back() = masters.back() = 3;
+  if (rank() == 0) fill(optimizer.weight(0), weights);
+  optimizer.broadcast_weights();
+  EXPECT_EQ(state_of(optimizer, Quantity::master, 0), masters);
+}
+
 TEST(Buffers, StateThatIsReadAndWrittenBackGoesOnWithTheSameBits) {
   const auto make = [](Index bucket_size) {
     return ShardedAdamW(

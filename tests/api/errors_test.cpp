@@ -223,6 +223,16 @@ TEST_F(Running, R8RanksThatComeToDisagreeApplyNothing) {
               throws<MismatchError>("a step count of 1"));
 }
 
+TEST(LayerRefusal, ADeferredGatherAndAParameterTooLargeForMemory) {
+  nn::Sequential first(context());
+  first.add<nn::Linear>(2, 2, nn::Zeros{});
+  const nn::Sequential model = std::move(first);
+  EXPECT_THAT([&] { ShardedAdamW(shared_world(), model.parameters(), {.defer_gather = true}); },
+              throws<OptionError>("the layer of 0.weight"));
+  EXPECT_THAT([] { nn::Linear(context(), Index{1} << 25, Index{1} << 25, nn::Zeros{}); },
+              throws<MemoryError>("too large"));
+}
+
 TEST(Counts, ANominalCountWithoutACountIsRefused) {
   ShardedAdamW optimizer(shared_world(), {callers("w", {1})}, {.nominal_count = 8});
   EXPECT_THAT([&] { optimizer.step(); }, throws<OptionError>("`count` is needed"));

@@ -210,6 +210,33 @@ TEST(AgainstTheFormula, EpsilonFoldedIntoTheRate) {
   EXPECT_TRUE(are_close(values_in(optimizer.weight(0)), weights, 1e-6, 3e-7));
 }
 
+TEST(AgainstTheFormula, LinearAndWsdSchedules) {
+  const auto rates = [](ScheduleKind kind) {
+    ShardedAdamW optimizer(shared_world(), {callers("w", {0})},
+                           {.adamw = {.lr = 1, .weight_decay = 0},
+                            .schedule = {.kind = kind, .warmup = 2, .steps = 12, .floor = 0.5}});
+    // A constant gradient moves a weight by the rate.
+    fill(optimizer.gradient(0), {1});
+    Values moves;
+    for (int step = 0; step < 14; ++step) {
+      fill(optimizer.weight(0), {0});
+      optimizer.step();
+      moves.push_back(-values_in(optimizer.weight(0)).front());
+    }
+    return moves;
+  };
+  EXPECT_TRUE(are_close(rates(ScheduleKind::linear),
+                        {0.5, 1, 1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5, 0.5},
+                        3e-6));
+  EXPECT_TRUE(are_close(rates(ScheduleKind::wsd),
+                        {0.5, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.5}, 3e-6));
+}
+
+TEST(AgainstTheFormula, ADynamicLossScaleStartsAsPyTorchsDoes) {
+  const ShardedAdamW optimizer(shared_world(), {}, {.loss_scaling = {.dynamic = true}});
+  EXPECT_EQ(values_in(optimizer.loss_scale()), Values{65536});
+}
+
 TEST(AgainstTheFormula, SixteenBitWeightsWithoutAMasterAreRoundedInEveryStep) {
   for (const DType dtype : {DType::bf16, DType::fp16}) {
     const Index size = 2 * kBlockSize + 5;

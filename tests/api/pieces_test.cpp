@@ -69,7 +69,7 @@ TEST(Pieces, TheUpdateReachesEveryElementOfEveryTensor) {
     all.push_back(fresh_tensors(Values(size, 1)));
     fill(all.back().grad, Values(size, -3));
   }
-  adamw_update(context(), all, {.lr = 0.5, .weight_decay = 0}, {});
+  EXPECT_EQ(adamw_update(context(), all, {.lr = 0.5, .weight_decay = 0}, {}), 1);
   for (const UpdateTensors& tensors : all)
     EXPECT_THAT(values_in(tensors.value), testing::Each(testing::DoubleNear(1.5, 1e-6)));
 }
@@ -95,7 +95,7 @@ TEST(Pieces, AFaultInAnyTensorChangesNone) {
   const auto with = [&](auto spoil, const AdamW& adamw = {}, const UpdateStep& step = {}) {
     UpdateTensors faulty = fresh_tensors({3, 4});
     spoil(faulty);
-    return [=] { adamw_update(context(), {sound, faulty}, adamw, step); };
+    return [=] { return adamw_update(context(), {sound, faulty}, adamw, step); };
   };
   const auto as_it_is = [](UpdateTensors& /*tensors*/) {};
   EXPECT_THAT(with([](auto& t) { t.v = {}; }), throws<TensorError>("v of tensor 1 is null"));

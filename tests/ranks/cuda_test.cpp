@@ -84,6 +84,25 @@ TEST_F(Cuda, AReplayedGraphFollowsTheRateTheLossScaleAndSkips) {
     EXPECT_TRUE(train(dtype, true) == train(dtype, false));
 }
 
+TEST_F(Cuda, ReplaysNoticeRanksThatDisagreeAndCallsOutOfTurn) {
+  const Context& context = shared_world().context();
+  ShardedAdamW optimizer(shared_world(), {{"w", context.zeros({1}), context.zeros({1})}});
+  optimizer.step();
+  EXPECT_THROW(optimizer.capture_step(), UsageError);
+  EXPECT_THROW(optimizer.count_replay(), UsageError);
+  const Graph graph = capture(context.stream(), [&] {
+    EXPECT_THROW(optimizer.step(), UsageError);
+    optimizer.capture_step();
+  });
+  if (rank() == 1) optimizer.set_lr(0.5);
+  cuda::check(cudaGraphLaunch(graph.get(), context.stream()), "replaying");
+  EXPECT_EQ(optimizer.count_replay().skip_reason(),
+            ranks() > 1 ? SkipReason::ranks_disagree : SkipReason::none);
+  optimizer.no_gradient(0);
+  EXPECT_THROW(optimizer.count_replay(), UsageError);
+  optimizer.step();
+}
+
 TEST_F(Cuda, AnAbsentRankEndsEveryWaitAtTheDeadline) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
   Runtime own(MPI_COMM_WORLD, hardware());

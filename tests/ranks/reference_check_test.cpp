@@ -182,6 +182,27 @@ TEST(ReferenceCheck, NamesABlockLeftOutOnTheWayToOrFromTheCallersMemory) {
   }
 }
 
+TEST(ReferenceCheck, NamesASumThatDidNotReachTheCallersGradient) {
+  if (ranks() == 1) GTEST_SKIP() << "a lone rank copies nothing";
+  Rig rig({{"w", {9}}}, {.reduction = Reduction::allreduce}, {.callers = true});
+  rig.ops.on_copy_blocks = [&](const CopyBlocksArgs& args, Stream& stream) {
+    const bool returns = args.to.by_tensor != nullptr && args.blocks.count > 0;
+    if (!is_faulty() || !returns) rig.ops.real.copy_blocks(args, stream);
+  };
+  EXPECT_THAT([&] { rig.step({Values(9, 1)}); },
+              testing::ThrowsMessage<Error>(HasSubstr("the returned gradient of w")));
+}
+
+TEST(ReferenceCheck, NamesASixteenBitSumThatIsOffByTwoLastPlaces) {
+  Rig rig({{"w", {9}}}, test_options(), {.gradient_dtype = DType::bf16});
+  rig.communicator.on_reduce_scatter = [&](TensorView data, Stream& stream) {
+    rig.communicator.real->reduce_scatter(data, stream);
+    rig.ops.divide(data, 0.988F, stream);
+  };
+  EXPECT_THAT([&] { rig.step({Values(9, 1)}); },
+              testing::ThrowsMessage<Error>(HasSubstr("the reduced gradient of w")));
+}
+
 TEST(ReferenceCheck, NamesAWrongWeightThatHasNoMaster) {
   Rig rig({{"w", {9}}}, {.adamw = {.lr = 0.25}},
           {.weight_dtype = DType::bf16, .first_weight = 1, .master = false});

@@ -6,6 +6,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/sums.cpp"
 #include <hwy/foreach_target.h>
 
+#include <hwy/cache_control.h>
 #include <cstring>
 
 #include "kernels/cpu/kernels.hpp"
@@ -66,9 +67,24 @@ void convert_simd(TensorView from, TensorView to, int threads) {
   });
 }
 
-void copy_block(TensorView from, TensorView to) {
+/// An ordinary store first reads the line that it replaces, which is a third of a copy's traffic.
+void copy_past_cache(const std::uint8_t* from, std::uint8_t* to, Index bytes) {
+  constexpr Index kLine = 64;
+  const hn::ScalableTag<std::uint8_t> tag;
+  const Index head =
+      std::min(bytes, static_cast<Index>(-reinterpret_cast<std::uintptr_t>(to) % kLine));
+  const Index tail = bytes - (bytes - head) % kLine;
+  std::memcpy(to, from, head);
+  for (Index i = head; i < tail; i += hn::MaxLanes(tag))
+    hn::Stream(hn::LoadU(tag, from + i), tag, to + i);
+  std::memcpy(to + tail, from + tail, bytes - tail);
+}
+
+void copy_block(TensorView from, TensorView to, bool is_for_later) {
   if (!from.is_given()) {
     std::memset(to.data, 0, to.bytes());
+  } else if (from.dtype == to.dtype && is_for_later && to.size() == kBlockSize) {
+    copy_past_cache(from.as<std::uint8_t>(), to.as<std::uint8_t>(), to.bytes());
   } else if (from.dtype == to.dtype) {
     std::memcpy(to.data, from.data, to.bytes());
   } else if (to.dtype == DType::fp32) {
@@ -83,8 +99,10 @@ void copy_block(TensorView from, TensorView to) {
 void copy_blocks_simd(const CopyBlocksArgs& args, int threads) {
   parallel_ranges(threads, args.blocks.count, kBlocksPerTask, [&](Range blocks) {
     for (Index index = blocks.begin; index < blocks.end; ++index) {
-      copy_block(args.from.view(args.blocks[index]), args.to.view(args.blocks[index]));
+      copy_block(args.from.view(args.blocks[index]), args.to.view(args.blocks[index]),
+                 args.is_for_later);
     }
+    if (args.is_for_later) hwy::FlushStream();
   });
 }
 

@@ -40,7 +40,9 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
       reducer_(context, traffic_, layout_, store_, ledger_, options),
       gatherer_(context, traffic_, layout_, store_, options.sharded),
       state_(context, layout_, store_, options.loss_scaling),
-      check_(context, {layout_, options_, groups_, store_, reducer_, ledger_, state_}) {}
+      check_(context, {layout_, options_, groups_, store_, reducer_, ledger_, state_}) {
+  options_.loss_scaling.initial = first_scale(options.loss_scaling);  // Kernels get no empty field.
+}
 
 Index StepEngine::step(const StepOptions& step) {
   validate(step, options_);

@@ -6,7 +6,6 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/adamw.cpp"
 #include <hwy/foreach_target.h>
 
-#include <hwy/cache_control.h>
 #include <span>
 
 #include "kernels/cpu/kernels.hpp"
@@ -16,15 +15,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
-
-/// The processor's own prefetcher starts anew on each page; this one does not.
-template <class T>
-HWY_INLINE void prefetch_ahead(const T* position) {
-  constexpr std::uintptr_t kDistance = 512;
-  // Through an integer, since the address may lie past the array.
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(position) + kDistance;
-  hwy::Prefetch(reinterpret_cast<const T*>(address));  // NOLINT(performance-no-int-to-ptr)
-}
 
 /// Builds up one block's statistics, a stride at a time.
 class BlockMeter {

@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/targets.hpp"
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <algorithm>
@@ -103,6 +104,15 @@ HWY_INLINE void store(Vec v, Float16* to) {
 }
 
 #endif
+
+/// The processor's own prefetcher starts anew on each page; this one does not.
+template <class T>
+HWY_INLINE void prefetch_ahead(const T* position) {
+  constexpr std::uintptr_t kDistance = 512;
+  // Through an integer, since the address may lie past the array.
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(position) + kDistance;
+  hwy::Prefetch(reinterpret_cast<const T*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
 
 /// Access to a full vector's worth of elements.
 struct WholeVector {

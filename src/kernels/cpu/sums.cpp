@@ -6,7 +6,6 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/sums.cpp"
 #include <hwy/foreach_target.h>
 
-#include <hwy/cache_control.h>
 #include <cstring>
 
 #include "kernels/cpu/kernels.hpp"
@@ -67,6 +66,17 @@ void convert_simd(TensorView from, TensorView to, int threads) {
   });
 }
 
+/// Reads ahead across pages, as memcpy does not: a block is too short for it to get going.
+void copy_into_cache(const std::uint8_t* from, std::uint8_t* to, Index bytes) {
+  const hn::ScalableTag<std::uint8_t> tag;
+  Index i = 0;
+  for (; i + Index{hn::MaxLanes(tag)} <= bytes; i += hn::MaxLanes(tag)) {
+    prefetch_ahead(from + i);
+    hn::StoreU(hn::LoadU(tag, from + i), tag, to + i);
+  }
+  std::memcpy(to + i, from + i, bytes - i);
+}
+
 /// An ordinary store first reads the line that it replaces, which is a third of a copy's traffic.
 void copy_past_cache(const std::uint8_t* from, std::uint8_t* to, Index bytes) {
   constexpr Index kLine = 64;
@@ -86,7 +96,7 @@ void copy_block(TensorView from, TensorView to, bool is_for_later) {
   } else if (from.dtype == to.dtype && is_for_later && to.size() == kBlockSize) {
     copy_past_cache(from.as<std::uint8_t>(), to.as<std::uint8_t>(), to.bytes());
   } else if (from.dtype == to.dtype) {
-    std::memcpy(to.data, from.data, to.bytes());
+    copy_into_cache(from.as<std::uint8_t>(), to.as<std::uint8_t>(), to.bytes());
   } else if (to.dtype == DType::fp32) {
     widen(from, 0, to.size(), to.as<float>());
   } else {

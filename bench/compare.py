@@ -161,7 +161,9 @@ def overhead_contests(program: Path) -> list[Contest]:
             work = ("--params", params, "--no-check", *options.split())
             return lockstep_step(program, ranks, *work, *ONE_CPU_THREAD)
 
-        return Contest(f"{name}, {params:,} parameters, {ranks} rank(s)", timer(best), [timer(other)])
+        return Contest(
+            f"{name}, {params:,} parameters, {ranks} rank(s)", timer(best), [timer(other)]
+        )
 
     owners = ("--buffers library", "--buffers caller")
     counts = ("--tensors 100", "--tensors 10000")

@@ -11,6 +11,7 @@ install(EXPORT lockstep NAMESPACE lockstep:: FILE lockstep-targets.cmake DESTINA
 install(DIRECTORY include/lockstep TYPE INCLUDE)
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
+install(PROGRAMS launch/run launch/multi-host launch/slurm.sbatch DESTINATION "${CMAKE_INSTALL_DOCDIR}/launch")
 
 # A program written for one release builds with every later one.
 write_basic_package_version_file("${PROJECT_BINARY_DIR}/lockstep-config-version.cmake"

@@ -12,6 +12,7 @@ build_packages=(
 # shellcheck disable=SC2034  # For the scripts that run tests.
 test_packages=(
   libgtest-dev libgmock-dev libboost-context-dev zlib1g-dev dataset-fashion-mnist dpkg-dev file
+  iproute2
 )
 cudnn_frontend=nvidia-cudnn-frontend==1.19.1
 

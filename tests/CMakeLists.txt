@@ -27,6 +27,7 @@ set(test_environment
   OMPI_MCA_btl_vader_single_copy_mechanism=none
   OMPI_MCA_oob_tcp_if_include=lo
   OMPI_MCA_mpi_yield_when_idle=1
+  OMPI_MCA_odls_base_sigkill_timeout=0
   OMP_WAIT_POLICY=passive)
 
 # lockstep_add_test(NAME LABEL PROGRAM [RANKS COUNT] [ARGUMENTS ...] [ENVIRONMENT ...])
@@ -71,6 +72,7 @@ add_library(rank_suite OBJECT
   ranks/communicator_test.cpp
   ranks/overlap_test.cpp
   ranks/reference_check_test.cpp
+  ranks/same_bits_test.cpp
   ranks/step_test.cpp
   ranks/trainer_test.cpp)
 target_link_libraries(rank_suite PUBLIC rank_support)
@@ -80,15 +82,21 @@ foreach(ranks 1 2 3 4 5 8)
   lockstep_add_test(ranks_${ranks} ranks rank_tests RANKS ${ranks} ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 endforeach()
 
+lockstep_add_test(ranks_12_same_bits ranks rank_tests
+  RANKS 12 ARGUMENTS --gtest_filter=*SameBits* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
+
 add_library(api_suite OBJECT
   api/buffers_test.cpp
+  api/checkpoint_test.cpp
   api/errors_test.cpp
   api/layers_test.cpp
   api/options_test.cpp
+  api/ordered_test.cpp
   api/pieces_test.cpp
+  api/stall_test.cpp
   api/support.cpp
   api/worlds_test.cpp)
-target_link_libraries(api_suite PUBLIC rank_support)
+target_link_libraries(api_suite PUBLIC rank_support lockstep_xxhash)
 add_executable(api_tests)
 target_link_libraries(api_tests PRIVATE api_suite ${cuda_back_end})
 foreach(ranks 1 2 3)
@@ -97,22 +105,40 @@ endforeach()
 lockstep_add_test(api_2_plain_mpi_init api api_tests
   RANKS 2 ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu LOCKSTEP_TEST_PLAIN_MPI_INIT=1)
 
+lockstep_add_test(api_8_checkpoints api api_tests
+  RANKS 8 ARGUMENTS --gtest_filter=*.R1* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
+
 add_subdirectory(usage)
 
 add_executable(program_tests
   program/bad_input_test.cpp
   program/commands_test.cpp
-  program/program.cpp)
+  program/lost_rank_test.cpp
+  program/program.cpp
+  program/resume_test.cpp)
+add_library(fault_injector MODULE program/fault_injector.cpp)
+target_link_libraries(fault_injector PRIVATE ${CMAKE_DL_LIBS})
 # As a machine without the toolkit builds it.
 add_executable(lockstep_cpu_only)
 target_link_libraries(lockstep_cpu_only PRIVATE lockstep_commands lockstep_no_cuda)
-add_dependencies(program_tests lockstep_cli lockstep_cpu_only)
+add_dependencies(program_tests lockstep_cli lockstep_cpu_only fault_injector)
 target_compile_definitions(program_tests PRIVATE
+  LOCKSTEP_FAULT_INJECTOR="$<TARGET_FILE:fault_injector>"
   LOCKSTEP_PROGRAM_CPU_ONLY="$<TARGET_FILE:lockstep_cpu_only>"
   LOCKSTEP_PROGRAM="$<TARGET_FILE:lockstep_cli>" LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(program_tests PRIVATE lockstep_test_support ${cuda_back_end} GTest::gtest_main)
 lockstep_add_test(program program program_tests
-  ARGUMENTS --gtest_filter=-OnHost.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+  ARGUMENTS --gtest_filter=-OnHost.*:Resume.*:LostRank.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+lockstep_add_test(program_resume program program_tests
+  ARGUMENTS --gtest_filter=Resume.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+lockstep_add_test(program_lost_rank program program_tests
+  ARGUMENTS --gtest_filter=LostRank.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+
+foreach(script two-hosts slurm)
+  add_test(NAME launch_${script} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/launch/${script}")
+  set_tests_properties(launch_${script} PROPERTIES LABELS launch SKIP_RETURN_CODE 77 TIMEOUT 300
+    ENVIRONMENT "${test_environment};CUDA_VISIBLE_DEVICES=;LOCKSTEP=$<TARGET_FILE:lockstep_cli>")
+endforeach()
 
 if(NOT LOCKSTEP_HAS_CUDA)
   return()

@@ -56,8 +56,15 @@ class DeviceError : public InputError {
   using InputError::InputError;
 };
 
-/// Moments, masters or counts do not fit the tensors that they are for.
+/// Moments, masters or counts do not fit the tensors that they are for, or a checkpoint is of
+/// another model or a later release.
 class StateError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// A checkpoint is missing or damaged. The message names the file.
+class CheckpointError : public InputError {
  public:
   using InputError::InputError;
 };

@@ -3,6 +3,7 @@
 // All of Lockstep. docs/api.md is the guide to it.
 
 #include "lockstep/adamw.hpp"
+#include "lockstep/checkpoints.hpp"
 #include "lockstep/context.hpp"
 #include "lockstep/error.hpp"
 #include "lockstep/layers.hpp"

@@ -27,6 +27,9 @@ enum class Reduction : std::uint8_t {
   scatter,
   /// After a step, every gradient holds the sum over the ranks, neither averaged nor unscaled.
   allreduce,
+  /// Each micro-batch is added on its own and in order, which gives the same bits on any number of
+  /// ranks. It needs Options::micro_batches.
+  ordered,
 };
 
 /// Of a ShardedAdamW. They must be the same on all ranks.
@@ -45,6 +48,9 @@ struct Options {
   Index tallies = 0;
 
   Reduction reduction = Reduction::scatter;
+  /// Only for Reduction::ordered: how many a step has, over all ranks. Number j is for rank j mod
+  /// World::size(). Without a count, a step uses their mean.
+  Index micro_batches = 0;
   /// ZeRO-1. Otherwise every rank holds and updates all of the state.
   bool sharded = true;
   /// Elements reduced at a time: by default 2^20, and on a GPU 2^24.
@@ -57,6 +63,8 @@ struct Options {
   /// Rank 0 checks the first applied step, and every so many, against an fp64 reference; with 0,
   /// none. By default 500, and on a GPU 10,000.
   std::optional<Index> check_every{};
+  /// Steps between comparisons of the ranks' copies of the weights; with 0, only before a save.
+  Index compare_every = 500;
 };
 
 /// Of one step, on one rank.
@@ -68,6 +76,8 @@ struct StepOptions {
   std::optional<double> gradient_scale{};
   /// From any rank, makes all skip the step.
   bool skip = false;
+  /// Changes nothing, but shows in every rank's report: a way to agree on when to save and stop.
+  bool stop = false;
 };
 
 /// The fp32 state of a parameter. The master of one that has no separate copy is its value.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
@@ -23,6 +24,13 @@ struct Diagnostics {
   std::string transport{};
   /// How many have passed.
   Index reference_checks = 0;
+};
+
+/// What a checkpoint holds beside the optimizer's state.
+struct Loaded {
+  std::string extra{};
+  /// Each setting that bears on the result and is not as it was saved, in words. The new ones hold.
+  std::vector<std::string> changes{};
 };
 
 /// Data-parallel AdamW: reduce, check, clip, update this rank's shard, gather.
@@ -56,6 +64,11 @@ class ShardedAdamW {
   /// Says that this rank has none in this step, whatever the buffer holds. A parameter that has
   /// none on any rank is left untouched, without decay.
   void no_gradient(ParamId id);
+  /// With Reduction::ordered, after each of this rank's micro-batches, whose gradients must hold it
+  /// alone. The two calls above are then for any micro-batch, and last until this one. It waits for
+  /// the other ranks, of which one with no micro-batch joins in step(): such a rank must make no
+  /// collective call of its own before that.
+  void end_micro_batch();
   void zero_gradients();
 
   /// What backward must multiply the loss by: an fp32 scalar on the device, at a fixed address.
@@ -88,11 +101,19 @@ class ShardedAdamW {
   /// masters of the changed elements from them.
   void broadcast_weights();
 
+  /// Collective, between steps. Writes a folder that any number of ranks can load, with rank 0's
+  /// `extra` bytes in it. All ranks must see `path`, where nothing may be yet, and where it appears
+  /// whole or not at all. After a failure to write, training can go on.
+  void save(const std::filesystem::path& path, std::string_view extra = {}) const;
+  /// Collective. Takes weights, moments, counts and the loss scale, matching parameters by name.
+  [[nodiscard]] Loaded load(const std::filesystem::path& path);
+
   /// In place of step() while the stream is being captured into a CUDA graph, after a plain step.
   /// Calls of finish_gradient() and no_gradient() belong in the capture, and hold for every replay.
   /// Replays follow the schedule, set() and the loss scale. Destroy the graph before the optimizer.
   void capture_step();
-  /// After each replay. A reference check that falls due waits for the next step().
+  /// After each replay. A reference check that falls due waits for the next step(), and only
+  /// step() and save() compare the ranks' weights.
   StepReport count_replay();
 
   Diagnostics diagnostics() const;

@@ -34,6 +34,9 @@ class StepReport {
   /// With this step.
   std::uint64_t skips_in_a_row() const;
 
+  /// Whether any rank set StepOptions::stop.
+  bool stop_requested() const;
+
   /// For Lockstep's own use.
   StepReport(std::shared_ptr<const ReportSource> source, Index ticket)
       : source_(std::move(source)), ticket_(ticket) {}

@@ -46,20 +46,20 @@ struct DTypeOf<std::int32_t> : std::integral_constant<DType, DType::int32> {};
 
 template <class Pointer>
   requires std::is_pointer_v<Pointer>
-Tensor view(const Pointer& data, Shape shape) {
+Tensor view(const Pointer& data, const Shape& shape) {
   using T = std::remove_pointer_t<Pointer>;
   using Element = std::remove_const_t<T>;
   return {.data = const_cast<Element*>(data),
           .dtype = DTypeOf<Element>::value,
-          .shape = std::move(shape),
+          .shape = shape,
           .read_only = std::is_const_v<T>};
 }
 
 /// Of a vector, array or span, which is then checked to have room for the shape.
 template <std::ranges::contiguous_range Range>
   requires std::ranges::borrowed_range<Range>
-Tensor view(Range&& values, Shape shape) {
-  Tensor tensor = view(std::ranges::data(values), std::move(shape));
+Tensor view(Range&& values, const Shape& shape) {
+  Tensor tensor = view(std::ranges::data(values), shape);
   tensor.capacity = std::ranges::ssize(values);
   return tensor;
 }

@@ -40,6 +40,10 @@ struct WorldOptions {
   TransportChoice transport = TransportChoice::automatic;
   /// Seconds that a rank may wait for the others.
   double timeout = 600;
+  /// A wait that is too long throws, unless it is inside a blocking call of MPI or NCCL, at
+  /// start-up or shutdown. Then another thread prints the cause and calls this, which must end the
+  /// process. If empty, the job is aborted.
+  std::function<void(const std::string&)> on_stall{};
   /// Lets ranks share a GPU, which is slow and is for tests.
   bool share_gpu = false;
   /// Hears of what costs speed, such as unused cores. If empty, rank 0 prints that to stderr.

@@ -62,8 +62,8 @@ Tensor Sequential::forward(const Tensor& input, Mode mode) {
 Tensor Sequential::backward(const Tensor& output_grad) {
   if (!awaits_backward_) reject_early_backward();
   Tensor grad = output_grad;
-  for (auto layer = layers_.rbegin(); layer != layers_.rend(); ++layer) {
-    grad = (*layer)->backward(grad);
+  for (Index index = std::ssize(layers_) - 1; index >= 0; --index) {
+    grad = layers_[index]->backward(grad);
     awaits_backward_ = false;  // Not before: the last layer may refuse its argument.
   }
   awaits_backward_ = false;

@@ -56,23 +56,11 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
   plan.gradients = grad.data;
   plan.format.gradient_dtype = grad.dtype;
   plan.format.callers_gradients = grad.is_callers;
+  plan.format.ordered = options.reduction == Reduction::ordered;
   plan.format.master = parameter.master && value.dtype != DType::fp32;
   plan.format.amsgrad =
       (*group == 0 ? options.adamw : resolve(options.groups[*group - 1], options.adamw)).amsgrad;
   return plan;
-}
-
-std::string describe(const TensorPlan& tensor) {
-  const Format& format = tensor.format;
-  const auto array = [](DType dtype, bool is_callers) {
-    return fmt::format("{}{}", is_callers ? "" : "Flat ", name_of(dtype));
-  };
-  const std::string value = fmt::format("{} {} in {}", tensor.name, format_shape(tensor.shape),
-                                        array(format.weight_dtype, format.callers_weights));
-  if (format.frozen) return value + " (frozen)";
-  return fmt::format("{} ({} gradient, group {}, {}decay, {}master, {} use(s))", value,
-                     array(format.gradient_dtype, format.callers_gradients), tensor.rule.group,
-                     tensor.rule.decays ? "" : "no ", format.master ? "" : "no ", tensor.uses);
 }
 
 }  // namespace
@@ -107,56 +95,6 @@ MemoryNeed memory_need(const ParamLayout& layout, const Options& options) {
       TensorStore::bytes(layout, options.sharded) + TensorStore::staging_bytes(layout);
   return {static_cast<double>(state + bytes_of<LossTally>(options.tallies)),
           static_cast<double>(ReferenceCheck::snapshot_bytes(layout, options))};
-}
-
-std::vector<std::string> facts_of(const ParamLayout& layout, const Options& options) {
-  std::vector<std::string> facts;
-  std::string scope;
-  const auto state = [&](std::string_view name, auto value) {
-    if constexpr (std::is_enum_v<decltype(value)>) {
-      facts.push_back(fmt::format("`{}`{} = {}", name, scope, static_cast<int>(value)));
-    } else {
-      facts.push_back(fmt::format("`{}`{} = {}", name, scope, value));
-    }
-  };
-  const auto or_default = [](std::optional<Index> value) {
-    return value ? std::to_string(*value) : "the default";
-  };
-  state("max_norm", options.max_norm);
-  state("schedule.kind", options.schedule.kind);
-  state("schedule.warmup", options.schedule.warmup);
-  state("schedule.steps", options.schedule.steps);
-  state("schedule.floor", options.schedule.floor);
-  state("loss_scaling.initial", first_scale(options.loss_scaling));
-  state("loss_scaling.dynamic", options.loss_scaling.dynamic);
-  state("loss_scaling.growth_interval", options.loss_scaling.growth_interval);
-  state("loss_scaling.floor", options.loss_scaling.floor);
-  state("loss_scaling.ceiling", options.loss_scaling.ceiling);
-  state("nominal_count", options.nominal_count);
-  state("tallies", options.tallies);
-  state("reduction", options.reduction);
-  state("sharded", options.sharded);
-  state("bucket_size", or_default(options.bucket_size));
-  state("overlap", options.overlap);
-  state("defer_gather", options.defer_gather);
-  state("check_every", or_default(options.check_every));
-  facts.push_back(fmt::format("{} `groups`", options.groups.size()));
-  const std::vector<AdamW> groups = resolve_groups(options);
-  for (std::size_t group = 0; group < groups.size(); ++group) {
-    const AdamW& adamw = groups[group];
-    if (group > 0) scope = " of group " + options.groups[group - 1].name;
-    state("lr", adamw.lr);
-    state("beta1", adamw.beta1);
-    state("beta2", adamw.beta2);
-    state("eps", adamw.eps);
-    state("weight_decay", adamw.weight_decay);
-    state("amsgrad", adamw.amsgrad);
-    state("maximize", adamw.maximize);
-    state("eps_form", adamw.eps_form);
-  }
-  for (const TensorPlan& tensor : layout.tensors())
-    facts.push_back("the parameter " + describe(tensor));
-  return facts;
 }
 
 }  // namespace lockstep

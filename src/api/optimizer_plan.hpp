@@ -18,7 +18,4 @@ ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& pa
 
 MemoryNeed memory_need(const ParamLayout& layout, const Options& options);
 
-/// All that the ranks must agree on, in words.
-std::vector<std::string> facts_of(const ParamLayout& layout, const Options& options);
-
 }  // namespace lockstep

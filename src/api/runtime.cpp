@@ -21,7 +21,7 @@ Notify notifier_for(const MpiWorld& world, const WorldOptions& options) {
 }  // namespace
 
 Runtime::Runtime(MPI_Comm comm, const WorldOptions& options)
-    : world_(comm, options.timeout > 0 ? options.timeout : MpiWorld::kDefaultTimeout),
+    : world_(comm, stall_policy_of(options)),
       notify_(notifier_for(world_, options)),
       transport_(options.transport),
       gpu_(agree_on_device(options)),

@@ -24,6 +24,11 @@ struct RankInfo {
   int threads = 0;
 };
 
+/// A time-out that is not valid is refused later, by all ranks together.
+inline StallPolicy stall_policy_of(const WorldOptions& options) {
+  return {options.timeout > 0 ? options.timeout : kDefaultTimeout, options.on_stall};
+}
+
 /// What the copies of a World share: the one place that chooses a back end and a transport.
 class Runtime {
  public:
@@ -32,6 +37,7 @@ class Runtime {
 
   const MpiWorld& world() const { return world_; }
   void set_timeout(double seconds) { world_.set_timeout(seconds); }
+  const Notify& notifier() const { return notify_; }
   const Context& context() const { return context_; }
   const Backend& backend() const { return context_.state().backend(); }
   Device& device() const { return context_.state().device(); }

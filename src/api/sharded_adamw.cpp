@@ -4,7 +4,9 @@
 #include <set>
 
 #include "api/optimizer_plan.hpp"
+#include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
+#include "checkpoint/checkpoint.hpp"
 #include "optim/step_engine.hpp"
 
 namespace lockstep {
@@ -69,6 +71,10 @@ class ShardedAdamW::Impl {
     ranks().require_agreement(
         {fmt::format("a {} of quantity {} of parameter {}", verb, static_cast<int>(quantity), id)});
     parameter(id);
+  }
+
+  checkpoint::Settings settings() {
+    return settings_of(engine.layout(), engine.groups().options());
   }
 
   void require_values() const {
@@ -150,6 +156,11 @@ void ShardedAdamW::no_gradient(ParamId id) {
   if (!impl_->parameter(id).frozen) impl_->engine.no_gradient(id);
 }
 
+void ShardedAdamW::end_micro_batch() {
+  const DeviceScope scope = impl_->enter();
+  impl_->engine.end_micro_batch();
+}
+
 void ShardedAdamW::zero_gradients() {
   const DeviceScope scope = impl_->enter();
   impl_->engine.zero_gradients();
@@ -215,6 +226,21 @@ void ShardedAdamW::broadcast_weights() {
   const DeviceScope scope = impl_->enter();
   impl_->engine.broadcast_weights();
   impl_->without_values.clear();
+}
+
+void ShardedAdamW::save(const std::filesystem::path& path, std::string_view extra) const {
+  const DeviceScope scope = impl_->enter();
+  impl_->require_values();
+  impl_->ranks().require_agreement({"a save to " + path.string()});
+  checkpoint::save(impl_->engine, path, impl_->settings(), extra);
+}
+
+Loaded ShardedAdamW::load(const std::filesystem::path& path) {
+  const DeviceScope scope = impl_->enter();
+  impl_->ranks().require_agreement({"a load from " + path.string()});
+  Loaded loaded = checkpoint::load(impl_->engine, path, impl_->settings());
+  impl_->without_values.clear();
+  return loaded;
 }
 
 Diagnostics ShardedAdamW::diagnostics() const {

@@ -16,6 +16,7 @@ double StepReport::lr() const { return result().lr; }
 double StepReport::count() const { return result().count; }
 double StepReport::loss() const { return result().loss; }
 SkipReason StepReport::skip_reason() const { return result().skip; }
+bool StepReport::stop_requested() const { return result().stop_requested; }
 std::uint64_t StepReport::skips_in_a_row() const { return result().skips_in_a_row; }
 
 std::string StepReport::bad_tensor() const {

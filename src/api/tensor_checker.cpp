@@ -96,13 +96,14 @@ TensorView TensorChecker::check(const Tensor& tensor, const std::string& name,
 TensorView TensorChecker::admit(const Tensor& tensor, std::string name, Access access) {
   const TensorView view = check(tensor, name, access);
   if (view.size() > 0)
-    extents_.push_back(
-        {address_of(tensor), address_of(tensor) + view.bytes(), access, std::move(name)});
+    extents_.push_back({address_of(tensor), address_of(tensor) + view.bytes(), access,
+                        extents_.size(), std::move(name)});
   return view;
 }
 
 void TensorChecker::require_apart() {
-  std::ranges::stable_sort(extents_, {}, &Extent::begin);
+  std::ranges::sort(extents_, {},
+                    [](const Extent& extent) { return std::pair(extent.begin, extent.number); });
   // Of those so far, the ones that reach furthest: among all, and among those that are written.
   const Extent* furthest = nullptr;
   const Extent* furthest_written = nullptr;

@@ -29,6 +29,7 @@ class TensorChecker {
     std::uintptr_t begin;
     std::uintptr_t end;
     Access access;
+    std::size_t number;
     std::string name;
   };
 

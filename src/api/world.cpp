@@ -5,7 +5,7 @@
 namespace lockstep {
 
 World::World(MPI_Comm comm, const WorldOptions& options) {
-  start_mpi_until_exit();
+  start_mpi_until_exit(stall_policy_of(options));
   runtime_ = std::make_shared<Runtime>(comm, options);
 }
 

@@ -1,5 +1,6 @@
 # The tests link these objects a second time, against their emulation of CUDA.
 add_library(lockstep_commands OBJECT
+  bench_save.cpp
   bench_step.cpp
   command_line.cpp
   console.cpp
@@ -8,9 +9,12 @@ add_library(lockstep_commands OBJECT
   main.cpp
   option_file.cpp
   progress.cpp
+  run_record.cpp
   sample.cpp
+  signals.cpp
   summary.cpp
-  train.cpp)
+  train.cpp
+  training_job.cpp)
 target_compile_definitions(lockstep_commands PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_commands
   PRIVATE lockstep_doctor lockstep_train CLI11::CLI11 tomlplusplus::tomlplusplus)

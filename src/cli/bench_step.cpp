@@ -26,7 +26,8 @@ struct BenchSettings {
   // goes through the reference check.
   Options options{.max_norm = 1e-3,
                   .loss_scaling = {.initial = kLossScale},
-                  .check_every = std::numeric_limits<Index>::max()};
+                  .check_every = std::numeric_limits<Index>::max(),
+                  .compare_every = 0};
 };
 
 std::vector<Parameter> plan_parameters(const BenchSettings& settings, const Runtime& runtime) {
@@ -70,7 +71,7 @@ Tensor normal_values(const Context& context, const Shape& shape, const Random& r
 
 /// The slowest rank's time for each step, in milliseconds, sorted.
 std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, Index tensors,
-                               Index steps) {
+                               Index steps, bool is_ordered) {
   constexpr Index kWarmUpSteps = 3;
   const Context& context = runtime.context();
   const MpiWorld& world = runtime.world();
@@ -92,6 +93,7 @@ std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, 
     context.synchronize();
     world.barrier();
     const Stopwatch clock;
+    if (is_ordered) optimizer.end_micro_batch();
     const StepReport report = optimizer.step();
     context.synchronize();
     const double slowest = std::ranges::max(world.all_gather(1e3 * clock.seconds()));
@@ -130,10 +132,11 @@ void run_bench_step(const Invocation& call) {
   const World ranks = call.start(hardware);
   const Runtime& runtime = ranks.runtime();
   if (no_check) step.check_every = 0;
+  if (step.reduction == Reduction::ordered) step.micro_batches = ranks.size();
   const auto parameters = call.world.together([&] { return plan_parameters(settings, runtime); });
   ShardedAdamW optimizer(ranks, parameters, step);
-  const std::vector<double> times =
-      time_steps(runtime, optimizer, std::ssize(parameters), settings.steps);
+  const std::vector<double> times = time_steps(runtime, optimizer, std::ssize(parameters),
+                                               settings.steps, step.micro_batches > 0);
 
   const double median = (times[times.size() / 2] + times[(times.size() - 1) / 2]) / 2;
   const double ns_per_param = 1e6 * median / static_cast<double>(settings.params);

@@ -39,5 +39,6 @@ void run_eval(const Invocation& call);
 void run_sample(const Invocation& call);
 void run_doctor(const Invocation& call);
 void run_bench_step(const Invocation& call);
+void run_bench_save(const Invocation& call);
 
 }  // namespace lockstep

@@ -2,12 +2,15 @@
 #include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "cli/commands.hpp"
+#include "cli/signals.hpp"
+#include "comm/activity.hpp"
 
 namespace lockstep {
 namespace {
@@ -25,13 +28,14 @@ Commands:
   sample       Write text with a byte-level model
   doctor       Check this hardware, and time its transfers
   bench step   Time the optimizer step
+  bench save   Time a checkpoint against a plain write
 
 `lockstep COMMAND --help` lists a command's options, and `lockstep --version` gives the version.
 )";
 
 /// The library names its options in its own way.
 std::string in_terms_of_options(const std::exception& error) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 15> kSpellings{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 16> kSpellings{
       {{"`lr`", "--lr"},
        {"`beta1`", "--beta1"},
        {"`beta2`", "--beta2"},
@@ -42,6 +46,7 @@ std::string in_terms_of_options(const std::exception& error) {
        {"`loss_scaling.initial`", "--loss-scale"},
        {"`bucket_size`", "--bucket-size"},
        {"`check_every`", "--check-every"},
+       {"`compare_every`", "--compare-every"},
        {"`device`", "--device"},
        {"`threads`", "--threads"},
        {"`transport`", "--transport"},
@@ -71,22 +76,40 @@ void dispatch(MpiWorld& world, Console& console, std::span<const std::string> ar
   if (word(0) == "sample") return run_sample(after(1));
   if (word(0) == "doctor") return run_doctor(after(1));
   if (word(0) == "bench" && word(1) == "step") return run_bench_step(after(2));
+  if (word(0) == "bench" && word(1) == "save") return run_bench_save(after(2));
   if (word(0) == "--version") return console.result("lockstep " LOCKSTEP_VERSION "\n");
   if (is_help(word(0)) || (word(0) == "bench" && is_help(word(1)))) return console.result(kUsage);
 
   const std::string fault =
       arguments.empty() ? "no command given" : "unknown command '" + word(0) + "'";
-  throw InputError(fault + "; the commands are train, eval, sample, doctor and bench step",
-                   Reach::all_ranks);
+  throw InputError(
+      fault + "; the commands are train, eval, sample, doctor, bench step and bench save",
+      Reach::all_ranks);
+}
+
+/// MPI starts before the options are parsed, and must keep to the time-out too. A value that is
+/// wrong is refused later.
+double early_timeout(std::span<const std::string> arguments) {
+  double seconds = 0;
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    const std::string& word = arguments[index];
+    if (word.starts_with("--timeout=")) seconds = std::strtod(&word[word.find('=') + 1], nullptr);
+    if (index > 0 && arguments[index - 1] == "--timeout")
+      seconds = std::strtod(word.c_str(), nullptr);
+  }
+  return seconds > 0 ? seconds : kDefaultTimeout;
 }
 
 int run(std::span<const std::string> arguments) {
-  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));  // So that `| head` does not end a run.
-  const MpiSession session;
-  MpiWorld world;
+  catch_signals();
+  const StallPolicy policy{early_timeout(arguments)};
+  MpiSession session(policy);
+  MpiWorld world(MPI_COMM_WORLD, policy);
   Console console(world);
+  if (world.is_root()) report_termination();
   try {
     dispatch(world, console, arguments);
+    session.set_timeout(world.timeout());
     return 0;
   } catch (const std::exception& exception) {
     const int status = dynamic_cast<const InputError*>(&exception) != nullptr ? kBadInput : kFailed;
@@ -98,8 +121,10 @@ int run(std::span<const std::string> arguments) {
     // The others do not know, and would wait for this rank until their time is up. If rank 0
     // has met the same fault, the pause lets it end the job with a single message.
     if (!world.is_root()) std::this_thread::sleep_for(std::chrono::seconds(1));
-    fmt::print(stderr, "lockstep: error on rank {}: {}\n", world.rank(),
-               in_terms_of_options(exception));
+    std::string message = in_terms_of_options(exception);
+    if (message.find(current_moment()) == std::string::npos) message += ", " + current_moment();
+    fmt::print(stderr, "lockstep: error on rank {}: {}\n", world.rank(), message);
+    static_cast<void>(std::signal(SIGTERM, SIG_DFL));
     MPI_Abort(MPI_COMM_WORLD, status);
     return status;
   }

@@ -8,7 +8,7 @@ namespace lockstep {
 Progress::~Progress() { console_.status(""); }  // So that an error starts on a clean line.
 
 std::string Progress::figures(const StepRecord& record) const {
-  const double left = clock_.seconds() / static_cast<double>(record.step) *
+  const double left = clock_.seconds() / static_cast<double>(record.step - done_before_) *
                       static_cast<double>(steps_ - record.step);
   return fmt::format("{}/{}  loss {:.4f}  norm {:.3g}  {} tokens/s  {} left", record.step, steps_,
                      record.report.loss(), record.report.grad_norm(),
@@ -26,7 +26,7 @@ void Progress::show(const StepRecord& record) {
   const bool on_terminal = console_.columns() > 0;
   const bool last = record.step == steps_;
   const bool due = clock_.seconds() - shown_at_ >= (on_terminal ? kBarPeriod : kLogPeriod);
-  if (on_terminal ? last : last || due || record.step == 1)
+  if (on_terminal ? last : last || due || record.step == done_before_ + 1)
     console_.line("step " + figures(record));
   if (record.report.skipped()) {
     console_.line(fmt::format("step {} skipped: {}, at loss scale {:g}", record.step,

@@ -9,7 +9,8 @@ namespace lockstep {
 /// A bar on a terminal, and plain lines in a log. Skips and validations get a line in both.
 class Progress {
  public:
-  Progress(const Console& console, Index steps) : console_(console), steps_(steps) {}
+  Progress(const Console& console, Range steps)
+      : console_(console), done_before_(steps.begin), steps_(steps.end) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -20,6 +21,7 @@ class Progress {
   std::string figures(const StepRecord& record) const;
 
   const Console& console_;
+  Index done_before_;
   Index steps_;
   Stopwatch clock_;
   double shown_at_ = 0;

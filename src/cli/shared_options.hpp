@@ -10,8 +10,9 @@ namespace lockstep {
 
 inline constexpr Choices<DType, 3> kDTypes{
     {{"fp32", DType::fp32}, {"bf16", DType::bf16}, {"fp16", DType::fp16}}};
-inline constexpr Choices<Reduction, 2> kReductions{
-    {{"scatter", Reduction::scatter}, {"allreduce", Reduction::allreduce}}};
+inline constexpr Choices<Reduction, 3> kReductions{{{"scatter", Reduction::scatter},
+                                                    {"allreduce", Reduction::allreduce},
+                                                    {"ordered", Reduction::ordered}}};
 inline constexpr Choices<bool, 2> kZeroStages{{{"0", false}, {"1", true}}};
 inline constexpr Choices<ScheduleKind, 4> kSchedules{{{"constant", ScheduleKind::constant},
                                                       {"cosine", ScheduleKind::cosine},
@@ -42,7 +43,8 @@ inline void add_precision_options(CommandLine& options, DType& weights, DType& g
 inline void add_sharding_options(CommandLine& options, Reduction& reduction, bool& sharded,
                                  std::optional<Index>& bucket_size) {
   options.section("Parallelism");
-  options.add("--reduce", reduction, kReductions, "allreduce leaves every rank the whole gradient");
+  options.add("--reduce", reduction, kReductions,
+              "allreduce gives each rank the whole gradient; ordered, the same bits at any count");
   options.add("--zero", sharded, kZeroStages, "Optimizer state: 0 replicated, 1 sharded");
   options.add("--bucket-size", bucket_size,
               "Elements reduced at a time (default: 2^20; on a GPU 2^24)");

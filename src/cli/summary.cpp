@@ -13,7 +13,8 @@ namespace {
 
 using Object = nlohmann::ordered_json;
 
-/// Under the options' own names, with the defaults filled in.
+}  // namespace
+
 Object settings_of(const TrainPlan& plan) {
   const TrainSettings& settings = plan.settings;
   return {{"data", settings.data},
@@ -44,10 +45,10 @@ Object settings_of(const TrainPlan& plan) {
           {"bucket_size", plan.options.bucket_size.value_or(0)},
           {"no_overlap", settings.no_overlap},
           {"check_every", plan.options.check_every.value_or(0)},
-          {"eval_every", settings.eval_every}};
+          {"eval_every", settings.eval_every},
+          {"compare_every", settings.compare_every},
+          {"checkpoint_every", settings.checkpoint_every}};
 }
-
-}  // namespace
 
 Object versions() {
   return {{"lockstep", LOCKSTEP_VERSION}, {"compiler", __VERSION__}, {"mpi", mpi_library()}};
@@ -66,15 +67,16 @@ Object hardware_of(const Runtime& runtime) {
 }
 
 std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,
-                      const RunTotals& totals) {
+                      const RunTotals& totals, std::string_view stopped_by) {
   const std::string hash = state_hash(optimizer, plan);
   const Diagnostics diagnostics = optimizer.diagnostics();
   const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
   const Object summary = {{"ranks", runtime.world().size()},
-                          {"steps", plan.settings.steps},
+                          {"steps", totals.steps},
+                          {"stopped_by", stopped_by.empty() ? Object() : Object(stopped_by)},
                           {"skipped_steps", totals.skipped_steps},
                           {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
-                          {"reference_checks", diagnostics.reference_checks},
+                          {"reference_checks", totals.reference_checks},
                           {"parameters", plan.parameter_count()},
                           {"state_bytes_per_rank", diagnostics.state_bytes},
                           {"staging_bytes_per_rank", diagnostics.staging_bytes},

@@ -7,12 +7,14 @@
 
 namespace lockstep {
 
+/// Under the options' own names, with the defaults filled in.
+nlohmann::ordered_json settings_of(const TrainPlan& plan);
 nlohmann::ordered_json versions();
 /// An entry for each rank.
 nlohmann::ordered_json hardware_of(const Runtime& runtime);
 
 /// The text of summary.json, which is whole on rank 0 only. Collective.
 std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,
-                      const RunTotals& totals);
+                      const RunTotals& totals, std::string_view stopped_by);
 
 }  // namespace lockstep

@@ -1,14 +1,10 @@
-#include <algorithm>
 #include <cmath>
-#include <optional>
 
 #include "cli/commands.hpp"
 #include "cli/progress.hpp"
+#include "cli/run_record.hpp"
 #include "cli/shared_options.hpp"
-#include "cli/summary.hpp"
-#include "core/host.hpp"
-#include "train/run_folder.hpp"
-#include "train/state_export.hpp"
+#include "cli/training_job.hpp"
 
 namespace lockstep {
 namespace {
@@ -19,7 +15,7 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add("--val-data", s.val_data, "Text to validate on");
   options.add("--val-fraction", s.val_fraction, "Or else this last part of --data; 0 for none");
   options.add("--model", s.model, "nano, mini, gpt2, a config.json or a Hugging Face folder");
-  options.add("--out", s.out, "A folder that holds no run yet");
+  options.add("--out", s.out, "A folder that holds no run yet, or one to --resume");
   options.make_required("--data");
   options.make_required("--out");
 
@@ -55,54 +51,23 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add("--check-every", s.check_every,
               "Steps between reference checks; 0 for never (default: 500; on a GPU 10000)");
   options.add("--eval-every", s.eval_every, "Steps between validations; 0 for at the end only");
-}
+  options.add("--compare-every", s.compare_every,
+              "Steps between comparisons of the ranks' weights; 0 for before checkpoints only");
 
-void introduce(const Console& console, const Runtime& runtime, const TrainPlan& plan,
-               const ShardedAdamW& optimizer) {
-  constexpr Index kMostRows = 8;
-  const TrainSettings& settings = plan.settings;
-  console.line(fmt::format("model  {}: {} parameters in {}", settings.model,
-                           with_commas(plan.parameter_count()), name_of(settings.dtype)));
-  console.line(fmt::format("data   {} training and {} validation sequences of {} tokens",
-                           with_commas(plan.training.count()),
-                           with_commas(plan.validation ? plan.validation->count() : 0),
-                           plan.training.seq_len()));
-  console.line(fmt::format(
-      "step   {} sequences, {} a pass; reduce {}, ZeRO-{}, transport: {}", settings.global_batch,
-      plan.micro_batch, spelling_of(settings.reduce, kReductions),
-      spelling_of(settings.zero, kZeroStages), optimizer.diagnostics().transport));
-  console.line("device " + runtime.device_choice());
-
-  const std::vector<RankInfo>& ranks = runtime.ranks();
-  const auto row = [&](const auto&... cells) {
-    console.line(fmt::format("{:>4}  {:<16.16}  {:<6}  {:>7}  {:>10}  {:>10}  {}", cells...));
-  };
-  console.line("");
-  row("rank", "host", "device", "threads", "state", "memory", "kernels");
-  for (Index rank = 0; rank < std::min(std::ssize(ranks), kMostRows); ++rank) {
-    const RankInfo& info = ranks[rank];
-    row(rank, info.host, info.device, info.threads,
-        format_bytes(optimizer.diagnostics().state_bytes),
-        format_bytes(plan.memory.device_bytes + (runtime.on_gpu() ? 0 : plan.memory.host_bytes)),
-        info.kernels);
-  }
-  if (std::ssize(ranks) > kMostRows)
-    console.line(fmt::format("and {} more", std::ssize(ranks) - kMostRows));
-  console.line("");
-}
-
-RunTotals train_and_log(Trainer& trainer, std::optional<RunFolder>& folder, const Console& console,
-                        Index steps) {
-  Progress progress(console, steps);
-  return trainer.run([&](const StepRecord& record) {
-    if (folder) folder->log(record);
-    progress.show(record);
-  });
+  options.section("Checkpoints");
+  options.add("--checkpoint-every", s.checkpoint_every,
+              "Steps between them; 0 for only when stopping early");
+  options.add("--keep", s.keep, "How many stay; 0 for all (default: 2, or as before a --resume)");
+  options.add_flag("--resume", s.resume,
+                   "Go on from the newest in --out, or start if there is none");
+  options.add("--stop-after", s.stop_after, "Checkpoint and stop after this step, as SIGUSR1 does");
+  options.add("--time-limit", s.time_limit, "The same, after so many seconds");
 }
 
 }  // namespace
 
 void run_train(const Invocation& call) {
+  const Stopwatch clock;
   TrainSettings settings;
   WorldOptions hardware{.device = DeviceChoice::automatic};
   bool json = false;
@@ -112,36 +77,23 @@ void run_train(const Invocation& call) {
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
-  const MpiWorld& world = call.world;
   Console& console = call.console;
   if (json) console.reserve_stdout();
   const World ranks = call.start(hardware);
-  const Runtime& runtime = ranks.runtime();
-  const TrainPlan plan = world.together([&] {
-    if (world.is_root()) RunFolder::require_unused(settings.out);
-    return plan_training(settings, runtime, console.notifier());
+  const TrainPlan plan = call.world.together([&] {
+    if (call.world.is_root()) RunFolder::require_usable(settings.out, settings.resume);
+    return plan_training(settings, ranks.runtime(), console.notifier());
   });
-  Trainer trainer(ranks, plan);
+  call.world.require_agreement(facts_of(plan));
+  TrainingJob job(ranks, plan, console, clock);
+  const RunTotals totals = job.train();
+  const std::string summary = job.conclude(totals);
 
-  // Only now, so that bad input of any kind leaves nothing behind.
-  std::optional<RunFolder> folder;
-  world.together([&] {
-    if (world.is_root()) folder.emplace(settings.out);
-  });
-  introduce(console, runtime, plan, trainer.optimizer());
-  const RunTotals totals = train_and_log(trainer, folder, console, settings.steps);
-
-  const std::filesystem::path model = RunFolder::model_folder(settings.out);
-  export_model(world, trainer.optimizer(), plan, model);
-  const std::string summary = summarize(runtime, plan, trainer.optimizer(), totals);
-  world.together([&] {
-    if (folder) folder->write_summary(summary);
-  });
-
+  const std::string model = RunFolder::model_folder(settings.out).string();
   if (totals.val_loss && !std::isfinite(*totals.val_loss)) {
     throw Error(
         fmt::format("the run diverged: the validation loss of {} is not finite; try a lower --lr",
-                    model.string()),
+                    model),
         Reach::all_ranks);
   }
   if (totals.final_skips > 0) {
@@ -150,7 +102,7 @@ void run_train(const Invocation& call) {
   }
   console.line(fmt::format("done in {}; steps skipped: {}; reference checks passed: {}; model: {}",
                            format_duration(totals.seconds), totals.skipped_steps,
-                           trainer.optimizer().diagnostics().reference_checks, model.string()));
+                           totals.reference_checks, model));
   if (json) console.result(summary);
 }
 

@@ -153,8 +153,7 @@ class HostCommunicator final : public Communicator {
   /// Trades with the message peers by `route`, and calls `use` on each chunk of a piece while the
   /// memory peers' data stands still.
   template <class Route, class Use>
-  void exchange(const Operand& operand, std::string_view operation, const Route& route,
-                const Use& use) {
+  void exchange(const Operand& operand, const char* operation, const Route& route, const Use& use) {
     const auto meet_group = [&] {
       if (operand.window != nullptr && barrier_) barrier_->arrive_and_wait(operation);
     };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "comm/deadline.hpp"
 #include "core/cpu_device.hpp"
 
 namespace lockstep {
@@ -18,7 +19,7 @@ Index chunk_bytes_for(int ranks) {
 
 MessageExchange::MessageExchange(const MpiWorld& world)
     : world_(world),
-      comm_(world.mpi()),
+      comm_(world.mpi(), world.stall_policy()),
       chunk_bytes_(chunk_bytes_for(world.size())),
       staging_(allocate_host_memory(kChunksInFlight * (world.size() - 1) * chunk_bytes_)) {
   for (auto& requests : requests_) requests.reserve(Index{2} * world.size());
@@ -29,7 +30,7 @@ std::byte* MessageExchange::staging(int peer, Range chunk) const {
   return staging_.as<std::byte>() + (among_peers * kChunksInFlight + slot_of(chunk)) * chunk_bytes_;
 }
 
-void MessageExchange::post(int peer, Transfer transfer, Range chunk, std::string_view operation) {
+void MessageExchange::post(int peer, Transfer transfer, Range chunk, const char* operation) {
   // One tag is enough: messages between two ranks are matched in the order that they were posted.
   std::vector<MPI_Request>& requests = requests_[slot_of(chunk)];
   const auto count = static_cast<int>(chunk.size());
@@ -45,10 +46,10 @@ void MessageExchange::post(int peer, Transfer transfer, Range chunk, std::string
   }
 }
 
-void MessageExchange::finish(Range chunk, std::string_view operation) {
+void MessageExchange::finish(Range chunk, const char* operation) {
   std::vector<MPI_Request>& requests = requests_[slot_of(chunk)];
   if (requests.empty()) return;
-  await(requests, world_.timeout(), operation);
+  await(world_, requests, operation);
   requests.clear();
 }
 

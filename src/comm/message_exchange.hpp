@@ -3,7 +3,6 @@
 #include <array>
 #include <cstddef>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "comm/mpi_world.hpp"
@@ -26,7 +25,7 @@ class MessageExchange {
   /// For each chunk of [0, bytes), trades route(peer, chunk) with every peer, and then calls
   /// use(chunk).
   template <class Route, class Use>
-  void run(std::span<const int> peers, Index bytes, std::string_view operation, const Route& route,
+  void run(std::span<const int> peers, Index bytes, const char* operation, const Route& route,
            const Use& use) {
     const Index chunks = ceil_div(bytes, chunk_bytes_);
     const auto chunk_at = [&](Index index) { return piece_of({0, bytes}, chunk_bytes_, index); };
@@ -50,8 +49,8 @@ class MessageExchange {
   static constexpr Index kChunksInFlight = 2;
 
   Index slot_of(Range chunk) const { return chunk.begin / chunk_bytes_ % kChunksInFlight; }
-  void post(int peer, Transfer transfer, Range chunk, std::string_view operation);
-  void finish(Range chunk, std::string_view operation);
+  void post(int peer, Transfer transfer, Range chunk, const char* operation);
+  void finish(Range chunk, const char* operation);
 
   const MpiWorld& world_;
   MpiComm comm_;

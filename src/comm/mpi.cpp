@@ -1,35 +1,41 @@
 #include "comm/mpi.hpp"
 
 #include <array>
-#include <chrono>
 #include <cstdlib>
-#include <thread>
+#include <exception>
+#include <memory>
 
 #include "core/error.hpp"
-#include "core/stopwatch.hpp"
 
 namespace lockstep {
 namespace {
 
-bool mpi_is_finalized() {
-  int finalized = 0;
-  return MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0;
-}
-
 /// False if it was running already.
-bool start_mpi() {
+bool start_mpi(const StallPolicy& policy) {
   int started = 0;
   check_mpi(MPI_Initialized(&started), "start-up");
   if (started != 0) return false;
 
   // Without this, Open MPI 4 starts a daemon for a lone process, and fails where ssh is missing.
   setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);  // NOLINT(concurrency-mt-unsafe)
+  const Watchdog watchdog(policy, "MPI's start-up", Watchdog::Mpi::unusable);
   int granted = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "start-up");
   return true;
 }
 
+void end_mpi(const StallPolicy& policy) {
+  if (mpi_is_finalized()) return;
+  const Watchdog watchdog(policy, "MPI's shutdown", Watchdog::Mpi::unusable);
+  MPI_Finalize();
+}
+
 }  // namespace
+
+bool mpi_is_finalized() {
+  int finalized = 0;
+  return MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0;
+}
 
 void check_mpi(int status, std::string_view operation) {
   if (status == MPI_SUCCESS) return;
@@ -48,58 +54,39 @@ std::string mpi_library() {
   return version.substr(0, version.find_first_of(",\n"));
 }
 
-MpiSession::MpiSession() : started_here_(start_mpi()) {}
-
-void start_mpi_until_exit() {
-  require<UsageError>(!mpi_is_finalized(), "MPI has been finalized, and cannot start again");
-  if (!start_mpi()) return;
-  // MPI_Finalize waits for the other ranks. A rank that fails leaves without it, which ends the
-  // job.
-  const auto finalize = [](int status, void* /*nothing*/) {
-    if (status == 0 && !mpi_is_finalized()) MPI_Finalize();
-  };
-  if (on_exit(finalize, nullptr) != 0) throw Error("cannot arrange for MPI to be finalized");
-}
+MpiSession::MpiSession(const StallPolicy& policy)
+    : policy_(policy), started_here_(start_mpi(policy)) {}
 
 MpiSession::~MpiSession() {
-  if (started_here_ && !mpi_is_finalized()) MPI_Finalize();
+  // After an error, the other ranks may never come.
+  if (started_here_ && std::uncaught_exceptions() == 0) end_mpi(policy_);
 }
 
-MpiComm::MpiComm(MPI_Comm parent) {
+void start_mpi_until_exit(const StallPolicy& policy) {
+  require<UsageError>(!mpi_is_finalized(), "MPI has been finalized, and cannot start again");
+  if (!start_mpi(policy)) return;
+  // MPI_Finalize waits for the other ranks. A rank that fails leaves without it, which ends the
+  // job.
+  const auto finalize = [](int status, void* kept) {
+    const std::unique_ptr<const StallPolicy> own(static_cast<const StallPolicy*>(kept));
+    if (status == 0) end_mpi(*own);
+  };
+  if (on_exit(finalize, new StallPolicy(policy)) != 0)
+    throw Error("cannot arrange for MPI to be finalized");
+}
+
+MpiComm::MpiComm(MPI_Comm parent, const StallPolicy& policy) {
   require(parent != MPI_COMM_NULL, "the communicator is MPI_COMM_NULL");
   int joins_two_groups = 0;
   check_mpi(MPI_Comm_test_inter(parent, &joins_two_groups), "start-up");
   require(joins_two_groups == 0, "the communicator is an intercommunicator; merge it first");
+  const Watchdog watchdog(policy, "duplicating a communicator");
   check_mpi(MPI_Comm_dup(parent, &comm_), "duplicating a communicator");
   check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "setting an error handler");
 }
 
 MpiComm::~MpiComm() {
   if (!mpi_is_finalized()) MPI_Comm_free(&comm_);
-}
-
-void await(std::span<MPI_Request> requests, double timeout, std::string_view operation) {
-  // MPI moves data only while it is polled. A wait this long is for a peer, not for data.
-  constexpr double kEagerSeconds = 2e-3;
-  for (const Stopwatch waited;;) {
-    int done = 0;
-    check_mpi(
-        MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
-        operation);
-    if (done != 0) return;
-    const double seconds = waited.seconds();
-    if (seconds > timeout) throw_timeout(timeout, "the other ranks", operation);
-    if (seconds < kEagerSeconds) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
-  }
-}
-
-void throw_timeout(double timeout, std::string_view late, std::string_view operation) {
-  throw Error(
-      fmt::format("gave up after {:g} s of waiting for {} in {}", timeout, late, operation));
 }
 
 }  // namespace lockstep

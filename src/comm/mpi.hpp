@@ -2,10 +2,10 @@
 
 #include <mpi.h>
 
-#include <span>
 #include <string>
 #include <string_view>
 
+#include "comm/watchdog.hpp"
 #include "core/index.hpp"
 
 namespace lockstep {
@@ -15,26 +15,31 @@ void check_mpi(int status, std::string_view operation);
 
 /// "Open MPI v4.1.4"
 std::string mpi_library();
+bool mpi_is_finalized();
 
 /// Starts MPI unless the program already has, and ends it only in that case.
 class MpiSession {
  public:
-  MpiSession();
+  explicit MpiSession(const StallPolicy& policy = {});
   MpiSession(const MpiSession&) = delete;
   MpiSession& operator=(const MpiSession&) = delete;
   ~MpiSession();
 
+  /// For the wait at its end.
+  void set_timeout(double seconds) { policy_.timeout = seconds; }
+
  private:
+  StallPolicy policy_;
   bool started_here_;
 };
 
 /// The same, for the rest of the process.
-void start_mpi_until_exit();
+void start_mpi_until_exit(const StallPolicy& policy);
 
 /// A private duplicate of a communicator: its messages meet no others, and its errors return.
 class MpiComm {
  public:
-  explicit MpiComm(MPI_Comm parent);
+  MpiComm(MPI_Comm parent, const StallPolicy& policy);
   MpiComm(const MpiComm&) = delete;
   MpiComm& operator=(const MpiComm&) = delete;
   ~MpiComm();
@@ -47,10 +52,5 @@ class MpiComm {
 
 /// MPI counts are `int`, so anything longer than this goes in several messages.
 inline constexpr Index kLongestMessage = Index{1} << 30;
-
-/// Drives the requests to their end without hogging a core, or throws after `timeout` seconds.
-void await(std::span<MPI_Request> requests, double timeout, std::string_view operation);
-
-[[noreturn]] void throw_timeout(double timeout, std::string_view late, std::string_view operation);
 
 }  // namespace lockstep

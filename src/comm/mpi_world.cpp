@@ -1,16 +1,21 @@
 #include "comm/mpi_world.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <new>
 
+#include "comm/deadline.hpp"
+#include "comm/roll_call.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {
 namespace {
 
 /// The lowest rank of `comm` that can share memory with this one.
-int first_rank_of_host(MPI_Comm comm, int rank) {
+int first_rank_of_host(MPI_Comm comm, int rank, const StallPolicy& policy) {
+  const Watchdog watchdog(policy, "finding the hosts");
   MPI_Comm host = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host),
             "finding the hosts");
@@ -22,7 +27,16 @@ int first_rank_of_host(MPI_Comm comm, int rank) {
 
 }  // namespace
 
-MpiWorld::MpiWorld(MPI_Comm comm, double timeout) : comm_(comm), timeout_(timeout) {
+std::string name_ranks(const std::vector<int>& ranks) {
+  constexpr std::size_t kMostNamed = 8;
+  const auto named = std::span(ranks).first(std::min(ranks.size(), kMostNamed));
+  const std::size_t more = ranks.size() - named.size();
+  return fmt::format("rank{} {}{}", ranks.size() > 1 ? "s" : "", fmt::join(named, ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
+}
+
+MpiWorld::MpiWorld(MPI_Comm comm, const StallPolicy& policy)
+    : comm_(comm, policy), timeout_(policy.timeout), on_stall_(policy.on_stall) {
   int threading = 0;
   check_mpi(MPI_Query_thread(&threading), "start-up");
   check_mpi(MPI_Comm_rank(mpi(), &rank_), "start-up");
@@ -34,20 +48,20 @@ MpiWorld::MpiWorld(MPI_Comm comm, double timeout) : comm_(comm), timeout_(timeou
   host_name_.assign(name.data(), length);
 
   allows_threads_ = std::ranges::min(all_gather(threading)) == MPI_THREAD_MULTIPLE;
-  const std::vector<int> hosts = all_gather(first_rank_of_host(mpi(), rank_));
+  const std::vector<int> hosts = all_gather(first_rank_of_host(mpi(), rank_, policy));
   for (int rank = 0; rank < size_; ++rank) {
     if (hosts[rank] == hosts[rank_]) host_ranks_.push_back(rank);
   }
+  if (allows_threads_ && size_ > 1)
+    roll_call_ = std::make_unique<RollCall>(mpi(), policy, timeout_);
 }
 
-void MpiWorld::finish(MPI_Request& request, std::string_view operation) const {
-  await({&request, 1}, timeout_, operation);
-}
+MpiWorld::~MpiWorld() = default;
 
 void MpiWorld::barrier() const {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Ibarrier(mpi(), &request), "a barrier");
-  finish(request, "a barrier");
+  await(*this, {&request, 1}, "a barrier");
 }
 
 void MpiWorld::send(int to, const void* data, Index bytes) const {
@@ -57,7 +71,7 @@ void MpiWorld::send(int to, const void* data, Index bytes) const {
     check_mpi(
         MPI_Issend(static_cast<const char*>(data) + sent, count, MPI_BYTE, to, 0, mpi(), &request),
         "a send");
-    finish(request, "a send");
+    await(*this, {&request, 1}, "a send", to);
   }
 }
 
@@ -68,8 +82,33 @@ void MpiWorld::receive(int from, void* data, Index bytes) const {
     check_mpi(
         MPI_Irecv(static_cast<char*>(data) + received, count, MPI_BYTE, from, 0, mpi(), &request),
         "a receive");
-    finish(request, "a receive");
+    await(*this, {&request, 1}, "a receive", from);
   }
+}
+
+void MpiWorld::trade(std::span<const Message> outgoing, std::span<const Message> incoming,
+                     const char* operation) const {
+  std::vector<MPI_Request> requests;
+  requests.reserve(outgoing.size() + incoming.size());
+  for (const auto& [peer, data, bytes] : incoming) {
+    check_mpi(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, 0, mpi(),
+                        &requests.emplace_back()),
+              operation);
+  }
+  for (const auto& [peer, data, bytes] : outgoing) {
+    check_mpi(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, 0, mpi(),
+                        &requests.emplace_back()),
+              operation);
+  }
+  await(*this, requests, operation);
+}
+
+std::string MpiWorld::broadcast(std::string text) const {
+  Index length = std::ssize(text);
+  broadcast(&length, sizeof length);
+  text.resize(length);
+  broadcast(text.data(), length);
+  return text;
 }
 
 void MpiWorld::broadcast(void* data, Index bytes) const {
@@ -78,7 +117,7 @@ void MpiWorld::broadcast(void* data, Index bytes) const {
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Ibcast(static_cast<char*>(data) + done, count, MPI_BYTE, 0, mpi(), &request),
               "a broadcast of host data");
-    finish(request, "a broadcast of host data");
+    await(*this, {&request, 1}, "a broadcast of host data");
   }
 }
 
@@ -88,7 +127,7 @@ void MpiWorld::all_gather_bytes(const void* mine, void* all, Index bytes) const 
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Iallgather(mine, count, MPI_BYTE, all, count, MPI_BYTE, mpi(), &request),
             "an exchange of host data");
-  finish(request, "an exchange of host data");
+  await(*this, {&request, 1}, "an exchange of host data");
 }
 
 std::vector<std::string> MpiWorld::all_gather(const std::string& text) const {
@@ -108,11 +147,7 @@ std::vector<std::string> MpiWorld::all_gather(const std::string& text) const {
 void MpiWorld::require_agreement(const std::vector<std::string>& facts) const {
   std::string own;
   for (const std::string& fact : facts) own += fact + '\0';
-  std::string roots = own;
-  Index length = std::ssize(roots);
-  broadcast(&length, sizeof length);
-  roots.resize(length);
-  broadcast(roots.data(), length);
+  const std::string roots = broadcast(own);
   together([&] {
     if (own == roots) return;
     const std::string_view same(own.begin(), std::ranges::mismatch(own, roots).in1);

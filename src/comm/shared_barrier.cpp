@@ -1,6 +1,5 @@
 #include "comm/shared_barrier.hpp"
 
-#include <fmt/format.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -10,7 +9,7 @@
 #include <ctime>
 #include <utility>
 
-#include "core/stopwatch.hpp"
+#include "comm/deadline.hpp"
 
 namespace lockstep {
 namespace {
@@ -35,25 +34,24 @@ std::uint32_t& SharedBarrier::arrivals_of(int rank) const {
   return *reinterpret_cast<std::uint32_t*>(counters_.segment(rank));
 }
 
-void SharedBarrier::arrive_and_wait(std::string_view operation) {
+void SharedBarrier::arrive_and_wait(const char* operation) {
   std::uint32_t& own = arrivals_of(world_.rank());
   std::atomic_ref(own).store(++arrivals_, std::memory_order_release);
   wake_all(own);
   for (const int peer : group_) wait_for(peer, operation);
 }
 
-void SharedBarrier::wait_for(int peer, std::string_view operation) const {
+void SharedBarrier::wait_for(int peer, const char* operation) const {
   constexpr double kSpinSeconds = 20e-6;  // About what falling asleep and waking would cost.
   std::uint32_t& counter = arrivals_of(peer);
   // A peer is never more than one barrier behind or ahead, so the count may wrap.
   const std::uint32_t behind = arrivals_ - 1;
-  for (const Stopwatch waited;
-       std::atomic_ref(counter).load(std::memory_order_acquire) == behind;) {
-    const double seconds = waited.seconds();
-    if (seconds < kSpinSeconds) continue;
-    if (seconds > world_.timeout()) {
-      throw_timeout(world_.timeout(), fmt::format("rank {}", peer), operation);
-    }
+  const auto is_behind = [&] {
+    return std::atomic_ref(counter).load(std::memory_order_acquire) == behind;
+  };
+  if (!is_behind()) return;
+  for (Deadline deadline(world_, operation, peer); is_behind();) {
+    if (deadline.check() < kSpinSeconds) continue;
     sleep_while(counter, behind);
     if (std::ssize(group_) < world_.size()) {
       // The peer may be held up by a host that still needs a message buffered in this process.

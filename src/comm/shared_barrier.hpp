@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 #include "comm/mpi_world.hpp"
@@ -16,11 +15,11 @@ class SharedBarrier {
   SharedBarrier(const MpiWorld& world, std::vector<int> group);
 
   /// Writes made before it are visible to the group after it. Names a late rank in its time-out.
-  void arrive_and_wait(std::string_view operation);
+  void arrive_and_wait(const char* operation);
 
  private:
   std::uint32_t& arrivals_of(int rank) const;
-  void wait_for(int peer, std::string_view operation) const;
+  void wait_for(int peer, const char* operation) const;
 
   const MpiWorld& world_;
   std::vector<int> group_;

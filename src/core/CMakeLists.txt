@@ -1,3 +1,10 @@
-add_library(lockstep_core STATIC cpu_device.cpp cpu_stream.cpp error.cpp host.cpp parameters.cpp random.cpp)
+add_library(lockstep_core STATIC
+  cpu_device.cpp
+  cpu_stream.cpp
+  error.cpp
+  hasher.cpp
+  host.cpp
+  parameters.cpp
+  random.cpp)
 target_include_directories(lockstep_core PUBLIC "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/include")
-target_link_libraries(lockstep_core PUBLIC fmt::fmt Threads::Threads)
+target_link_libraries(lockstep_core PUBLIC fmt::fmt Threads::Threads PRIVATE lockstep_xxhash)

@@ -30,7 +30,7 @@ class DeviceArray {
 
   /// `values` must be as long as the array.
   void upload(Stream& stream, const std::vector<T>& values) {
-    stream.copy_now(data(), values.data(), buffer_.bytes());
+    stream.copy_now(buffer_.data(), static_cast<const void*>(values.data()), buffer_.bytes());
   }
 
   std::vector<T> download(Stream& stream) const {

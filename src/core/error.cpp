@@ -19,8 +19,9 @@ struct KindList {
   }
 };
 
-using InputErrors = KindList<InputError, OptionError, TensorError, MismatchError, DeviceError,
-                             StateError, MemoryError, UsageError, StepOverflowError>;
+using InputErrors =
+    KindList<InputError, OptionError, TensorError, MismatchError, DeviceError, StateError,
+             MemoryError, UsageError, StepOverflowError, CheckpointError>;
 
 }  // namespace
 

@@ -31,6 +31,9 @@ class CudaOptimizerOps final : public OptimizerOps {
   void copy_blocks(const CopyBlocksArgs& args, Stream& stream) override {
     cuda::copy_blocks(args, CudaStream::of(stream));
   }
+  void accumulate(const AccumulateArgs& args, Stream& stream) override {
+    cuda::accumulate(args, CudaStream::of(stream));
+  }
   void divide(TensorView values, float divisor, Stream& stream) override {
     cuda::divide(values, divisor, CudaStream::of(stream));
   }

@@ -1,11 +1,10 @@
 #include "cuda/nccl_session.hpp"
 
 #include <chrono>
-#include <condition_variable>
 #include <exception>
 
 #include "core/error.hpp"
-#include "core/stopwatch.hpp"
+#include "core/nap.hpp"
 #include "cuda/kernels/kernels.hpp"
 
 namespace lockstep::cuda {
@@ -13,26 +12,21 @@ namespace {
 
 const char* describe(NcclOperation operation) {
   switch (operation) {
-    case NcclOperation::start_up: return "start-up";
+    case NcclOperation::start_up: return "the start-up of NCCL";
     case NcclOperation::reduce_scatter: return "a reduce-scatter";
     case NcclOperation::all_gather: return "an all-gather";
     case NcclOperation::all_reduce: return "an all-reduce";
     case NcclOperation::all_to_all: return "an all-to-all";
     case NcclOperation::broadcast: return "a broadcast";
-    case NcclOperation::shutdown: return "shutdown";
+    case NcclOperation::shutdown: return "the shutdown of NCCL";
     default: return "the background";
   }
 }
 
 std::string describe_failure(NcclOperation operation, ncclResult_t result) {
   const std::string detail = nccl().ncclGetLastError(nullptr);
-  return fmt::format("NCCL failed in {}: {}{}{}", describe(operation),
+  return fmt::format("NCCL failed in {}, {}: {}{}{}", describe(operation), current_moment(),
                      nccl().ncclGetErrorString(result), detail.empty() ? "" : ": ", detail);
-}
-
-std::string describe_timeout(NcclOperation operation, double timeout) {
-  return fmt::format("gave up after {:g} s of waiting for the other ranks in {} of NCCL", timeout,
-                     describe(operation));
 }
 
 ncclUniqueId share_unique_id(const MpiWorld& world) {
@@ -50,10 +44,7 @@ ncclUniqueId share_unique_id(const MpiWorld& world) {
 }  // namespace
 
 NcclSession::NcclSession(const MpiWorld& world, CudaDevice& device)
-    : world_(world),
-      device_(device),
-      beacon_(device.allocate_pinned(sizeof(Beacon))),
-      timeout_(world.timeout()) {
+    : world_(world), device_(device), beacon_(device.allocate_pinned(sizeof(Beacon))) {
   *beacon_.as<Beacon>() = 0;
   const ncclUniqueId id = share_unique_id(world);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -62,8 +53,17 @@ NcclSession::NcclSession(const MpiWorld& world, CudaDevice& device)
   const ncclResult_t result =
       nccl().ncclCommInitRankConfig(&comm, world.size(), id, world.rank(), &config);
   comm_ = comm;
-  settle(NcclOperation::start_up, result);
-  watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+  try {
+    settle(NcclOperation::start_up, result);
+  } catch (const Error&) {
+    abort();
+    throw;
+  }
+  // An abort waits until all captured graphs are gone, so it is not for the thread that owns them.
+  watchdog_ = std::jthread([this](const std::stop_token& stop) {
+    watch(stop);
+    if (device_.has_failed()) abort();
+  });
 }
 
 NcclSession::~NcclSession() {
@@ -73,6 +73,7 @@ NcclSession::~NcclSession() {
     if (comm_ == nullptr) return;
     settle(NcclOperation::shutdown, with_communicator(nccl().ncclCommFinalize));
     watchdog_ = {};
+    const Watchdog blocking(world_.stall_policy(), describe(NcclOperation::shutdown));
     if (ncclComm_t comm = comm_.exchange(nullptr)) static_cast<void>(nccl().ncclCommDestroy(comm));
   } catch (const std::exception&) {
     abort();
@@ -100,7 +101,8 @@ ncclResult_t NcclSession::state() const {
 }
 
 void NcclSession::settle(NcclOperation operation, ncclResult_t result) {
-  for (const Stopwatch waited; result == ncclInProgress && waited.seconds() <= timeout_;) {
+  for (Deadline deadline(world_, describe(operation)); result == ncclInProgress;) {
+    if (!keeps_to(deadline)) device_.throw_if_failed();
     std::this_thread::yield();
     result = with_communicator([this](ncclComm_t /*comm*/) { return state(); });
   }
@@ -111,39 +113,39 @@ void NcclSession::settle(NcclOperation operation, ncclResult_t result) {
     result = with_communicator([&](ncclComm_t comm) { return nccl().ncclCommCount(comm, &ranks); });
   }
   if (result == ncclSuccess) return;
-  give_up(result == ncclInProgress ? describe_timeout(operation, timeout_)
-                                   : describe_failure(operation, result));
+  device_.fail(describe_failure(operation, result));
   device_.throw_if_failed();
 }
 
+bool NcclSession::keeps_to(Deadline& deadline) {
+  try {
+    deadline.check();
+    return true;
+  } catch (const Error& error) {
+    device_.fail(error.what());
+    return false;
+  }
+}
+
 void NcclSession::watch(const std::stop_token& stop) {
-  constexpr std::chrono::milliseconds kPeriod(20);
-  std::mutex unshared;
-  std::unique_lock sleeping(unshared);
-  std::condition_variable_any alarm;
   Beacon last = 0;
-  Stopwatch unchanged;
-  while (!alarm.wait_for(sleeping, stop, kPeriod,
-                         [&] { return stop.stop_requested() || comm_ == nullptr; })) {
+  std::optional<Deadline> deadline;
+  while (nap(stop, std::chrono::milliseconds(20)) && comm_ != nullptr && !device_.has_failed()) {
     const Beacon beacon = std::atomic_ref(*beacon_.as<Beacon>()).load();
-    if (std::exchange(last, beacon) != beacon) unchanged = {};
     const auto operation = static_cast<NcclOperation>(beacon % kBeaconCodes);
-    if (operation != NcclOperation::none && unchanged.seconds() > timeout_) {
-      return give_up(describe_timeout(operation, timeout_));
-    }
+    if (std::exchange(last, beacon) != beacon) deadline.reset();
+    if (operation != NcclOperation::none && !deadline)
+      deadline.emplace(world_, describe(operation));
+    if (deadline && !keeps_to(*deadline)) return;
 
     ncclResult_t result = ncclSuccess;
     if (const std::unique_lock lock(calling_, std::try_to_lock); lock && comm_ != nullptr)
       result = state();
-    if (is_failure(result)) return give_up(describe_failure(operation, result));
+    if (is_failure(result)) return device_.fail(describe_failure(operation, result));
   }
 }
 
-void NcclSession::give_up(const std::string& cause) noexcept {
-  device_.fail(cause);
-  abort();
-}
-
+// NOLINTNEXTLINE(bugprone-exception-escape): a library that has made a handle is loaded
 void NcclSession::abort() noexcept {
   // A call that holds the lock for this long is stuck behind the very kernel that must be ended.
   const std::unique_lock lock(calling_, std::chrono::seconds(1));

@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include "comm/mpi_world.hpp"
+#include "comm/deadline.hpp"
 #include "cuda/cuda_device.hpp"
 #include "cuda/nccl_api.hpp"
 
@@ -41,7 +41,6 @@ class NcclSession {
   /// `call` takes the communicator, queues a collective on `stream`, and returns NCCL's result.
   template <class Call>
   void run(NcclOperation operation, CudaStream& stream, const Call& call) {
-    timeout_ = world_.timeout();
     light_beacon(operation, stream);
     settle(operation, with_communicator(call));
     light_beacon(NcclOperation::none, stream);
@@ -60,14 +59,14 @@ class NcclSession {
   /// Waits until NCCL has done with a call that returned `result`. Only then is its work queued.
   void settle(NcclOperation operation, ncclResult_t result);
   ncclResult_t state() const;
+  /// Or else it fails the device.
+  bool keeps_to(Deadline& deadline);
   void watch(const std::stop_token& stop);
-  void give_up(const std::string& cause) noexcept;
   void abort() noexcept;
 
   const MpiWorld& world_;
   CudaDevice& device_;
   Buffer beacon_;
-  std::atomic<double> timeout_;
   std::timed_mutex calling_;
   std::atomic<ncclComm_t> comm_ = nullptr;
   std::jthread watchdog_;

@@ -15,6 +15,7 @@ void check(cudaError_t status, const char* operation);
 template <auto kDestroy>
 struct Destroyer {
   template <class Handle>
+  // NOLINTNEXTLINE(bugprone-exception-escape): a library that has made a handle is loaded
   void operator()(Handle handle) const noexcept {
     static_cast<void>(kDestroy(handle));
   }

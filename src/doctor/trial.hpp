@@ -19,7 +19,8 @@ class Trial {
   /// Each array has memory of exactly its size, so that a sanitizer sees any overrun.
   template <class T>
   T* array(const std::vector<T>& values) {
-    return static_cast<T*>(upload(values.data(), bytes_of<T>(std::ssize(values))));
+    return static_cast<T*>(
+        upload(static_cast<const void*>(values.data()), bytes_of<T>(std::ssize(values))));
   }
   /// Its padding is NaN.
   TensorView tensor(DType dtype, Index rows, Index cols, const Values& values, Index padding = 0);

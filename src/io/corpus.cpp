@@ -9,6 +9,7 @@
 #include <set>
 
 #include "core/error.hpp"
+#include "core/hasher.hpp"
 
 namespace lockstep {
 namespace {
@@ -93,6 +94,20 @@ Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary)
     require_within(file, vocabulary);
     ends_.push_back(size() + file.size());
   }
+}
+
+std::string Corpus::fingerprint() const {
+  constexpr Index kSamples = 256;
+  constexpr Index kSampleLength = 1024;
+  Hasher hasher;
+  std::vector<std::int32_t> tokens;
+  for (Index sample = 0; sample < kSamples; ++sample) {
+    const Range part = piece_of({0, size()}, ceil_div(size(), kSamples), sample);
+    tokens.resize(std::min(part.size(), kSampleLength));
+    read(part.begin, tokens);
+    hasher.add(tokens.data(), bytes_of<std::int32_t>(std::ssize(tokens)));
+  }
+  return fmt::format("{} tokens with the hash {:.8}", size(), hasher.finish());
 }
 
 void Corpus::read(Index first, std::span<std::int32_t> tokens) const {

@@ -21,6 +21,9 @@ class Corpus {
   /// The paths as given, for messages.
   const std::string& name() const { return name_; }
 
+  /// Of its length and of samples from all over it: quick, and enough to tell two corpora apart.
+  std::string fingerprint() const;
+
   void read(Index first, std::span<std::int32_t> tokens) const;
 
  private:

@@ -17,6 +17,11 @@ using HeaderLength = std::uint64_t;
 constexpr Index kLengthBytes = sizeof(HeaderLength);
 constexpr HeaderLength kLongestHeader = 100'000'000;  // The format's own limit.
 
+const char* stored_name_of(DType dtype) {
+  if (dtype == DType::fp32) return "F32";
+  return dtype == DType::bf16 ? "BF16" : "F16";
+}
+
 float from_bf16(std::uint32_t bits) { return std::bit_cast<float>(bits << 16); }
 
 float from_fp16(std::uint32_t bits) {
@@ -81,23 +86,24 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
           path.string(), file_.size() - data_start - covered);
 }
 
-std::vector<float> SafetensorsReader::read(const std::string& name) const {
+std::vector<float> SafetensorsReader::read(const std::string& name, Index most) const {
   const auto found = entries_.find(name);
   require(found != entries_.end(), "{} has no tensor {}", path().string(), name);
   const Entry& entry = found->second;
-  require(entry.dtype == "F32" || entry.dtype == "BF16" || entry.dtype == "F16",
+  require(dtype_named(entry.dtype).has_value(),
           "{}: {} is {}, and only F32, BF16 and F16 can be read", path().string(), name,
           entry.dtype);
   const Index width = entry.dtype == "F32" ? 4 : 2;
-  const Index count = element_count(entry.shape);
-  require(count * width == entry.bytes.size(), "{}: {} is {} of shape {}, but has {} bytes",
-          path().string(), name, entry.dtype, format_shape(entry.shape), entry.bytes.size());
+  const Index count = std::min(element_count(entry.shape), most);
+  require(element_count(entry.shape) * width == entry.bytes.size(),
+          "{}: {} is {} of shape {}, but has {} bytes", path().string(), name, entry.dtype,
+          format_shape(entry.shape), entry.bytes.size());
 
   // The data need not be aligned, hence memcpy.
   const char* data = file_.bytes().data() + entry.bytes.begin;
   std::vector<float> values(count);
   if (width == 4) {
-    if (count > 0) std::memcpy(values.data(), data, entry.bytes.size());
+    if (count > 0) std::memcpy(values.data(), data, count * width);
     return values;
   }
   const auto widen = entry.dtype == "BF16" ? from_bf16 : from_fp16;
@@ -109,30 +115,44 @@ std::vector<float> SafetensorsReader::read(const std::string& name) const {
   return values;
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     const std::vector<ParamSpec>& tensors)
-    : file_(path) {
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
+    if (name == stored_name_of(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+std::string safetensors_header(const std::vector<TensorHeading>& tensors) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   Index offset = 0;
-  for (const ParamSpec& tensor : tensors) {
-    const Index end = offset + bytes_of<float>(tensor.size());
-    header[tensor.name] = {
-        {"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
-    sizes_.push_back(tensor.size());
+  for (const auto& [name, dtype, shape] : tensors) {
+    const Index end = offset + element_count(shape) * size_of(dtype);
+    header[name] = {
+        {"dtype", stored_name_of(dtype)}, {"shape", shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');  // So that the data is aligned.
   const HeaderLength length = text.size();
-  file_.write({reinterpret_cast<const char*>(&length), kLengthBytes});
-  file_.write(text);
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
+                                     const std::vector<ParamSpec>& tensors)
+    : file_(path) {
+  std::vector<TensorHeading> headings;
+  for (const ParamSpec& tensor : tensors) {
+    headings.push_back({tensor.name, DType::fp32, tensor.shape});
+    sizes_.push_back(tensor.size());
+  }
+  file_.write(safetensors_header(headings));
 }
 
 void SafetensorsWriter::append(std::span<const float> values) {
   require(appended_ < sizes_.size() && std::ssize(values) == sizes_[appended_],
           "tensor {} does not match the safetensors header", appended_);
   file_.write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
-  if (++appended_ == sizes_.size()) file_.sync();
+  ++appended_ == sizes_.size() ? file_.sync() : file_.start_sync();
 }
 
 }  // namespace lockstep

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <limits>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -27,13 +29,26 @@ class SafetensorsReader {
   const std::filesystem::path& path() const { return file_.path(); }
   const std::map<std::string, Entry>& entries() const { return entries_; }
 
-  /// A tensor that is stored as F32, BF16 or F16.
-  std::vector<float> read(const std::string& name) const;
+  /// A tensor that is stored as F32, BF16 or F16; or its first `most` elements.
+  std::vector<float> read(const std::string& name,
+                          Index most = std::numeric_limits<Index>::max()) const;
 
  private:
   MappedFile file_;
   std::map<std::string, Entry> entries_;
 };
+
+/// "F32", "BF16" or "F16"; any other gives nothing.
+std::optional<DType> dtype_named(std::string_view name);
+
+struct TensorHeading {
+  std::string name;
+  DType dtype;
+  Shape shape;
+};
+
+/// All that comes before the data of these tensors, which follows in their order.
+std::string safetensors_header(const std::vector<TensorHeading>& tensors);
 
 /// Writes fp32 tensors one at a time, so that no more than one need be in memory.
 class SafetensorsWriter {

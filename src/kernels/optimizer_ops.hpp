@@ -24,9 +24,10 @@ struct DecideArgs {
   Schedule schedule{};
   LossScaling loss_scaling{};
   double max_norm = 0;
-  /// What backward divided its summed loss by; or 0, if nothing is counted and ranks weigh the
-  /// same.
+  /// What backward divided its summed loss by; or 0, if nothing is counted and the `terms` of the
+  /// summed gradient weigh the same.
   double nominal_count = 0;
+  Index terms = 1;
   /// The caller's, or 0 for the loss scale.
   double gradient_scale = 0;
   const AdamW* groups = nullptr;
@@ -77,6 +78,15 @@ struct CopyBlocksArgs {
   bool is_for_later = false;
 };
 
+struct AccumulateArgs {
+  /// A row for each.
+  TensorView terms;
+  /// fp32.
+  TensorView sum;
+  /// The sum is not read, and starts from +0.
+  bool is_first;
+};
+
 /// A few bytes that travel as a kernel's argument, for which the host never waits.
 struct StoreArgs {
   template <class T>
@@ -106,6 +116,8 @@ class OptimizerOps : public Interface {
   virtual void convert(TensorView from, TensorView to, Stream& stream) = 0;
   virtual void copy_blocks(const CopyBlocksArgs& args, Stream& stream) = 0;
 
+  /// Adds the terms to the sum one at a time, from first to last.
+  virtual void accumulate(const AccumulateArgs& args, Stream& stream) = 0;
   virtual void divide(TensorView values, float divisor, Stream& stream) = 0;
   virtual void store(const StoreArgs& args, Stream& stream) = 0;
 };

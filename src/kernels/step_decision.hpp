@@ -49,7 +49,8 @@ LOCKSTEP_HOST_DEVICE std::int32_t first_tensor_beyond(const DecideArgs& args, do
   for (Index block = Team::member(); block < args.blocks.count; block += Team::size()) {
     const BlockStats stats = args.stats[block];
     if (std::isfinite(stats.sum_squares) && stats.largest <= limit) continue;
-    if (args.blocks[block].tensor < first) first = args.blocks[block].tensor;
+    const Index tensor = args.blocks[block].tensor;
+    first = tensor < first ? tensor : first;
   }
   first = Team::least(first);
   return first < args.tensor_count ? static_cast<std::int32_t>(first) : -1;
@@ -70,7 +71,7 @@ LOCKSTEP_HOST_DEVICE bool ranks_disagree(const DecideArgs& args) {
 /// What turns the summed gradient into that of the mean loss.
 LOCKSTEP_HOST_DEVICE inline double unscale_factor(const DecideArgs& args,
                                                   const StepResult& result) {
-  if (args.nominal_count == 0) return 1 / (result.loss_scale * args.ranks);
+  if (args.nominal_count == 0) return 1 / (result.loss_scale * static_cast<double>(args.terms));
   return args.nominal_count / result.count / result.loss_scale;
 }
 
@@ -83,12 +84,14 @@ LOCKSTEP_HOST_DEVICE StepResult open_step(const DecideArgs& args) {
   result.count = total<Team>(args.tallies, args.tally_count, &LossTally::count) +
                  total<Team>(args.entries, args.ranks, &RankEntry::count);
   if (result.count > 0) result.loss /= result.count;
+  result.stop_requested = total<Team>(args.entries, args.ranks, &RankEntry::wants_stop) > 0;
 
+  const bool has_examples = result.count > 0 && result.count <= DBL_MAX;
   if (total<Team>(args.entries, args.ranks, &RankEntry::wants_skip) > 0) {
     result.skip = SkipReason::requested;
   } else if (ranks_disagree<Team>(args)) {
     result.skip = SkipReason::ranks_disagree;
-  } else if (args.nominal_count > 0 && !(result.count > 0 && result.count <= DBL_MAX)) {
+  } else if (args.nominal_count > 0 && !has_examples) {
     result.skip = SkipReason::no_examples;
   }
   return result;

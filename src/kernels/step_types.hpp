@@ -74,6 +74,7 @@ struct BlockStats {
 struct RankEntry {
   double count = 0;
   double wants_skip = 0;
+  double wants_stop = 0;
   /// Whole numbers, of all that can change between steps and must be the same on all ranks.
   double step_fingerprint = 0;
   double groups_fingerprint = 0;
@@ -107,6 +108,7 @@ struct StepResult {
   double lr = 0;
   double loss_scale = 1;
   SkipReason skip = SkipReason::none;
+  bool stop_requested = false;
   /// Or -1.
   std::int32_t bad_tensor = -1;
   std::uint64_t skips_in_a_row = 0;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/error.hpp"
+#include "core/hasher.hpp"
 
 namespace lockstep {
 namespace {
@@ -70,6 +71,20 @@ void ModelSource::match_tensors(const SafetensorsReader& file) {
     require(known.contains(name) || is_attention_mask(name),
             "{} holds {}, for which {} has no place", path, name, kConfigFile);
   }
+}
+
+std::string ModelSource::fingerprint() const {
+  constexpr Index kSampleLength = 1024;
+  if (!weights_) return "none";
+  std::map<std::string, std::string> stored_by_name;
+  for (std::size_t id = 0; id < stored_names_.size(); ++id)
+    stored_by_name[model_.params.specs()[id].name] = stored_names_[id];
+  Hasher hasher;
+  for (const auto& [name, stored] : stored_by_name) {
+    const std::vector<float> values = weights_->read(stored, kSampleLength);
+    hasher.add(values.data(), bytes_of<float>(std::ssize(values)));
+  }
+  return hasher.finish();
 }
 
 std::vector<float> ModelSource::values_of(ParamId id, const Random& random) const {

@@ -30,6 +30,8 @@ class ModelSource {
 
   /// Stored values, which must be finite, or else fresh ones from `random`.
   std::vector<float> values_of(ParamId id, const Random& random) const;
+  /// Tells stored weights apart, or is "none". Checkpoints hold it, so it must not change.
+  std::string fingerprint() const;
 
  private:
   void open_weights(const std::filesystem::path& folder);

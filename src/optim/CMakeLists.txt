@@ -3,9 +3,11 @@ add_library(lockstep_optim STATIC
   gradient_reducer.cpp
   group_table.cpp
   option_checks.cpp
+  ordered_reference.cpp
   param_layout.cpp
   reference_check.cpp
   reference_math.cpp
+  replica_check.cpp
   result_ring.cpp
   step_engine.cpp
   step_snapshot.cpp

@@ -123,8 +123,13 @@ void AdamState::take_changed(TensorView weights, TensorView masters) {
 
 void AdamState::reset() {
   for (const Role role : {Role::m, Role::v, Role::v_max}) store_.zero(role);
-  counters_.upload(context_.stream, {first_counters_});
-  set_counts(0, std::vector<std::uint64_t>(layout_.tensor_count()));
+  restore(first_counters_, std::vector<std::uint64_t>(layout_.tensor_count()));
+}
+
+void AdamState::restore(const StepCounters& counters,
+                        const std::vector<std::uint64_t>& update_counts) {
+  counters_.upload(context_.stream, {counters});
+  set_counts(counters.updates, update_counts);
 }
 
 void AdamState::set_counts(std::uint64_t updates, const std::vector<std::uint64_t>& update_counts) {

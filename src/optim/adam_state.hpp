@@ -28,6 +28,7 @@ class AdamState {
   /// By tensor, since a tensor without a gradient does not advance.
   const DeviceArray<std::uint64_t>& update_counts() const { return update_counts_; }
   void set_counts(std::uint64_t updates, const std::vector<std::uint64_t>& update_counts);
+  void restore(const StepCounters& counters, const std::vector<std::uint64_t>& update_counts);
   /// Before each step. Throws StepOverflowError if a count is at its limit.
   void reserve_update();
 

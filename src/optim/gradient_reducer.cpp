@@ -16,11 +16,13 @@ GradientReducer::GradientReducer(const StepContext& context, Stream& traffic,
       ledger_(ledger),
       sharded_(options.sharded),
       reduction_(options.reduction),
+      terms_(reduction_ == Reduction::ordered ? options.micro_batches : layout.ranks()),
       written_(context.device.create_event()),
       agreed_(context.device.create_event()),
       order_(layout.trained_buckets()),
       tensors_in_(layout.bucket_count()),
-      tensors_(layout.tensor_count()) {
+      tensors_(layout.tensor_count()),
+      in_earlier_term_(layout.tensor_count()) {
   for (ParamId id = 0; id < layout.tensor_count(); ++id) {
     const Range buckets = layout.buckets_of(id);
     for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) ++tensors_in_[bucket];
@@ -34,6 +36,15 @@ void GradientReducer::reset() {
   unlaunched_ = std::ssize(order_);
 }
 
+Index GradientReducer::terms_in_round() const {
+  return piece_of({0, terms_}, layout_.ranks(), round_).size();
+}
+
+void GradientReducer::require_term() const {
+  require<UsageError>(has_term(), "rank {} has no more of the step's {} `micro_batches`",
+                      context_.world.rank(), terms_);
+}
+
 void GradientReducer::require_unfinished(ParamId id) const {
   const TensorPlan& tensor = layout_.tensors()[id];
   require<UsageError>(tensors_[id].given, "{} has been said to have no gradient in this step",
@@ -45,17 +56,18 @@ void GradientReducer::require_unfinished(ParamId id) const {
 }
 
 void GradientReducer::finish_use(ParamId id, bool at_once) {
+  require_term();
   require_unfinished(id);
   ++tensors_[id].finished_uses;
   if (is_finished(id)) release(id, at_once);
 }
 
 void GradientReducer::withdraw(ParamId id, bool at_once) {
+  require_term();
   require_unfinished(id);
   tensors_[id] = {.given = false, .finished_uses = layout_.tensors()[id].uses};
   // Another rank may have a gradient, to which the last step's must not be added.
   store_.hide_gradient(id);
-  ledger_.note_no_gradient(id);
   release(id, at_once);
 }
 
@@ -70,6 +82,7 @@ void GradientReducer::launch_next() {
   const Range whole = layout_.bucket(bucket);
   context_.stream.record(*written_);
   traffic_.wait(*written_);
+  if (reduction_ == Reduction::ordered) return add_in_order(bucket);
   if (!layout_.format_at(whole.begin).callers_gradients) {
     sum(store_.flat(Role::gradients, whole));
   } else if (layout_.ranks() > 1) {
@@ -94,31 +107,77 @@ void GradientReducer::sum(TensorView data) {
   }
 }
 
+TensorView GradientReducer::stage(DType dtype, Range bucket) {
+  const TensorView staging = store_.staging(dtype, bucket);
+  context_.ops.copy_blocks({store_.blocks(bucket), store_.array(Role::gradients, bucket),
+                            block_array(staging, bucket.begin)},
+                           traffic_);
+  return staging;
+}
+
 void GradientReducer::sum_callers_gradients(Index bucket) {
   const Range whole = layout_.bucket(bucket);
   const Range held = store_.held(bucket);
-  const TensorView staging = store_.staging(DType::fp32, whole);
+  const DType dtype = layout_.format_at(whole.begin).gradient_dtype;
+  const TensorView staging = stage(DType::fp32, whole);
   const BlockArray staged = block_array(staging, whole.begin);
-  const BlockArray gradients = store_.array(Role::gradients, whole);
-  context_.ops.copy_blocks({store_.blocks(whole), gradients, staged}, traffic_);
   sum(staging);
   analyse(bucket, staged);
   context_.ops.copy_blocks({store_.blocks(held), staged, store_.array(Role::sums, held), true},
                            traffic_);
   if (reduction_ == Reduction::allreduce) {
-    context_.ops.copy_blocks(
-        {store_.blocks(whole), staged, store_.callers_gradients(gradients.dtype), true}, traffic_);
+    context_.ops.copy_blocks({store_.blocks(whole), staged, store_.callers_gradients(dtype), true},
+                             traffic_);
   }
 }
 
-void GradientReducer::complete() {
+void GradientReducer::add_in_order(Index bucket) {
+  const Range whole = layout_.bucket(bucket);
+  const Range shard = layout_.shard(bucket, context_.world.rank());
+  const Format& format = layout_.format_at(whole.begin);
+  const TensorView own = format.callers_gradients ? stage(format.gradient_dtype, whole)
+                                                  : store_.flat(Role::gradients, whole);
+  // The transport only moves bytes. What ranks without a term send is never read.
+  const TensorView terms = store_.terms(own.dtype, whole);
+  context_.communicator.all_to_all(own, terms, traffic_);
+  context_.ops.accumulate({.terms = {terms.data, terms.dtype, terms_in_round(), shard.size()},
+                           .sum = store_.flat(Role::sums, shard),
+                           .is_first = round_ == 0},
+                          traffic_);
+  if (round_ + 1 < ceil_div(terms_, layout_.ranks())) return;
+  analyse(bucket, store_.array(Role::sums, shard));
+  if (!sharded_) context_.communicator.all_gather(store_.flat(Role::sums, whole), traffic_);
+}
+
+void GradientReducer::launch_rest() {
   while (unlaunched_ > 0) launch_next();
-  context_.stream.record(*written_);
-  traffic_.wait(*written_);
-  context_.communicator.all_reduce(ledger_.view(), traffic_);
+}
+
+void GradientReducer::join_traffic() {
   traffic_.record(*agreed_);
   context_.stream.wait(*agreed_);
   store_.show_all_gradients();
+}
+
+void GradientReducer::end_round() {
+  launch_rest();
+  join_traffic();
+  for (ParamId id = 0; id < layout_.tensor_count(); ++id) in_earlier_term_[id] = has_gradient(id);
+  ++round_;
+  reset();
+}
+
+void GradientReducer::complete() {
+  if (reduction_ != Reduction::ordered) launch_rest();
+  for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
+    if (!has_gradient(id)) ledger_.note_no_gradient(id);
+    in_earlier_term_[id] = false;
+  }
+  context_.stream.record(*written_);
+  traffic_.wait(*written_);
+  context_.communicator.all_reduce(ledger_.view(), traffic_);
+  join_traffic();
+  round_ = 0;
   reset();
 }
 

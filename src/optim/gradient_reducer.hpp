@@ -11,15 +11,27 @@ namespace lockstep {
 /// Sums each bucket of gradients over the ranks as soon as its tensors are complete, and measures
 /// this rank's shard. Buckets go last to first on every rank, in whatever order they become
 /// complete.
+///
+/// A step has one round, in which each rank has one term of the sum. With Reduction::ordered the
+/// terms are micro-batches, and it has as many rounds as it takes to deal them out.
 class GradientReducer {
  public:
   /// `traffic` is the stream of the collectives.
   GradientReducer(const StepContext& context, Stream& traffic, const ParamLayout& layout,
                   TensorStore& store, StepLedger& ledger, const Options& options);
 
-  bool has_gradient(ParamId id) const { return tensors_[id].given; }
+  /// Of a step, over all ranks.
+  Index terms() const { return terms_; }
+  /// How many ranks, counted from 0, have one in this round.
+  Index terms_in_round() const;
+  bool has_term() const { return context_.world.rank() < terms_in_round(); }
+  bool is_in_term(ParamId id) const { return has_term() && tensors_[id].given; }
+  /// In any of this rank's terms so far.
+  bool has_gradient(ParamId id) const { return in_earlier_term_[id] || is_in_term(id); }
   /// Whether any gradient has been finished in this step, so that collectives may be under way.
-  bool has_begun() const { return unfinished_in_ != tensors_in_; }
+  bool has_begun() const { return round_ > 0 || unfinished_in_ != tensors_in_; }
+  /// Throws UsageError if this rank has ended all of its micro-batches.
+  void require_term() const;
   /// Throws UsageError if the gradient has been finished in this step.
   void require_unfinished(ParamId id) const;
 
@@ -27,6 +39,8 @@ class GradientReducer {
   void finish_use(ParamId id, bool at_once);
   void withdraw(ParamId id, bool at_once);
 
+  /// For Reduction::ordered. The computing stream may then write the next gradients.
+  void end_round();
   /// Reduces what is left, and sums the ledger. The computing stream then waits for both.
   void complete();
 
@@ -44,6 +58,10 @@ class GradientReducer {
   void sum(TensorView data);
   void analyse(Index bucket, const BlockArray& sums);
   void sum_callers_gradients(Index bucket);
+  TensorView stage(DType dtype, Range bucket);
+  void add_in_order(Index bucket);
+  void launch_rest();
+  void join_traffic();
   void reset();
 
   StepContext context_;
@@ -53,6 +71,7 @@ class GradientReducer {
   StepLedger& ledger_;
   bool sharded_;
   Reduction reduction_;
+  Index terms_;
   /// The computing stream has written all that the next collective reads.
   std::unique_ptr<Event> written_;
   /// The sums and the ledger are final.
@@ -63,7 +82,9 @@ class GradientReducer {
   std::vector<Index> tensors_in_;
   std::vector<Index> unfinished_in_;
   std::vector<TensorProgress> tensors_;
+  std::vector<bool> in_earlier_term_;
   Index unlaunched_ = 0;
+  Index round_ = 0;
 };
 
 }  // namespace lockstep

@@ -15,7 +15,7 @@ namespace {
 template <class Settings>
 void overwrite(Settings& settings, const Group& changes) {
   const auto take = [](auto& field, const auto& change) {
-    if (change) field = *change;
+    if (change) field = *change;  // NOLINT(bugprone-optional-value-conversion): for a Group only
   };
   take(settings.lr, changes.lr);
   take(settings.beta1, changes.beta1);

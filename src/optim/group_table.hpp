@@ -26,6 +26,8 @@ class GroupTable {
   GroupTable(const StepContext& context, const Options& options);
 
   const AdamW& operator[](std::int32_t group) const { return settings_[group]; }
+  /// With all that set() has changed.
+  const Options& options() const { return options_; }
   const AdamW* on_device() const { return table_.data(); }
   /// Takes effect in stream order. If it throws, nothing has changed.
   void set(const Group& changes);

@@ -87,7 +87,15 @@ void validate(const Options& options) {
                  options.nominal_count, "from 1 to 2^63");
   require_option(options.tallies >= 0 && options.tallies <= kMostTallies, "tallies",
                  options.tallies, "from 0 to 2^32");
-  require_choice(options.reduction, Reduction::allreduce, "reduction");
+  require_choice(options.reduction, Reduction::ordered, "reduction");
+  const bool is_ordered = options.reduction == Reduction::ordered;
+  require_option(
+      is_ordered ? options.micro_batches > 0 && options.micro_batches <= kMostTallies
+                 : options.micro_batches == 0,
+      "micro_batches", options.micro_batches,
+      is_ordered ? "from 1 to 2^32 in an ordered reduction" : "0 unless the reduction is ordered");
+  require_option(options.compare_every >= 0, "compare_every", options.compare_every,
+                 "a count that is not negative");
   const Index bucket_size = options.bucket_size.value_or(1);
   require_option(bucket_size > 0, "bucket_size", bucket_size, "positive");
   const Index check_every = options.check_every.value_or(0);

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <optional>
 #include <string>
@@ -10,7 +11,8 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "optim/reference_math.hpp"
+#include "optim/ordered_reference.hpp"
+#include "optim/reference_courier.hpp"
 #include "optim/step_snapshot.hpp"
 
 namespace lockstep {
@@ -30,11 +32,14 @@ Expected within(double value, double relative) { return {value, relative * std::
 /// each of rank 0's requests. Only rank 0 receives values, and only its findings count.
 class ReferenceCheck::Audit {
  public:
-  Audit(const StepContext& context, const Subject& subject, const StepOptions& step)
+  Audit(const StepContext& context, const Subject& subject, const StepOptions& step,
+        std::unique_ptr<OrderedReference> ordered)
       : world_(context.world),
         stream_(context.stream),
         subject_(subject),
         layout_(subject.layout),
+        courier_(context),
+        ordered_(std::move(ordered)),
         before_(context, subject, step) {
     for (const StepSnapshot::Request& request : before_.requests) {
       tally_ = {tally_.loss + request.tally.loss, tally_.count + request.tally.count};
@@ -59,18 +64,8 @@ class ReferenceCheck::Audit {
  private:
   using Part = StepSnapshot::Part;
 
-  /// A piece as rank `source` has it at `data`. Empty on any rank but 0.
   Values fetch(int source, const Piece& piece, DType dtype, const void* data) {
-    if (!world_.is_root() && world_.rank() != source) return {};
-    const Index bytes = piece.elements.size() * size_of(dtype);
-    bytes_.resize(bytes);
-    if (world_.rank() == source) stream_.copy_now(bytes_.data(), data, bytes);
-    if (!world_.is_root()) {
-      world_.send(0, bytes_.data(), bytes);
-      return {};
-    }
-    if (source != 0) world_.receive(source, bytes_.data(), bytes);
-    return reference::decode(bytes_, dtype);
+    return courier_.fetch(source, data, dtype, piece.elements.size());
   }
 
   TensorView live(Role role, const Piece& piece) const {
@@ -82,16 +77,22 @@ class ReferenceCheck::Audit {
     return fetch(source, piece, view.dtype, view.data);
   }
 
-  void check_sum(const Part& part) {
+  std::vector<reference::RankSum> sum_over_ranks(const Part& part) {
     const Piece& piece = part.piece;
-    const DType dtype = live(Role::sums, piece).dtype;
-    const int ranks = world_.size();
     std::vector<reference::RankSum> sums(world_.is_root() ? piece.elements.size() : 0);
-    for (int rank = 0; rank < ranks; ++rank) {
+    for (int rank = 0; rank < world_.size(); ++rank) {
       if (before_.has_gradient[rank][piece.tensor] != 'y') continue;
       const Values terms = fetch(rank, piece, part.gradient.dtype, part.gradient.data);
       for (std::size_t i = 0; i < sums.size(); ++i) sums[i].add(terms[i]);
     }
+    return sums;
+  }
+
+  void check_sum(const Part& part) {
+    const Piece& piece = part.piece;
+    const DType dtype = live(Role::sums, piece).dtype;
+    const int ranks = world_.size();
+    const auto sums = ordered_ ? std::vector<reference::RankSum>() : sum_over_ranks(part);
     // A lone rank has no sum apart from the caller's buffer, which may then hold anything.
     const bool callers = layout_.tensors()[piece.tensor].format.callers_gradients;
     if (callers && ranks == 1 && !has_gradient(piece.tensor)) return;
@@ -101,6 +102,8 @@ class ReferenceCheck::Audit {
       if (!subject_.store.holds(rank, piece) && !has_all) continue;
       const Values reduced = fetch_live(rank, Role::sums, piece);
       compare("the reduced gradient", piece, rank, reduced, [&](std::size_t i) {
+        // Exactly, unless the processor flushes subnormal numbers to zero.
+        if (ordered_) return Expected{ordered_->sums(piece)[i], terms() * FLT_MIN};
         const bool overflowed = !std::isfinite(reduced[i]) && sums[i].may_overflow(dtype, ranks);
         return overflowed ? Expected{reduced[i]} : sums[i].expected(dtype, ranks);
       });
@@ -145,6 +148,10 @@ class ReferenceCheck::Audit {
     return std::nullopt;
   }
 
+  double terms() const {
+    return static_cast<double>(ordered_ ? options().micro_batches : world_.size());
+  }
+
   bool is_counted() const { return before_.requests.front().has_count || options().tallies > 0; }
 
   double scale() const {
@@ -154,7 +161,7 @@ class ReferenceCheck::Audit {
 
   /// Multiplies the summed gradient to give that of the mean loss.
   double unscale() const {
-    return (is_counted() ? options().nominal_count / tally_.count : 1.0 / world_.size()) / scale();
+    return (is_counted() ? options().nominal_count / tally_.count : 1 / terms()) / scale();
   }
 
   AdamW settings_of(const TensorRule& rule) const {
@@ -174,8 +181,8 @@ class ReferenceCheck::Audit {
     expect("the count of examples", rank, result.count, within(tally_.count, 1e-12));
     if (tally_.count > 0)
       expect("the loss", rank, result.loss, within(tally_.loss / tally_.count, 1e-9));
-    if (is_counted() && !(tally_.count > 0 && std::isfinite(tally_.count)))
-      return SkipReason::no_examples;
+    const bool has_examples = tally_.count > 0 && std::isfinite(tally_.count);
+    if (is_counted() && !has_examples) return SkipReason::no_examples;
 
     const double norm = std::sqrt(sum_squares_) * unscale();
     expect("the gradient norm", rank, result.grad_norm, within(norm, kNormTolerance));
@@ -301,9 +308,10 @@ class ReferenceCheck::Audit {
   Stream& stream_;
   Subject subject_;
   const ParamLayout& layout_;
+  ReferenceCourier courier_;
+  std::unique_ptr<OrderedReference> ordered_;
   StepSnapshot before_;
   LossTally tally_;
-  std::vector<std::byte> bytes_;
 
   // The findings.
   double sum_squares_ = 0;
@@ -319,18 +327,28 @@ ReferenceCheck::ReferenceCheck(const StepContext& context, const Subject& subjec
 ReferenceCheck::~ReferenceCheck() = default;
 
 Index ReferenceCheck::snapshot_bytes(const ParamLayout& layout, const Options& options) {
-  return options.check_every == 0 ? 0 : StepSnapshot::bytes(layout, options.sharded);
+  if (options.check_every == 0) return 0;
+  return StepSnapshot::bytes(layout, options.sharded) + OrderedReference::bytes(layout);
 }
 
 bool ReferenceCheck::is_due() const {
   return period_ > 0 && (owed_ || (steps_ + 1) % period_ == 0);
 }
 
+void ReferenceCheck::add_round() {
+  const SlowWork slow("a reference check");
+  if (!ordered_) ordered_ = std::make_unique<OrderedReference>(context_, subject_.layout);
+  ordered_->add_round(subject_.store, subject_.reducer);
+  context_.world.barrier();  // So that no rank waits for rank 0 outside the slow work.
+}
+
 void ReferenceCheck::take_snapshot(const StepOptions& step) {
-  audit_ = std::make_unique<Audit>(context_, subject_, step);
+  const SlowWork slow("a reference check");
+  audit_ = std::make_unique<Audit>(context_, subject_, step, std::move(ordered_));
 }
 
 void ReferenceCheck::verify(const StepResult& result) {
+  const SlowWork slow("a reference check");
   const Phase phase(context_.device, "reference check");
   const std::string mismatch = std::exchange(audit_, nullptr)->find_mismatch(result);
   context_.world.together([&] {

@@ -8,6 +8,8 @@
 
 namespace lockstep {
 
+class OrderedReference;
+
 /// Has rank 0 work a step out again, in fp64, from each rank's gradients before reduction. Data
 /// reaches it piece by piece through the MpiWorld, never through the communicator under test.
 class ReferenceCheck {
@@ -31,7 +33,9 @@ class ReferenceCheck {
 
   /// Whether the coming step is to be checked. A skipped one leaves the check due.
   bool is_due() const;
-  /// Before any reduction.
+  /// With Reduction::ordered, before each round is exchanged.
+  void add_round();
+  /// Before the step, and before any other reduction.
   void take_snapshot(const StepOptions& step);
   /// After the gather. Collective: on a mismatch all ranks throw, naming the quantity, the tensor,
   /// the element and the rank.
@@ -43,6 +47,14 @@ class ReferenceCheck {
     count_step();
   }
 
+  /// Skipped ones too.
+  Index steps() const { return steps_; }
+  /// The next one is checked.
+  void resume_after(Index steps) {
+    steps_ = steps;
+    owed_ = true;
+  }
+
   Index passed() const { return passed_; }
 
  private:
@@ -50,6 +62,7 @@ class ReferenceCheck {
 
   StepContext context_;
   Subject subject_;
+  std::unique_ptr<OrderedReference> ordered_;
   std::unique_ptr<Audit> audit_;
   Index period_;
   Index steps_ = 0;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "comm/activity.hpp"
 #include "core/error.hpp"
 #include "optim/option_checks.hpp"
+#include "optim/replica_check.hpp"
 
 namespace lockstep {
 namespace {
@@ -47,8 +49,12 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
 Index StepEngine::step(const StepOptions& step) {
   validate(step, options_);
   require<UsageError>(!context_.stream.is_capturing(), "during a capture, call capture_step()");
+  if (!step.skip) require_micro_batches_ended();
   context_.device.throw_if_failed();
   state_.reserve_update();
+  note_step(current_step());
+  end_remaining_rounds();
+  if (is_comparison_due()) compare_replicas();
   const bool checked = check_.is_due();
   if (checked) check_.take_snapshot(step);
 
@@ -66,6 +72,8 @@ void StepEngine::capture_step() {
   require<UsageError>(!options_.defer_gather, "a captured step cannot defer its gather");
   require<UsageError>(context_.stream.is_capturing(), "the stream is not being captured");
   validate(StepOptions{}, options_);
+  require_micro_batches_ended();
+  end_remaining_rounds();
   reduce_and_decide({});
   update_and_gather();
   gatherer_.await_all();
@@ -79,14 +87,47 @@ Index StepEngine::count_replay() {
                       "finish_gradient() and no_gradient() belong inside the capture");
   context_.device.throw_if_failed();
   state_.reserve_update();
+  note_step(current_step());
   check_.count_unchecked_step();
   return results_->push(result_.data(), context_.stream);
+}
+
+void StepEngine::finish_gradient(ParamId id) {
+  note_step(current_step());
+  reducer_.finish_use(id, may_reduce_early());
+}
+
+void StepEngine::end_micro_batch() {
+  require<UsageError>(options_.reduction == Reduction::ordered,
+                      "end_micro_batch() is for an ordered `reduction`");
+  reducer_.require_term();
+  note_step(current_step());
+  end_round();
+  if (!reducer_.has_term()) end_remaining_rounds();
+}
+
+void StepEngine::end_round() {
+  if (check_.is_due() && !context_.stream.is_capturing()) check_.add_round();
+  reducer_.end_round();
+}
+
+void StepEngine::require_micro_batches_ended() const {
+  require<UsageError>(options_.reduction != Reduction::ordered || !reducer_.has_term(),
+                      "rank {} must call end_micro_batch() after each of its share of the {} "
+                      "`micro_batches`",
+                      context_.world.rank(), options_.micro_batches);
+}
+
+void StepEngine::end_remaining_rounds() {
+  // A rank that has no micro-batch in a round still owns a shard of it.
+  while (options_.reduction == Reduction::ordered && reducer_.terms_in_round() > 0) end_round();
 }
 
 void StepEngine::reduce_and_decide(const StepOptions& step) {
   const Phase phase(context_.device, "reduce and decide");
   ledger_.enter({.count = static_cast<double>(step.count.value_or(0)),
                  .wants_skip = step.skip ? 1.0 : 0.0,
+                 .wants_stop = step.stop ? 1.0 : 0.0,
                  .step_fingerprint = fingerprint_of(step)},
                 groups_.fingerprint_on_device());
   reducer_.complete();
@@ -95,6 +136,7 @@ void StepEngine::reduce_and_decide(const StepOptions& step) {
                        .loss_scaling = options_.loss_scaling,
                        .max_norm = options_.max_norm,
                        .nominal_count = is_counted ? options_.nominal_count : 0,
+                       .terms = reducer_.terms(),
                        .gradient_scale = step.gradient_scale.value_or(0),
                        .groups = groups_.on_device(),
                        .ranks = layout_.ranks(),
@@ -140,8 +182,14 @@ void StepEngine::update(Index bucket) {
 
 bool StepEngine::may_reduce_early() const {
   // Without a stream of its own, it would block until the other ranks came. And the check needs
-  // each rank's gradients as they were before any reduction.
-  return options_.overlap && (side_stream_ || layout_.ranks() == 1) && !check_.is_due();
+  // each rank's gradients as they were before any reduction. A comparison is a collective, and
+  // must not find the ranks at different buckets.
+  return options_.overlap && (side_stream_ || layout_.ranks() == 1) && !check_.is_due() &&
+         !is_comparison_due();
+}
+
+bool StepEngine::is_comparison_due() const {
+  return options_.compare_every > 0 && current_step() % options_.compare_every == 0;
 }
 
 void StepEngine::zero_gradients() {
@@ -165,13 +213,31 @@ AdamState& StepEngine::settled_state() {
   return state_;
 }
 
-void StepEngine::broadcast_weights() {
+void StepEngine::require_between_steps() const {
   context_.world.together([&] {
     require<UsageError>(!reducer_.has_begun(),
                         "a gradient has been finished, so step() must come first");
   });
+}
+
+void StepEngine::broadcast_weights() {
+  require_between_steps();
   gatherer_.broadcast();
   settled_state().take_masters_from_weights();
+}
+
+void StepEngine::compare_replicas() {
+  lockstep::compare_replicas(context_, layout_, store_, settled_state(), options_.sharded);
+}
+
+void StepEngine::resume(const StepCounters& counters,
+                        const std::vector<std::uint64_t>& update_counts) {
+  state_.restore(counters, update_counts);
+  check_.resume_after(static_cast<Index>((counters.updates + counters.skips) % (1ULL << 62)));
+  note_step(check_.steps());
+  for (const Index bucket : gatherer_.order()) gatherer_.gather(bucket);
+  if (!layout_.segments().empty() && layout_.segments().back().format.frozen) gatherer_.broadcast();
+  gatherer_.await_all();
 }
 
 }  // namespace lockstep

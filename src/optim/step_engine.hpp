@@ -26,27 +26,40 @@ class StepEngine {
   Index count_replay();
   const std::shared_ptr<ResultRing>& results() const { return results_; }
 
-  void finish_gradient(ParamId id) { reducer_.finish_use(id, may_reduce_early()); }
+  void finish_gradient(ParamId id);
   void no_gradient(ParamId id) { reducer_.withdraw(id, may_reduce_early()); }
   void require_unfinished(ParamId id) const { reducer_.require_unfinished(id); }
+  void end_micro_batch();
   void zero_gradients();
   LossTally* tally(Index index) const;
   /// A whole tensor of weights or gradients.
   TensorView view(Role role, ParamId id) const;
   void await_weight(ParamId id) { gatherer_.await(id); }
 
+  // These four are collective.
+  void require_between_steps() const;
   void broadcast_weights();
+  void compare_replicas();
+  /// Once each rank has written what it holds of state and weights, and rank 0 the frozen ones.
+  void resume(const StepCounters& counters, const std::vector<std::uint64_t>& update_counts);
+
   /// Once the computing stream has all weights.
   AdamState& settled_state();
   const AdamState& state() const { return state_; }
   GroupTable& groups() { return groups_; }
 
+  const StepContext& context() const { return context_; }
   const ParamLayout& layout() const { return layout_; }
   const TensorStore& store() const { return store_; }
   Index reference_checks() const { return check_.passed(); }
 
  private:
+  Index current_step() const { return check_.steps() + 1; }
   bool may_reduce_early() const;
+  bool is_comparison_due() const;
+  void end_round();
+  void require_micro_batches_ended() const;
+  void end_remaining_rounds();
   void reduce_and_decide(const StepOptions& step);
   void update_and_gather();
   void update(Index bucket);

@@ -3,11 +3,10 @@
 #include <utility>
 
 #include "core/cpu_device.hpp"
+#include "optim/reference_courier.hpp"
 
 namespace lockstep {
 namespace {
-
-constexpr Index kLongestPart = Index{1} << 16;
 
 StepSnapshot::Request request_of(const StepContext& context, const ReferenceCheck::Subject& subject,
                                  const StepOptions& step) {
@@ -43,8 +42,10 @@ StepSnapshot::StepSnapshot(const StepContext& context, const ReferenceCheck::Sub
     const bool frozen = subject.layout.tensors()[id].format.frozen;
     flags.push_back(!frozen && subject.reducer.has_gradient(id) ? 'y' : 'n');
     if (frozen) continue;
-    for (const Piece& piece : subject.layout.pieces_of(id, kLongestPart)) {
-      Part& part = parts.emplace_back(Part{piece, copy_of(Role::gradients, piece)});
+    for (const Piece& piece : subject.layout.pieces_of(id, ReferenceCourier::kLongestPiece)) {
+      Part& part = parts.emplace_back(Part{piece});
+      if (!subject.layout.tensors()[id].format.ordered)
+        part.gradient = copy_of(Role::gradients, piece);
       if (!subject.store.holds(context.world.rank(), piece)) continue;
       part.master = copy_of(Role::master, piece);
       part.m = copy_of(Role::m, piece);
@@ -61,7 +62,7 @@ Index StepSnapshot::bytes(const ParamLayout& layout, bool sharded) {
   for (const auto& [format, elements, buckets] : layout.segments()) {
     if (format.frozen) continue;
     const Index held = sharded ? elements.size() / layout.ranks() : elements.size();
-    total += elements.size() * size_of(format.gradient_dtype) +
+    total += (format.ordered ? 0 : elements.size() * size_of(format.gradient_dtype)) +
              bytes_of<float>((format.amsgrad ? 4 : 3) * held);
   }
   return total;

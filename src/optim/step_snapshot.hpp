@@ -11,7 +11,8 @@ namespace lockstep {
 /// All that goes into a step, copied to the host before any of it is reduced or changed.
 class StepSnapshot {
  public:
-  /// This rank's data for a piece. The state is given only where the rank holds it.
+  /// This rank's data for a piece. The state is given only where the rank holds it, and the
+  /// gradient only if the reduction is not ordered.
   struct Part {
     Piece piece;
     TensorView gradient{};

@@ -19,6 +19,8 @@ struct Format {
   bool amsgrad = false;
   bool callers_weights = false;
   bool callers_gradients = false;
+  /// For Reduction::ordered.
+  bool ordered = false;
 
   auto operator<=>(const Format&) const = default;
 };

@@ -12,8 +12,9 @@ Extent extent_of(Role role, const Format& format, bool sharded, int ranks) {
   if (role == Role::weights) return format.callers_weights ? Extent::callers : Extent::whole;
   if (format.frozen) return Extent::none;
   if (role == Role::gradients) return format.callers_gradients ? Extent::callers : Extent::whole;
-  if ((role == Role::sums && (!format.callers_gradients || ranks == 1)) ||
-      (role == Role::master && !format.master) || (role == Role::v_max && !format.amsgrad)) {
+  const bool has_sums = format.ordered || (format.callers_gradients && ranks > 1);
+  if ((role == Role::sums && !has_sums) || (role == Role::master && !format.master) ||
+      (role == Role::v_max && !format.amsgrad)) {
     return Extent::none;
   }
   return sharded ? Extent::shards : Extent::whole;
@@ -31,6 +32,27 @@ Index owned_bytes(Role role, const Segment& segment, bool sharded, int ranks) {
     case Extent::shards: return whole / ranks;
     default: return 0;
   }
+}
+
+/// Room, in fp32, for the largest bucket whose format is `wanted`.
+template <class Wanted>
+Index bucket_bytes(const ParamLayout& layout, const Wanted& wanted) {
+  Index most = 0;
+  for (const auto& [format, elements, buckets] : layout.segments()) {
+    if (wanted(format)) most = std::max(most, layout.bucket(buckets.begin).size());
+  }
+  return bytes_of<float>(most);
+}
+
+Index outgoing_bytes(const ParamLayout& layout) {
+  return bucket_bytes(layout, [&](const Format& format) {
+    return (layout.ranks() > 1 || format.ordered) &&
+           (format.callers_weights || format.callers_gradients);
+  });
+}
+
+Index terms_bytes(const ParamLayout& layout) {
+  return bucket_bytes(layout, [](const Format& format) { return format.ordered; });
 }
 
 std::vector<void*> addresses_of(const ParamLayout& layout, void* TensorPlan::* field) {
@@ -64,12 +86,14 @@ TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, 
     const Segment& segment = layout.segments()[index];
     for (int number = 0; number < kRoles; ++number) {
       const auto role = static_cast<Role>(number);
-      const bool is_gathered = role == Role::weights && sharded && !segment.format.frozen;
+      const bool is_gathered = sharded ? role == Role::weights && !segment.format.frozen
+                                       : role == Role::sums && segment.format.ordered;
       buffers_[index][number] = allocate(owned_bytes(role, segment, sharded, layout.ranks()),
                                          is_gathered || role == Role::gradients);
     }
   }
-  staging_ = allocate(staging_bytes(layout), true);
+  staging_ = allocate(outgoing_bytes(layout), true);
+  terms_ = allocate(terms_bytes(layout), false);
   context.stream.synchronize();
 }
 
@@ -84,13 +108,7 @@ Index TensorStore::bytes(const ParamLayout& layout, bool sharded) {
 }
 
 Index TensorStore::staging_bytes(const ParamLayout& layout) {
-  Index most = 0;
-  for (const auto& [format, elements, buckets] : layout.segments()) {
-    if (layout.ranks() > 1 && (format.callers_weights || format.callers_gradients)) {
-      most = std::max(most, layout.bucket(buckets.begin).size());
-    }
-  }
-  return bytes_of<float>(most);
+  return outgoing_bytes(layout) + terms_bytes(layout);
 }
 
 Index TensorStore::bytes() const {

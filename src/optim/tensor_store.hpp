@@ -53,6 +53,11 @@ class TensorStore {
     return flat_view(staging_.data(), dtype, bucket.size());
   }
 
+  /// Room for every rank's term of this rank's shard of a bucket.
+  TensorView terms(DType dtype, Range bucket) const {
+    return flat_view(terms_.data(), dtype, bucket.size());
+  }
+
   /// Makes a gradient count as zeros, without writing the caller's memory.
   void hide_gradient(ParamId id);
   /// The caller's gradients, with none hidden.
@@ -83,6 +88,7 @@ class TensorStore {
   /// By segment and role.
   std::vector<std::array<Buffer, kRoles>> buffers_;
   Buffer staging_;
+  Buffer terms_;
   StreamGuard guard_{context_.stream};
 };
 

@@ -9,4 +9,4 @@ add_library(lockstep_train STATIC
   train_plan.cpp
   trainer.cpp
   windows.cpp)
-target_link_libraries(lockstep_train PUBLIC lockstep_api PRIVATE lockstep_xxhash)
+target_link_libraries(lockstep_train PUBLIC lockstep_api)

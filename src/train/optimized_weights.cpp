@@ -23,15 +23,25 @@ GradientSlot OptimizedWeights::gradient(ParamId id) {
 }
 
 void OptimizedWeights::finish_gradient(ParamId id) {
-  if (is_last_ && written_[id]) optimizer_.finish_gradient(id);
+  if (is_final_ && written_[id]) optimizer_.finish_gradient(id);
 }
 
-StepReport OptimizedWeights::step() {
+void OptimizedWeights::withdraw_unwritten() {
   for (ParamId id = 0; id < std::ssize(written_); ++id) {
     if (!written_[id]) optimizer_.no_gradient(id);
     written_[id] = false;
   }
-  return optimizer_.step();
+}
+
+void OptimizedWeights::end_micro_batch() {
+  if (!is_ordered_) return;
+  withdraw_unwritten();
+  optimizer_.end_micro_batch();
+}
+
+StepReport OptimizedWeights::step(const StepOptions& options) {
+  if (!is_ordered_) withdraw_unwritten();
+  return optimizer_.step(options);
 }
 
 }  // namespace lockstep

@@ -15,21 +15,26 @@ std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DTyp
 /// nothing is ever zeroed.
 class OptimizedWeights final : public Parameters {
  public:
-  OptimizedWeights(ShardedAdamW& optimizer, Index tensors)
-      : optimizer_(optimizer), written_(tensors) {}
+  OptimizedWeights(ShardedAdamW& optimizer, Index tensors, Reduction reduction)
+      : optimizer_(optimizer), written_(tensors), is_ordered_(reduction == Reduction::ordered) {}
 
-  void begin_micro_batch(bool is_last) { is_last_ = is_last; }
+  void begin_micro_batch(bool is_last) { is_final_ = is_last || is_ordered_; }
+  void end_micro_batch();
   /// Steps on the gradients that were written, of which this rank may have none.
-  StepReport step();
+  StepReport step(const StepOptions& options);
 
   TensorView weight(ParamId id) override { return matrix_view(optimizer_.weight(id)); }
   GradientSlot gradient(ParamId id) override;
   void finish_gradient(ParamId id) override;
 
  private:
+  void withdraw_unwritten();
+
   ShardedAdamW& optimizer_;
   std::vector<bool> written_;
-  bool is_last_ = false;
+  bool is_ordered_;
+  /// Nothing will be added to what this micro-batch writes.
+  bool is_final_ = false;
 };
 
 }  // namespace lockstep

@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "io/json.hpp"
+#include "io/mapped_file.hpp"
+#include "lockstep/checkpoints.hpp"
 
 namespace lockstep {
 namespace {
@@ -12,12 +14,26 @@ namespace fs = std::filesystem;
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kSummaryFile = "summary.json";
 
-NewFile claim(const fs::path& path) {
-  std::error_code error;
-  fs::create_directories(path, error);
-  require(!error, "--out: cannot create {}: {}", path.string(), error.message());
+/// Of the log up to the line of step `last`, or of the latest step before it.
+Index length_up_to(const fs::path& log, Index last) {
+  if (!fs::exists(log)) return 0;
+  const MappedFile file(log);
+  const std::string_view text = file.bytes();
+  std::size_t length = 0;
+  for (std::size_t begin = 0, end = 0; (end = text.find('\n', begin)) != std::string_view::npos;
+       begin = end + 1) {
+    const Json record = Json::parse(text.substr(begin, end - begin), nullptr, false);
+    if (!record.is_object()) continue;
+    if (record.value("step", Json()) > last) break;
+    length = end + 1;
+  }
+  return static_cast<Index>(length);
+}
+
+NewFile open_log(const fs::path& path, std::optional<Index> resumed_after) {
   try {
-    return NewFile(path / kMetricsFile);
+    if (!resumed_after) return NewFile(path / kMetricsFile);
+    return {path / kMetricsFile, length_up_to(path / kMetricsFile, *resumed_after)};
   } catch (const Error& failure) {
     reject("--out: {}", failure.what());
   }
@@ -25,21 +41,32 @@ NewFile claim(const fs::path& path) {
 
 }  // namespace
 
-void RunFolder::require_unused(const fs::path& path) {
-  std::error_code unreadable;  // Claiming the folder will name the cause.
+void RunFolder::require_usable(const fs::path& path, bool resume) {
+  std::error_code unreadable;  // Making the folder will name the cause.
   require(!path.empty(), "--out must name a folder");
   require(!fs::exists(path, unreadable) || fs::is_directory(path, unreadable),
           "--out: {} is not a folder", path.string());
-  for (const fs::path& sign :
-       {path / kMetricsFile, path / kSummaryFile, model_folder(path), draft_of(path / kSummaryFile),
-        draft_of(model_folder(path)), path / "checkpoints"}) {
+  const bool has_checkpoints =
+      !for_option("--out", [&] { return Checkpoints::steps_in(checkpoint_folder(path)); }).empty();
+  if (resume && has_checkpoints) return;
+  require(!has_checkpoints,
+          "--out: {} already holds a run; go on with it by --resume, or choose another folder",
+          path.string());
+
+  // A run that was killed before its first checkpoint has left nothing worth keeping.
+  std::vector signs{path / kSummaryFile, model_folder(path)};
+  if (!resume)
+    signs.insert(signs.end(), {path / kMetricsFile, draft_of(signs[0]), draft_of(signs[1])});
+  for (const fs::path& sign : signs) {
     require(!fs::exists(fs::symlink_status(sign, unreadable)),
-            "--out: {} already holds a run ({}); choose another folder, or remove this one",
+            "--out: {} already holds a run ({}), with no checkpoint; choose another folder, or "
+            "remove this one",
             path.string(), sign.filename().string());
   }
 }
 
-RunFolder::RunFolder(fs::path path) : path_(std::move(path)), metrics_(claim(path_)) {}
+RunFolder::RunFolder(fs::path path, std::optional<Index> resumed_after)
+    : path_(std::move(path)), metrics_(open_log(path_, resumed_after)) {}
 
 RunFolder::~RunFolder() {
   std::error_code ignored;
@@ -47,6 +74,7 @@ RunFolder::~RunFolder() {
 }
 
 void RunFolder::log(const StepRecord& record) {
+  if (!std::exchange(has_logged_, true)) retract(path_ / kSummaryFile);  // Of an earlier end.
   // A number that is not finite is written as null.
   const StepReport& report = record.report;
   nlohmann::ordered_json line = {{"step", record.step},
@@ -63,8 +91,19 @@ void RunFolder::log(const StepRecord& record) {
   metrics_.write(to_text(line));
 }
 
+std::string RunFolder::standing_summary(Index steps, bool is_finished) const {
+  if (!fs::exists(path_ / kSummaryFile) || !fs::exists(model_folder(path_) / kWeightsFile))
+    return {};
+  const std::string text(MappedFile(path_ / kSummaryFile).bytes());
+  const Json summary = Json::parse(text, nullptr, false);
+  const bool stands = summary.is_object() && summary.value("steps", Json()) == steps &&
+                      summary.value("stopped_by", Json()).is_null() == is_finished;
+  return stands ? text : std::string();
+}
+
 void RunFolder::write_summary(const std::string& json) {
-  metrics_.sync();
+  sync_log();
+  remove_path(draft_of(path_ / kSummaryFile));
   write_new_file(draft_of(path_ / kSummaryFile), json);
   publish(path_ / kSummaryFile);
 }

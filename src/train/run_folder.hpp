@@ -8,28 +8,36 @@
 
 namespace lockstep {
 
-/// The files of one run, written by rank 0.
+/// The files of one run that rank 0 writes. The lock on its checkpoints guards them too.
 class RunFolder {
  public:
-  /// Throws InputError if the path holds a run, or is no folder. Changes nothing.
-  static void require_unused(const std::filesystem::path& path);
+  /// Throws InputError if the path is no folder, or holds a run that this one would overwrite.
+  /// Changes nothing.
+  static void require_usable(const std::filesystem::path& path, bool resume);
   static std::filesystem::path model_folder(const std::filesystem::path& path) {
     return path / "model";
   }
+  static std::filesystem::path checkpoint_folder(const std::filesystem::path& path) {
+    return path / "checkpoints";
+  }
 
-  /// Claims the folder. Of two jobs that race for it, one gets an InputError.
-  explicit RunFolder(std::filesystem::path path);
+  /// For a new run, or with `resumed_after` for one whose later steps are to be logged again.
+  RunFolder(std::filesystem::path path, std::optional<Index> resumed_after);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
   /// Gives the folder up if no step was logged, so that the same command can be tried again.
   ~RunFolder();
 
   void log(const StepRecord& record);
+  void sync_log() { metrics_.sync(); }
   void write_summary(const std::string& json);
+  /// If an earlier job ended at this very point and its outputs are there, its summary; or nothing.
+  std::string standing_summary(Index steps, bool is_finished) const;
 
  private:
   std::filesystem::path path_;
   NewFile metrics_;
+  bool has_logged_ = false;
 };
 
 }  // namespace lockstep

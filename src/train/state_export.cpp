@@ -1,11 +1,9 @@
 #include "train/state_export.hpp"
 
-#include <xxhash.h>
-
-#include <memory>
 #include <optional>
 
-#include "core/error.hpp"
+#include "comm/activity.hpp"
+#include "core/hasher.hpp"
 #include "io/safetensors.hpp"
 #include "model/model_source.hpp"
 
@@ -13,10 +11,12 @@ namespace lockstep {
 
 void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
                   const std::filesystem::path& folder) {
+  const SlowWork slow("the export");
   std::optional<SafetensorsWriter> weights;
   world.together([&] {
     if (!world.is_root()) return;
-    std::filesystem::create_directory(draft_of(folder));
+    remove_path(draft_of(folder));
+    make_folder(draft_of(folder));
     write_new_file(draft_of(folder) / kConfigFile, plan.source.config_file().text);
     weights.emplace(draft_of(folder) / kWeightsFile, plan.source.model().params.specs());
   });
@@ -27,26 +27,24 @@ void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const Tr
     });
   }
   world.together([&] {
-    if (weights) publish(folder);
+    if (!weights) return;
+    if (!std::filesystem::exists(folder)) return publish(folder);
+    for (const char* name : {kConfigFile, kWeightsFile})
+      rename_path(draft_of(folder) / name, folder / name);
+    remove_path(draft_of(folder));
   });
 }
 
 std::string state_hash(const ShardedAdamW& optimizer, const TrainPlan& plan) {
-  const std::unique_ptr<XXH3_state_t, XXH_errorcode (*)(XXH3_state_t*)> hasher(XXH3_createState(),
-                                                                               XXH3_freeState);
-  const auto check = [](XXH_errorcode status) {
-    if (status != XXH_OK) throw Error("xxHash failed");
-  };
-  check(XXH3_128bits_reset(hasher.get()));
+  const SlowWork slow("the export");
+  Hasher hasher;
   for (ParamId id = 0; id < std::ssize(plan.parameters); ++id) {
     for (const Quantity quantity : {Quantity::master, Quantity::m, Quantity::v}) {
       const std::vector<float> values = optimizer.read(quantity, id);
-      if (values.empty()) continue;
-      check(XXH3_128bits_update(hasher.get(), values.data(), values.size() * sizeof(float)));
+      hasher.add(values.data(), bytes_of<float>(std::ssize(values)));
     }
   }
-  const XXH128_hash_t hash = XXH3_128bits_digest(hasher.get());
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+  return hasher.finish();
 }
 
 }  // namespace lockstep

@@ -11,7 +11,8 @@
 
 namespace lockstep {
 
-/// Writes the fp32 masters as a Hugging Face folder, which appears whole or not at all.
+/// Writes the fp32 masters as a Hugging Face folder, which appears whole or not at all. In one that
+/// exists, it replaces its own two files, and leaves the user's.
 void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
                   const std::filesystem::path& folder);
 

@@ -26,6 +26,11 @@ void check_counts(const TrainSettings& settings) {
   require_count("--micro-batch", settings.micro_batch.value_or(1), 1, kLargestBatch);
   require_count("--eval-every", settings.eval_every, 0, kMostSteps);
   require_count("--max-skips", settings.max_skips, 1, kMostSteps);
+  require_count("--checkpoint-every", settings.checkpoint_every, 0, kMostSteps);
+  require_count("--keep", settings.keep.value_or(0), 0, kMostSteps);
+  require_count("--stop-after", settings.stop_after.value_or(1), 1, kMostSteps);
+  require(settings.time_limit.value_or(1) > 0, "--time-limit must be positive, not {}",
+          settings.time_limit.value_or(1));
   require(settings.val_fraction >= 0 && settings.val_fraction < 1,
           "--val-fraction must be at least 0 and below 1, not {}", settings.val_fraction);
 }
@@ -33,7 +38,9 @@ void check_counts(const TrainSettings& settings) {
 /// By default, the fewest passes per rank that keep each comfortable, and those as even as can be.
 Index choose_micro_batch(const TrainSettings& settings, Index seq_len, const Runtime& runtime) {
   if (settings.micro_batch) return std::min(*settings.micro_batch, settings.global_batch);
-  const int ranks = runtime.world().size();
+  // An ordered run must not follow the rank count, so it is cut for a host's worth of GPUs.
+  constexpr int kUsualRanks = 8;
+  const int ranks = settings.reduce == Reduction::ordered ? kUsualRanks : runtime.world().size();
   const Index rounds = ceil_div(settings.global_batch, ranks * comfortable_batch(runtime, seq_len));
   return ceil_div(settings.global_batch, ranks * rounds);
 }
@@ -62,6 +69,7 @@ Schedule schedule_of(const TrainSettings& settings) {
 
 Options options_of(const TrainSettings& settings, Index seq_len, Index micro_batch,
                    const WorkSizes& sizes) {
+  const Index micro_batches = ceil_div(settings.global_batch, micro_batch);
   const Options options{.adamw = {.lr = settings.lr,
                                   .beta1 = settings.beta1,
                                   .beta2 = settings.beta2,
@@ -71,13 +79,15 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                         .schedule = schedule_of(settings),
                         .loss_scaling = loss_scaling_of(settings),
                         .nominal_count = static_cast<double>(settings.global_batch * seq_len),
-                        .tallies = ceil_div(settings.global_batch, micro_batch),
+                        .tallies = micro_batches,
                         .reduction = settings.reduce,
+                        .micro_batches = settings.reduce == Reduction::ordered ? micro_batches : 0,
                         .sharded = settings.zero,
                         .bucket_size = settings.bucket_size.value_or(sizes.bucket_elements),
                         .overlap = !settings.no_overlap,
                         .defer_gather = true,
-                        .check_every = settings.check_every.value_or(sizes.check_period)};
+                        .check_every = settings.check_every.value_or(sizes.check_period),
+                        .compare_every = settings.compare_every};
   validate(options);
   return options;
 }
@@ -138,6 +148,11 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
     notify("the model's config asks for dropout, which is not applied");
   }
   note_tokenizer(source, notify);
+  if (!settings.micro_batch && options.micro_batches > 0 && micro_batch > 1 &&
+      options.micro_batches < runtime.world().size()) {
+    notify(fmt::format("only {} ranks have a micro-batch; lower --micro-batch to use all",
+                       options.micro_batches));
+  }
   return {settings,
           std::move(source),
           std::move(training),

@@ -45,7 +45,14 @@ struct TrainSettings {
   bool no_overlap = false;
 
   std::optional<Index> check_every;
+  Index compare_every = Options().compare_every;
   Index eval_every = 500;
+
+  Index checkpoint_every = 500;
+  std::optional<Index> keep;
+  bool resume = false;
+  std::optional<Index> stop_after;
+  std::optional<double> time_limit;
 };
 
 inline double min_lr_of(const TrainSettings& settings) {

@@ -1,8 +1,9 @@
 #include "train/trainer.hpp"
 
+#include <algorithm>
 #include <utility>
 
-#include "core/stopwatch.hpp"
+#include "comm/activity.hpp"
 
 namespace lockstep {
 
@@ -11,56 +12,69 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
       plan_(plan),
       timers_{runtime_.device().create_timer(), runtime_.device().create_timer()},
       optimizer_(world, plan.parameters, plan.options),
-      weights_(optimizer_, std::ssize(plan.parameters)),
+      weights_(optimizer_, std::ssize(plan.parameters), plan.options.reduction),
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
               plan.micro_batch * plan.training.seq_len()) {
   runtime_.enable_fast_paths(plan.settings.dtype);
-  const Random random = Random(plan.settings.seed).fork("weights");
-  for (ParamId id = 0; id < std::ssize(plan.parameters); ++id) {
-    const std::vector<float> values = runtime_.world().together([&] {
-      return world.rank() == 0 ? plan.source.values_of(id, random) : std::vector<float>();
+}
+
+void Trainer::start_afresh() {
+  const MpiWorld& world = runtime_.world();
+  const SlowWork slow("the loading of the first weights");
+  const Random random = Random(plan_.settings.seed).fork("weights");
+  for (ParamId id = 0; id < std::ssize(plan_.parameters); ++id) {
+    const std::vector<float> values = world.together([&] {
+      return world.is_root() ? plan_.source.values_of(id, random) : std::vector<float>();
     });
     optimizer_.write(Quantity::master, id, values);
   }
 }
 
-RunTotals Trainer::run(const Observer& observe) {
-  const Stopwatch whole_run;
-  // A result is read only once the next step is queued, so that the device never runs dry.
-  std::optional<Launched> unread;
-  const auto catch_up = [&] {
-    if (const auto last = std::exchange(unread, std::nullopt))
-      conclude(*last, std::nullopt, observe);
-  };
+void Trainer::resume_from(const RunTotals& totals) { at_start_ = totals_ = totals; }
+
+RunTotals Trainer::run(const Observer& observe, const Keeper& keeper) {
+  clock_ = {};
   try {
-    for (Index step = 1; step <= plan_.settings.steps; ++step) {
-      const Launched launched = launch_step(step);
-      catch_up();
-      if (plan_.validation && is_validation_due(step)) {
-        const LossTally tally = runner_.evaluate(*plan_.validation);
-        totals_.val_loss = tally.loss / tally.count;
-        conclude(launched, totals_.val_loss, observe);
-      } else {
-        unread = launched;
-      }
-    }
+    while (!is_over()) advance(observe, keeper);
   } catch (const Error& error) {
     // The last sound step belongs in the log of a run that has failed its check.
-    if (error.reach() == Reach::all_ranks) catch_up();
+    if (error.reach() == Reach::all_ranks) catch_up(observe);
     throw;
   }
-  catch_up();
-  totals_.seconds = whole_run.seconds();
-  return totals_;
+  if (plan_.validation && totals_.steps == plan_.settings.steps && !totals_.val_loss)
+    totals_.val_loss = validate();
+  return current_totals();
 }
 
-Trainer::Launched Trainer::launch_step(Index step) {
+void Trainer::advance(const Observer& observe, const Keeper& keeper) {
+  const TrainSettings& settings = plan_.settings;
+  const Launched launched = launch_step({.stop = keeper.wants_stop && keeper.wants_stop()});
+  catch_up(observe);
+  const bool is_last = totals_.steps == settings.steps;
+  totals_.val_loss.reset();
+  if (plan_.validation && (is_last || is_due(settings.eval_every))) {
+    totals_.val_loss = validate();
+    conclude(launched, totals_.val_loss, observe);
+  } else {
+    unread_ = launched;
+  }
+  if (!is_over() && !is_due(settings.checkpoint_every)) return;
+
+  catch_up(observe);
+  // A run that has any checkpoint ends with one, so that it is never resumed from an earlier step.
+  const bool wants_none = is_last && settings.checkpoint_every == 0 && at_start_.steps == 0;
+  if (keeper.save && !wants_none) keeper.save(current_totals());
+}
+
+Trainer::Launched Trainer::launch_step(const StepOptions& options) {
   const Phase phase(runtime_.device(), "step");
+  const Index step = ++totals_.steps;
+  note_step(step);
   Timer& timer = *timers_[step % 2];
   timer.start(runtime_.stream());
   const MpiWorld& world = runtime_.world();
-  const Index batch = plan_.settings.global_batch;
-  const Range windows{(step - 1) * batch, step * batch};
+  const Range windows{totals_.windows, totals_.windows + plan_.settings.global_batch};
+  totals_.windows = windows.end;
   const Index micro_batches = plan_.options.tallies;
   for (Index index = world.rank(); index < micro_batches; index += world.size()) {
     weights_.begin_micro_batch(index + world.size() >= micro_batches);
@@ -68,15 +82,33 @@ Trainer::Launched Trainer::launch_step(Index step) {
                   {.tally = optimizer_.tally(index),
                    .loss_scale = static_cast<const float*>(optimizer_.loss_scale().data),
                    .token_weight = static_cast<float>(1 / plan_.options.nominal_count)});
+    weights_.end_micro_batch();
   }
-  const StepReport report = weights_.step();
+  const StepReport report = weights_.step(options);
   timer.stop(runtime_.stream());
   return {step, report, &timer};
 }
 
-bool Trainer::is_validation_due(Index step) const {
-  const Index period = plan_.settings.eval_every;
-  return step == plan_.settings.steps || (period > 0 && step % period == 0);
+void Trainer::catch_up(const Observer& observe) {
+  if (const auto last = std::exchange(unread_, std::nullopt))
+    conclude(*last, std::nullopt, observe);
+}
+
+double Trainer::validate() {
+  const LossTally tally = plan_.validation ? runner_.evaluate(*plan_.validation) : LossTally{};
+  return tally.loss / tally.count;
+}
+
+bool Trainer::is_over() const {
+  const Index steps = plan_.settings.steps;
+  return is_asked_to_stop_ ||
+         totals_.steps >= std::min(steps, plan_.settings.stop_after.value_or(steps));
+}
+
+const RunTotals& Trainer::current_totals() {
+  totals_.seconds = at_start_.seconds + clock_.seconds();
+  totals_.reference_checks = at_start_.reference_checks + optimizer_.diagnostics().reference_checks;
+  return totals_;
 }
 
 void Trainer::conclude(const Launched& launched, std::optional<double> val_loss,
@@ -88,6 +120,7 @@ void Trainer::conclude(const Launched& launched, std::optional<double> val_loss,
     skip_cause = describe(report.skip_reason());
     if (!report.bad_tensor().empty()) skip_cause += " in " + report.bad_tensor();
   }
+  is_asked_to_stop_ |= report.stop_requested();
   totals_.final_skips = static_cast<Index>(report.skips_in_a_row());
   const StepRecord record{launched.step, report, launched.timer->seconds(), val_loss, skip_cause};
   observe(record);

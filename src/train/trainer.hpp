@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "core/stopwatch.hpp"
 #include "lockstep/sharded_adamw.hpp"
 #include "train/model_runner.hpp"
 #include "train/optimized_weights.hpp"
@@ -24,24 +25,43 @@ struct StepRecord {
   std::string skip_cause;
 };
 
+/// Where a run stands: all that it needs to go on, beside the optimizer's state.
 struct RunTotals {
+  Index steps = 0;
+  /// The position in the series of windows.
+  Index windows = 0;
   Index skipped_steps = 0;
+  Index reference_checks = 0;
+  double seconds = 0;
   /// How many steps in a row were skipped at the end.
   Index final_skips = 0;
-  std::optional<double> val_loss;
-  double seconds = 0;
+  /// If it was measured after the last step.
+  std::optional<double> val_loss{};
 };
 
-/// The training loop. Its constructor and run() are collective.
+/// The training loop. All calls but the last two are collective.
 class Trainer {
  public:
   using Observer = std::function<void(const StepRecord&)>;
 
+  struct Keeper {
+    /// Called on all ranks when a checkpoint is due. The observer has then heard of every step.
+    std::function<void(const RunTotals&)> save;
+    /// If this holds on any rank, all save and stop within two steps.
+    std::function<bool()> wants_stop;
+  };
+
   Trainer(const World& world, const TrainPlan& plan);
 
-  /// Tells `observe` of every step, once and in order, on every rank.
-  RunTotals run(const Observer& observe);
+  // One of these two comes before run().
+  void start_afresh();
+  /// Once the optimizer has been loaded.
+  void resume_from(const RunTotals& totals);
 
+  /// Tells `observe` of every step, once and in order, on every rank.
+  RunTotals run(const Observer& observe, const Keeper& keeper = {});
+
+  ShardedAdamW& optimizer() { return optimizer_; }
   const ShardedAdamW& optimizer() const { return optimizer_; }
 
  private:
@@ -52,8 +72,13 @@ class Trainer {
     const Timer* timer;
   };
 
-  Launched launch_step(Index step);
-  bool is_validation_due(Index step) const;
+  void advance(const Observer& observe, const Keeper& keeper);
+  Launched launch_step(const StepOptions& options);
+  void catch_up(const Observer& observe);
+  double validate();
+  bool is_due(Index period) const { return period > 0 && totals_.steps % period == 0; }
+  bool is_over() const;
+  const RunTotals& current_totals();
   void conclude(const Launched& launched, std::optional<double> val_loss, const Observer& observe);
   void require_progress(const StepRecord& record) const;
 
@@ -64,7 +89,12 @@ class Trainer {
   ShardedAdamW optimizer_;
   OptimizedWeights weights_;
   ModelRunner runner_;
+  RunTotals at_start_;
   RunTotals totals_;
+  Stopwatch clock_;
+  /// A result is read only once the next step is queued, so that the device never runs dry.
+  std::optional<Launched> unread_;
+  bool is_asked_to_stop_ = false;
 };
 
 }  // namespace lockstep

@@ -22,6 +22,7 @@ class Windows {
   /// In one epoch.
   Index count() const { return (tokens_.size() - 1) / seq_len_; }
   Index seq_len() const { return seq_len_; }
+  const Corpus& corpus() const { return *corpus_; }
 
   /// The window at `position` of the series.
   void read(Index position, std::span<Token> inputs, std::span<Token> targets) const;

@@ -82,7 +82,7 @@ class AgainstPyTorch : public testing::TestWithParam<Storage> {
     for (ParamId id = 0; id < 3; ++id) expect_state(optimizer, name, id);
   }
 
-  void expect_state(ShardedAdamW& optimizer, const std::string& name, ParamId id) const {
+  static void expect_state(ShardedAdamW& optimizer, const std::string& name, ParamId id) {
     for (const auto& [quantity, word] : {std::pair{Quantity::master, "master"},
                                          {Quantity::m, "m"},
                                          {Quantity::v, "v"},

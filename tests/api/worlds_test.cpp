@@ -95,7 +95,8 @@ TEST(Contexts, ViewsKnowTheirContainersLengthAndConstness) {
   float array[5] = {};  // NOLINT(*-avoid-c-arrays)
   EXPECT_THAT(([&] { cpu.download(view(vector, {2, 3})); }),
               throws<TensorError>("needs 6 elements, and there is room for 5"));
-  EXPECT_THAT(([&] { cpu.download(view(array, {2, 3})); }), throws<TensorError>("room for 5"));
+  const Tensor of_array = view(array, {2, 3});
+  EXPECT_THAT([&] { cpu.download(of_array); }, throws<TensorError>("room for 5"));
   EXPECT_THAT([&] { cpu.write(view(std::as_const(vector)), vector); },
               throws<TensorError>("read-only"));
   EXPECT_THAT([&] { cpu.upload(vector, {4}); }, throws<MismatchError>("5 values"));

@@ -199,6 +199,26 @@ TEST(CopyBlocks, ConvertsBetweenTensorsAndAFlatArrayAndReadsAnAbsentOneAsZeros) 
   });
 }
 
+TEST(Accumulate, AddsOneTermAtATimeToWhatIsThereOrToZero) {
+  on_each_target([](DType dtype) {
+    for (const Index size : {8, 21}) {
+      Trial trial = new_trial();
+      // Each 1 is lost beside 2^24, as their sum would not be.
+      Values terms(3 * size, 1);
+      terms.back() = 4;
+      const TensorView rows = trial.tensor(dtype, 3, size, terms);
+      const TensorView sum = trial.tensor(DType::fp32, 1, size, Values(size, 0x1p24));
+      const TensorView fresh = trial.blank(DType::fp32, 1, size);
+      ops().accumulate({rows, sum, false}, stream());
+      ops().accumulate({rows.row_range({0, 2}), fresh, true}, stream());
+      Values expected(size, 0x1p24);
+      expected.back() += 4;
+      EXPECT_EQ(trial.read(sum), expected);
+      EXPECT_EQ(trial.read(fresh), Values(size, 2));
+    }
+  });
+}
+
 TEST(Divide, KeepsWhatIsNotFinite) {
   on_each_target([](DType dtype) {
     Trial trial = new_trial();

@@ -75,6 +75,20 @@ TEST_F(OnHost, ARunFollowsTheCpusAndItsModelCanBeUsed) {
   EXPECT_EQ(run_on(2, kTwoGpus, sample).out, run_program(0, sample).out);
 }
 
+TEST_F(OnHost, AnOrderedRunResumesOnOtherRanksWithTheSameBits) {
+  const auto hash_after = [](int ranks, const std::string& out, const std::string& options) {
+    const Outcome outcome = run_on(ranks, "CUDA_VISIBLE_DEVICES=0,1,2",
+                                   tiny_run(out) +
+                                       " --seq-len 4 --global-batch 5 --val-fraction 0 --dtype "
+                                       "bf16 --reduce ordered --resume --json " +
+                                       options);
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    return Json::parse(outcome.out)["state_hash"];
+  };
+  hash_after(3, run, "--stop-after 2");
+  EXPECT_EQ(hash_after(2, run, ""), hash_after(1, folder / "unbroken", ""));
+}
+
 TEST_F(OnHost, R10EachRankTakesItsOwnGpu) {
   EXPECT_THAT(gpus_of(3, "CUDA_VISIBLE_DEVICES=5,2,7"), ElementsAre("GPU 5", "GPU 2", "GPU 7"));
   EXPECT_THAT(gpus_of(2, "CUDA_VISIBLE_DEVICES=$((RANK + 3))"), ElementsAre("GPU 3", "GPU 4"));

@@ -41,6 +41,19 @@ std::string program_on(int ranks, const std::string& mpirun_options) {
                      mpirun_options, shell_quoted(LOCKSTEP_PROGRAM));
 }
 
+std::string with_fault(const std::string& fault, int rank, const std::string& at, int count) {
+  return fmt::format(
+      "--bind-to none -x LD_PRELOAD={} -x FAULT={} -x FAULT_RANK={} -x FAULT_AT={} -x "
+      "FAULT_COUNT={}",
+      shell_quoted(LOCKSTEP_FAULT_INJECTOR), fault, rank, at, count);
+}
+
+Outcome during_run(const std::string& command, const std::string& out, const std::string& action) {
+  return run_shell(fmt::format(
+      "{} & JOB=$!; until [ -s {} ] || ! kill -0 $JOB; do sleep 0.02; done; {}; wait $JOB", command,
+      shell_quoted(out + "/metrics.jsonl"), action));
+}
+
 std::string tiny_run(const std::string& out) {
   return fmt::format("train --data {} --model {} --out {} --steps 4",
                      shell_quoted(fixture("parity/text.txt")),

@@ -27,6 +27,12 @@ inline Outcome run_program(int ranks, const std::string& arguments) {
   return run_shell(program_on(ranks) + " " + arguments);
 }
 
+/// Options of mpirun that have fault_injector.cpp strike a rank at its so-manyth call.
+std::string with_fault(const std::string& fault, int rank, const std::string& at, int count = 1);
+/// Runs `command` in the background and `action` once the run in `out` has logged a step, and gives
+/// the command's outcome. In `action`, $JOB is the command's process.
+Outcome during_run(const std::string& command, const std::string& out, const std::string& action);
+
 /// Options for a run of a fraction of a second, on the fixture's model and text.
 std::string tiny_run(const std::string& out);
 

@@ -23,7 +23,7 @@ lockstep::Communicator* the_communicator = nullptr;
 
 int run_tests() {
   const lockstep::MpiSession session;
-  lockstep::MpiWorld world(MPI_COMM_WORLD, 120);
+  lockstep::MpiWorld world(MPI_COMM_WORLD, {.timeout = 120});
   the_world = &world;
   const lockstep::World shared(MPI_COMM_WORLD, lockstep::test::hardware());
   the_shared_world = &shared;

@@ -54,9 +54,9 @@ TEST(SteadyStep, TheTrainerAllocatesNothingAndWaitsOnlyForTheStepBefore) {
   settings.steps = 7;
   const TrainPlan plan = plan_training(settings, runtime(), ignore);
   std::vector<emulation::Counts> seen;
-  Trainer(shared_world(), plan).run([&](const StepRecord& /*record*/) {
-    seen.push_back(counts());
-  });
+  Trainer trainer(shared_world(), plan);
+  trainer.start_afresh();
+  trainer.run([&](const StepRecord& /*record*/) { seen.push_back(counts()); });
   for (int step = 1; step < 6; ++step) {
     EXPECT_EQ(seen[step].allocations, seen[0].allocations);
     // For a slot of the ring of batches, and for the last step's report and timer.

@@ -77,7 +77,7 @@ TEST_P(PlantedFault, ARanksGradientDropped) {
 TEST_P(PlantedFault, ASumNotDivided) {
   if (ranks() == 1) GTEST_SKIP() << "there is nothing to divide by";
   rig.ops.on_decide = [&](DecideArgs args, Stream& stream) {
-    args.ranks = 1;
+    args.terms = 1;
     rig.ops.real.decide(args, stream);
   };
   EXPECT_THAT(verdict(), HasSubstr("the gradient norm on rank 0 "));
@@ -200,6 +200,23 @@ TEST(ReferenceCheck, NamesASixteenBitSumThatIsOffByTwoLastPlaces) {
     rig.ops.divide(data, 0.988F, stream);
   };
   EXPECT_THAT([&] { rig.step({Values(9, 1)}); },
+              testing::ThrowsMessage<Error>(HasSubstr("the reduced gradient of w")));
+}
+
+TEST(ReferenceCheck, NamesAnOrderedSumThatAddsEachRoundUpFirst) {
+  if (ranks() == 1) GTEST_SKIP() << "a round has one term";
+  Rig rig({{"w", {99}}}, {.reduction = Reduction::ordered, .micro_batches = Index{2} * ranks()});
+  rig.ops.on_accumulate = [&](const AccumulateArgs& args, Stream& stream) {
+    const TensorView round = rig.callers_memory.blank(DType::fp32, 1, args.sum.size());
+    rig.ops.real.accumulate({args.terms, round, true}, stream);
+    rig.ops.real.accumulate({round, args.sum, args.is_first}, stream);
+  };
+  for (const Index round : {0, 1}) {
+    rig.ops.convert(rig.upload(DType::fp32, random_values(99, 10 * round + rank())),
+                    rig.optimizer.view(Role::gradients, 0), *rig.stream);
+    rig.optimizer.end_micro_batch();
+  }
+  EXPECT_THAT([&] { rig.optimizer.step(); },
               testing::ThrowsMessage<Error>(HasSubstr("the reduced gradient of w")));
 }
 

@@ -18,6 +18,17 @@ std::shared_ptr<Communicator> communicator_for(HostTransport transport) {
   return make_host_communicator(world(), transport, ignore);
 }
 
+void on_first_ranks(int count, const std::function<void(const World&)>& work,
+                    const WorldOptions& options) {
+  MPI_Comm some = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank() < count ? 0 : MPI_UNDEFINED, rank(), &some);
+  if (some != MPI_COMM_NULL) {
+    work(World(some, options));
+    MPI_Comm_free(&some);
+  }
+  world().barrier();
+}
+
 void TappedCommunicator::reduce_scatter(TensorView data, Stream& stream) {
   on_reduce_scatter ? on_reduce_scatter(data, stream) : real->reduce_scatter(data, stream);
 }
@@ -43,7 +54,8 @@ ParamLayout Rig::lay_out(const std::vector<ParamSpec>& tensors, const Options& o
                       .master = setting.master && setting.weight_dtype != DType::fp32,
                       .amsgrad = options.adamw.amsgrad,
                       .callers_weights = setting.callers,
-                      .callers_gradients = setting.callers};
+                      .callers_gradients = setting.callers,
+                      .ordered = options.reduction == Reduction::ordered};
   std::vector<TensorPlan> plans;
   for (const ParamSpec& spec : tensors) {
     const auto array = [&](DType dtype) {

@@ -11,6 +11,7 @@
 #include "doctor/trial.hpp"
 #include "optim/step_engine.hpp"
 #include "support/device.hpp"
+#include "support/files.hpp"
 #include "support/values.hpp"
 
 namespace lockstep::test {
@@ -29,6 +30,25 @@ inline const Runtime& runtime() { return shared_world().runtime(); }
 Communicator& shared_communicator();
 /// A new one on the CPU, and the shared one on a GPU.
 std::shared_ptr<Communicator> communicator_for(HostTransport transport);
+
+/// Rank 0's new folder, on all ranks. Its constructor and its destructor are collective.
+class SharedFolder {
+ public:
+  SharedFolder() : path_(world().broadcast(own_.path())) {}
+  SharedFolder(const SharedFolder&) = delete;
+  SharedFolder& operator=(const SharedFolder&) = delete;
+  ~SharedFolder() { MPI_Barrier(MPI_COMM_WORLD); }
+
+  std::string operator/(const std::string& name) const { return path_ + "/" + name; }
+
+ private:
+  TempFolder own_;
+  std::string path_;
+};
+
+/// Runs `work` in a world of the first `count` ranks, while the others wait. Collective.
+void on_first_ranks(int count, const std::function<void(const World&)>& work,
+                    const WorldOptions& options = hardware());
 
 /// Passes every collective on, unless a test has put something else in its place.
 class TappedCommunicator final : public Communicator {
@@ -69,6 +89,9 @@ class TappedOps final : public OptimizerOps {
   void copy_blocks(const CopyBlocksArgs& args, Stream& stream) override {
     on_copy_blocks ? on_copy_blocks(args, stream) : real.copy_blocks(args, stream);
   }
+  void accumulate(const AccumulateArgs& args, Stream& stream) override {
+    on_accumulate ? on_accumulate(args, stream) : real.accumulate(args, stream);
+  }
   void divide(TensorView values, float divisor, Stream& stream) override {
     real.divide(values, divisor, stream);
   }
@@ -78,6 +101,7 @@ class TappedOps final : public OptimizerOps {
   std::function<void(DecideArgs, Stream&)> on_decide;
   std::function<void(UpdateArgs, Stream&)> on_update;
   std::function<void(CopyBlocksArgs, Stream&)> on_copy_blocks;
+  std::function<void(AccumulateArgs, Stream&)> on_accumulate;
 };
 
 /// Checks every step, and has the smallest buckets, so that small models have several.

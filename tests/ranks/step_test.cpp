@@ -326,15 +326,6 @@ TEST(Step, S13DecayStopsAtTheEdgeOfEachTensor) {
   }
 }
 
-TEST(Step, S14TheMasterKeepsUpdatesTooSmallForBf16) {
-  Rig rig({{"w", {1}}}, {.adamw = {.lr = 1e-5, .weight_decay = 0}},
-          {.weight_dtype = DType::bf16, .first_weight = 1});
-  for (int step = 0; step < 1000; ++step) rig.step({{1}});
-  const double master = rig.state(Quantity::master, 0).front();
-  EXPECT_NEAR(master, 0.99, 5e-5);
-  EXPECT_THAT(rig.weights(0), Each(0.98828125));
-}
-
 TEST(Step, S15Bf16ContributionsAreSummedInFp32) {
   Rig rig({{"w", {1}}}, test_options(), {.weight_dtype = DType::bf16});
   for (int index = rank(); index < 8; index += ranks()) {

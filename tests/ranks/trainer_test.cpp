@@ -13,7 +13,9 @@ namespace {
 
 struct TrainingRun {
   TrainingRun(const TrainSettings& settings, const World& on)
-      : plan(plan_training(settings, on.runtime(), ignore)), trainer(on, plan) {}
+      : plan(plan_training(settings, on.runtime(), ignore)), trainer(on, plan) {
+    trainer.start_afresh();
+  }
 
   void finish() {
     trainer.run([&](const StepRecord& record) {
@@ -96,6 +98,12 @@ TEST_F(PyTorchParity, WithUnevenMicroBatchesAndAllReduce) {
 TEST_F(PyTorchParity, WithIdleRanksAndReplicatedState) {
   settings.micro_batch = 7;
   settings.zero = false;
+  check_closely();
+}
+
+TEST_F(PyTorchParity, WithOrderedMicroBatches) {
+  settings.micro_batch = 3;
+  settings.reduce = Reduction::ordered;
   check_closely();
 }
 

@@ -12,6 +12,7 @@ endfunction()
 
 lockstep_add_snippets(readme_snippets README.md)
 lockstep_add_snippets(api_snippets docs/api.md)
+lockstep_add_snippets(checkpoints_snippets docs/checkpoints.md)
 lockstep_add_snippets(layers_snippets docs/layers.md)
 
 foreach(example own_buffers fp16_overflow fashion_mnist)

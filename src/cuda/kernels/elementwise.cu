@@ -35,6 +35,17 @@ __global__ void sum_in_order_kernel(TensorView terms, TensorView sum) {
   });
 }
 
+__global__ void accumulate_kernel(AccumulateArgs args) {
+  const Index at = thread_in_grid() * kWidePack;
+  on_pack<kWidePack>(at, args.terms.cols, are_aligned(args.terms, args.sum.data), [&](auto lanes) {
+    float* sum = args.sum.as<float>() + at;
+    Pack<kWidePack> total = args.is_first ? Pack<kWidePack>{} : lanes.get(sum);
+    for (Index row = 0; row < args.terms.rows; ++row)
+      lanes.add_to(total, lanes.get(args.terms, row * args.terms.cols + at));
+    lanes.put(total, sum);
+  });
+}
+
 __device__ float gelu_gate(float x) {
   return 1 / (1 + expf(x * fmaf(x * x, -kGeluCubic, -kGeluLinear)));
 }
@@ -112,6 +123,10 @@ void convert(TensorView from, TensorView to, CudaStream& stream) {
 void add(TensorView from, TensorView to, CudaStream& stream) {
   launch_threads<deposit_kernel>(stream, PackInGrid::count(1, from.size()), from,
                                  GradientSlot{to, true});
+}
+
+void accumulate(const AccumulateArgs& args, CudaStream& stream) {
+  launch_threads<accumulate_kernel>(stream, PackInGrid::count(1, args.terms.cols), args);
 }
 
 void divide(TensorView values, float divisor, CudaStream& stream) {

@@ -18,6 +18,7 @@ void analyse(const AnalyseArgs& args, CudaStream& stream);
 void decide(const DecideArgs& args, CudaStream& stream);
 void update(const UpdateArgs& args, CudaStream& stream);
 void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream);
+void accumulate(const AccumulateArgs& args, CudaStream& stream);
 void divide(TensorView values, float divisor, CudaStream& stream);
 void store(const StoreArgs& args, CudaStream& stream);
 

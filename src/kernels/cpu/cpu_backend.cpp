@@ -37,6 +37,9 @@ class CpuOptimizerOps final : public OptimizerOps {
   void copy_blocks(const CopyBlocksArgs& args, Stream& stream) override {
     launch<cpu::copy_blocks>(stream, args);
   }
+  void accumulate(const AccumulateArgs& args, Stream& stream) override {
+    launch<cpu::accumulate>(stream, args);
+  }
   void divide(TensorView values, float divisor, Stream& stream) override {
     launch<cpu::divide>(stream, values, divisor);
   }

@@ -21,6 +21,7 @@ void analyse(const AnalyseArgs& args, int threads);
 void update(const UpdateArgs& args, int threads);
 void convert(TensorView from, TensorView to, int threads);
 void copy_blocks(const CopyBlocksArgs& args, int threads);
+void accumulate(const AccumulateArgs& args, int threads);
 void divide(TensorView values, float divisor, int threads);
 
 /// Adds `terms`, arrays like `sum`, from left to right in at least fp32, and rounds once. `sum`

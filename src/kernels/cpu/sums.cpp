@@ -41,6 +41,23 @@ void sum_arrays_simd(std::span<const void* const> terms, TensorView sum, int thr
   });
 }
 
+template <class T>
+void accumulate_range(const AccumulateArgs& args, Range range) {
+  for_each_vector(range, [args](Index i, auto lanes) HWY_ATTR {
+    float* sum = args.sum.as<float>() + i;
+    Vec total = args.is_first ? zeros() : lanes.get(sum);
+    for (Index row = 0; row < args.terms.rows; ++row)
+      total += lanes.get(args.terms.as<T>() + row * args.terms.cols + i);
+    lanes.put(total, sum);
+  });
+}
+
+void accumulate_simd(const AccumulateArgs& args, int threads) {
+  parallel_ranges(threads, args.sum.size(), kElementsPerTask, [&](Range range) {
+    with_type(args.terms.dtype, [&]<class T>(T) { accumulate_range<T>(args, range); });
+  });
+}
+
 void sum_rows_simd(TensorView input, GradientSlot sum, int threads) {
   // Split by columns, so that each sum runs over the rows in order.
   constexpr Index kStrip = 128;
@@ -137,6 +154,7 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::cpu {
 
 HWY_EXPORT(sum_arrays_simd);
+HWY_EXPORT(accumulate_simd);
 HWY_EXPORT(sum_rows_simd);
 HWY_EXPORT(convert_simd);
 HWY_EXPORT(copy_blocks_simd);
@@ -149,6 +167,10 @@ void sum_arrays(std::span<const void* const> terms, TensorView sum, int threads)
 
 void add(TensorView from, TensorView to, int threads) {
   sum_arrays(std::array<const void*, 2>{to.data, from.data}, to, threads);
+}
+
+void accumulate(const AccumulateArgs& args, int threads) {
+  HWY_DYNAMIC_DISPATCH(accumulate_simd)(args, threads);
 }
 
 void sum_rows(TensorView input, GradientSlot sum, int threads) {

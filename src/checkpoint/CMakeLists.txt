@@ -1,0 +1,9 @@
+add_library(lockstep_checkpoint STATIC
+  catalog.cpp
+  load.cpp
+  manifest.cpp
+  save.cpp
+  shared_folder.cpp
+  tensor_writer.cpp
+  verify.cpp)
+target_link_libraries(lockstep_checkpoint PUBLIC lockstep_io lockstep_optim)

@@ -1,0 +1,61 @@
+#include "checkpoint/catalog.hpp"
+
+#include <tuple>
+
+#include "core/error.hpp"
+#include "io/json.hpp"
+
+namespace lockstep::checkpoint {
+
+std::vector<Item> items_of(const ParamLayout& layout) {
+  std::vector<Item> items;
+  for (ParamId id = 0; id < layout.tensor_count(); ++id) {
+    const TensorPlan& tensor = layout.tensors()[id];
+    const auto add = [&](std::string_view quantity, Role role, DType dtype) {
+      items.push_back(
+          {id, role, {fmt::format("{}/{}", quantity, tensor.name), dtype, tensor.shape}});
+    };
+    add("master", Role::master, tensor.format.master ? DType::fp32 : tensor.format.weight_dtype);
+    if (tensor.format.frozen) continue;
+    add("m", Role::m, DType::fp32);
+    add("v", Role::v, DType::fp32);
+    if (tensor.format.amsgrad) add("v_max", Role::v_max, DType::fp32);
+  }
+  return items;
+}
+
+std::vector<FilePlan> plan_files(const ParamLayout& layout) {
+  // Enough files to keep a host's ranks busy, and more for a model that needs many hosts.
+  constexpr Index kFiles = 16;
+  constexpr Index kSmallest = Index{64} << 10;
+  constexpr Index kLargest = Index{1} << 30;
+  for (const TensorPlan& tensor : layout.tensors()) {
+    require<TensorError>(Json::parse(to_text(Json(tensor.name))) == tensor.name,
+                         "a checkpoint needs names in UTF-8, and {} is not", tensor.name);
+  }
+  const std::vector<Item> items = items_of(layout);
+  Index total = 0;
+  for (const Item& item : items) total += item.bytes();
+  const Index full = std::clamp(total / kFiles, kSmallest, kLargest);
+
+  std::vector<FilePlan> files;
+  for (const Item& item : items) {
+    if (files.empty() || files.back().bytes >= full)
+      files.push_back({fmt::format("state-{:05}.safetensors", files.size()), {}});
+    files.back().items.push_back(item);
+    files.back().bytes += item.bytes();
+  }
+  for (FilePlan& file : files) {
+    // The widest first, so that each is aligned for a reader that maps the file.
+    std::ranges::sort(file.items, {}, [](const Item& item) {
+      return std::tuple(-size_of(item.heading.dtype), item.id, item.role);
+    });
+    std::vector<TensorHeading> headings(file.items.size());
+    std::ranges::transform(file.items, headings.begin(), &Item::heading);
+    file.header = safetensors_header(headings);
+    file.bytes += std::ssize(file.header);
+  }
+  return files;
+}
+
+}  // namespace lockstep::checkpoint

@@ -1,0 +1,109 @@
+#include <algorithm>
+
+#include "checkpoint/catalog.hpp"
+#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/verify.hpp"
+#include "comm/activity.hpp"
+#include "core/error.hpp"
+#include "io/input_file.hpp"
+#include "optim/option_checks.hpp"
+
+namespace lockstep::checkpoint {
+namespace {
+
+/// Each rank reads just the elements that it holds.
+class StateReader {
+ public:
+  explicit StateReader(const StepEngine& engine)
+      : engine_(engine),
+        context_(engine.context()),
+        on_host_(context_.device.allocate_pinned(kLongestRead)),
+        on_device_(context_.device.allocate(kLongestRead)) {
+    for (const Item& item : items_of(engine.layout())) items_.emplace(item.heading.name, item);
+  }
+
+  void read(const Manifest::File& listed, const InputFile& file, const Entries& entries) const {
+    for (const auto& entry : listed.checksums)
+      read(items_.at(entry.first), file, entries.at(entry.first));
+  }
+
+ private:
+  void read(const Item& item, const InputFile& file, const SafetensorsReader::Entry& entry) const {
+    const ParamLayout& layout = engine_.layout();
+    const Format& format = layout.tensors()[item.id].format;
+    const DType dtype = dtype_named(entry.dtype).value_or(DType::fp32);
+    const int rank = context_.world.rank();
+    for (const Piece& piece : layout.pieces_of(item.id, kLongestRead / size_of(DType::fp32))) {
+      if (format.frozen ? rank != 0 : !engine_.store().holds(rank, piece)) continue;
+      const TensorView stored = flat_view(on_device_.data(), dtype, piece.elements.size());
+      const Index first =
+          entry.bytes.begin +
+          (piece.elements.begin - layout.elements_of(item.id).begin) * size_of(dtype);
+      file.read({first, first + stored.bytes()}, on_host_.data());
+      context_.stream.copy_now(stored.data, on_host_.data(), stored.bytes());
+      const auto put_in = [&](Role role) {
+        context_.ops.convert(stored, engine_.store().view(role, item.id, piece.elements),
+                             context_.stream);
+      };
+      put_in(item.role);
+      if (item.role == Role::master && format.master) put_in(Role::weights);
+      note_progress();
+    }
+  }
+
+  const StepEngine& engine_;
+  const StepContext& context_;
+  std::map<std::string, Item> items_;
+  Buffer on_host_;
+  Buffer on_device_;
+  StreamGuard guard_{context_.stream};
+};
+
+StepCounters counters_for(const Manifest& manifest, const LossScaling& scaling) {
+  StepCounters counters = manifest.counters;
+  const bool goes_on = scaling.dynamic && manifest.has_dynamic_scale;
+  counters.loss_scale = static_cast<float>(
+      goes_on ? std::clamp<double>(counters.loss_scale, scaling.floor, scaling.ceiling)
+              : first_scale(scaling));
+  return counters;
+}
+
+std::vector<std::string> changes_between(const Settings& before, const Settings& now) {
+  std::vector<std::string> changes;
+  for (const auto& [name, value] : now) {
+    const auto old = before.find(name);
+    if (old != before.end() && old->second != value)
+      changes.push_back(fmt::format("{} was {}, and is now {}", name, old->second, value));
+  }
+  return changes;
+}
+
+}  // namespace
+
+Loaded load(StepEngine& engine, const std::filesystem::path& path, const Settings& settings) {
+  const MpiWorld& world = engine.context().world;
+  engine.require_between_steps();
+  const SlowWork slow("the loading of a checkpoint");
+  // Nothing is changed until every byte has been vouched for.
+  const Verified verified = verify(world, path, engine.layout());
+  const Manifest& manifest = verified.manifest;
+  const auto reader = world.together([&] { return std::make_unique<const StateReader>(engine); });
+
+  engine.settled_state();
+  world.together([&] {
+    try {
+      for (std::size_t number = 0; const Manifest::File& file : manifest.files)
+        reader->read(file, InputFile(path / file.name), verified.entries[number++]);
+    } catch (const InputError& error) {
+      throw Error(error.what());  // By now the state has changed.
+    }
+  });
+  std::vector<std::uint64_t> updates(engine.layout().tensor_count());
+  std::ranges::transform(engine.layout().tensors(), updates.begin(), [&](const TensorPlan& tensor) {
+    return manifest.parameters.at(tensor.name).updates;
+  });
+  engine.resume(counters_for(manifest, engine.groups().options().loss_scaling), updates);
+  return {verified.extra, changes_between(manifest.settings, settings)};
+}
+
+}  // namespace lockstep::checkpoint

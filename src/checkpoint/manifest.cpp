@@ -1,0 +1,99 @@
+#include "checkpoint/manifest.hpp"
+
+#include <cfloat>
+
+#include "core/error.hpp"
+#include "core/hasher.hpp"
+#include "io/json.hpp"
+
+namespace lockstep::checkpoint {
+namespace {
+
+/// The text starts like this in every version, so that damage is never taken for a later one.
+constexpr std::string_view kOpening = "{\n \"checksum\": \"";
+constexpr const char* kFormatName = "lockstep checkpoint";
+
+/// That of the text with zeros in place of the checksum.
+std::string checksum_of(std::string text) {
+  return hash_of(text.replace(kOpening.size(), Hasher::kDigits, Hasher::kDigits, '0'));
+}
+
+Manifest::File file_from(const Json& json) {
+  Manifest::File file{json.at("name"), json.at("bytes"), json.at("header_bytes"),
+                      json.at("header_checksum"), json.at("checksums")};
+  require(file.name.find('/') == std::string::npos, "the file {} lies elsewhere", file.name);
+  require(file.header_bytes >= 0 && file.header_bytes <= file.bytes && file.bytes < Index{1} << 48,
+          "the lengths of {} cannot be right", file.name);
+  return file;
+}
+
+Manifest manifest_from(const Json& json) {
+  Manifest manifest;
+  const Json& scaler = json.at("loss_scaler");
+  const double scale = scaler.at("scale");
+  require(scale >= FLT_MIN && scale <= FLT_MAX, "the loss scale is {}", scale);
+  manifest.counters = {.updates = json.at("updates"),
+                       .skips = json.at("skips"),
+                       .skips_in_a_row = json.at("skips_in_a_row"),
+                       .clean_steps = scaler.at("clean_steps"),
+                       .loss_scale = static_cast<float>(scale)};
+  manifest.has_dynamic_scale = scaler.at("dynamic");
+  json.at("settings").get_to(manifest.settings);
+  for (const auto& [name, parameter] : json.at("parameters").items())
+    manifest.parameters[name] = {parameter.at("shape"), parameter.at("updates")};
+  for (const Json& file : json.at("files")) manifest.files.push_back(file_from(file));
+  manifest.extra_checksum = json.at("extra_checksum");
+  return manifest;
+}
+
+}  // namespace
+
+std::string text_of(const Manifest& manifest) {
+  const StepCounters& counters = manifest.counters;
+  // Keys are sorted, and "checksum" is the first of them.
+  Json json = {{"checksum", std::string(Hasher::kDigits, '0')},
+               {"format", kFormatName},
+               {"version", kFormatVersion},
+               {"updates", counters.updates},
+               {"skips", counters.skips},
+               {"skips_in_a_row", counters.skips_in_a_row},
+               {"loss_scaler",
+                {{"dynamic", manifest.has_dynamic_scale},
+                 {"scale", counters.loss_scale},
+                 {"clean_steps", counters.clean_steps}}},
+               {"settings", manifest.settings},
+               {"parameters", Json::object()},
+               {"files", Json::array()},
+               {"extra_checksum", manifest.extra_checksum}};
+  for (const auto& [name, parameter] : manifest.parameters)
+    json["parameters"][name] = {{"shape", parameter.shape}, {"updates", parameter.updates}};
+  for (const Manifest::File& file : manifest.files) {
+    json["files"].push_back({{"name", file.name},
+                             {"bytes", file.bytes},
+                             {"header_bytes", file.header_bytes},
+                             {"header_checksum", file.header_checksum},
+                             {"checksums", file.checksums}});
+  }
+  std::string text = to_text(json, 1);
+  return text.replace(kOpening.size(), Hasher::kDigits, checksum_of(text));
+}
+
+Manifest parse_manifest(const std::string& text, const std::filesystem::path& source) {
+  const bool is_whole = text.starts_with(kOpening) &&
+                        text.substr(kOpening.size(), Hasher::kDigits) == checksum_of(text);
+  require<CheckpointError>(is_whole, "{} does not match its checksum", source.string());
+  try {
+    const Json json = parse_json_object(text, source);
+    require(json.at("format") == kFormatName, "it is of another format");
+    require<StateError>(json.at("version") == kFormatVersion,
+                        "{} is of version {}, and this release reads up to {}; use a later one",
+                        source.string(), json.at("version").dump(), kFormatVersion);
+    return manifest_from(json);
+  } catch (const StateError&) {
+    throw;
+  } catch (const std::exception& error) {
+    reject<CheckpointError>("{} is no manifest: {}", source.string(), error.what());
+  }
+}
+
+}  // namespace lockstep::checkpoint

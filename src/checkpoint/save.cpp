@@ -1,0 +1,65 @@
+#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/shared_folder.hpp"
+#include "checkpoint/tensor_writer.hpp"
+#include "comm/activity.hpp"
+#include "core/error.hpp"
+#include "core/hasher.hpp"
+
+namespace lockstep::checkpoint {
+namespace {
+
+Manifest describe_state(StepEngine& engine, const Settings& settings) {
+  Stream& stream = engine.context().stream;
+  Manifest manifest;
+  manifest.counters = engine.state().counters().download(stream).front();
+  manifest.has_dynamic_scale = engine.groups().options().loss_scaling.dynamic;
+  manifest.settings = settings;
+  const std::vector<std::uint64_t> updates = engine.state().update_counts().download(stream);
+  for (std::size_t id = 0; const TensorPlan& tensor : engine.layout().tensors())
+    manifest.parameters[tensor.name] = {tensor.shape, updates[id++]};
+  return manifest;
+}
+
+}  // namespace
+
+void save(StepEngine& engine, const std::filesystem::path& path, const Settings& settings,
+          std::string_view extra) {
+  const MpiWorld& world = engine.context().world;
+  engine.require_between_steps();
+  const SlowWork slow("a checkpoint");
+  engine.compare_replicas();
+
+  const std::filesystem::path target = world.together([&] { return tidy_path(path); });
+  const std::filesystem::path draft = draft_of(target);
+  const std::vector<FilePlan> files = world.together([&] {
+    if (world.is_root()) {
+      std::error_code unreadable;  // Making the draft will name the cause.
+      require<UsageError>(!exists(symlink_status(target, unreadable)),
+                          "{} exists, and a checkpoint never replaces another", target.string());
+      if (exists(draft, unreadable)) remove_path(draft);
+    }
+    require(extra.size() <= kLongestExtra, "a checkpoint takes at most 1 GiB of extra bytes");
+    return plan_files(engine.layout());
+  });
+  make_shared_folder(world, draft);
+
+  try {
+    Manifest manifest = describe_state(engine, settings);
+    manifest.files = write_tensors(engine, files, draft);
+    manifest.extra_checksum = hash_of(extra);
+    world.together([&] {
+      if (!world.is_root()) return;
+      write_new_file(draft / kExtraFile, extra);
+      note_progress();
+      write_new_file(draft / kManifestFile, text_of(manifest));
+      note_progress();
+      publish(target);
+    });
+  } catch (const Error& error) {
+    std::error_code ignored;  // The next save removes what is left.
+    if (world.is_root() && error.reach() == Reach::all_ranks) remove_all(draft, ignored);
+    throw;
+  }
+}
+
+}  // namespace lockstep::checkpoint

@@ -1,0 +1,196 @@
+#include "checkpoint/tensor_writer.hpp"
+
+#include <exception>
+
+#include "comm/activity.hpp"
+#include "core/hasher.hpp"
+
+namespace lockstep::checkpoint {
+namespace {
+
+/// A run of an item's elements, on its way from a rank that holds it to the one that writes it.
+struct Parcel {
+  const Item* item;
+  Range elements;
+  /// The other of the two, unless both are this rank.
+  int peer;
+
+  Index bytes() const { return elements.size() * size_of(item->heading.dtype); }
+};
+
+/// This rank's part in a wave.
+struct Wave {
+  /// What it writes, all to one file.
+  std::vector<Parcel> own;
+  Index file = 0;
+  std::vector<Parcel> for_others;
+};
+
+Index bytes_in(const std::vector<Parcel>& parcels) {
+  Index total = 0;
+  for (const Parcel& parcel : parcels) total += parcel.bytes();
+  return total;
+}
+
+class WavePlanner {
+ public:
+  explicit WavePlanner(const StepEngine& engine)
+      : engine_(engine), rank_(engine.context().world.rank()), started_(engine.layout().ranks()) {}
+
+  void add_file(const FilePlan& file, Index number, int writer) {
+    // At worst, one rank holds what all others write in a wave.
+    const Index wave_bytes =
+        std::clamp((Index{64} << 20) / engine_.layout().ranks(), Index{256} << 10, Index{2} << 20);
+    Index room = 0;
+    for (const Item& item : file.items) {
+      for (const Piece& piece :
+           engine_.layout().pieces_of(item.id, wave_bytes / size_of(DType::fp32))) {
+        const int source = holds(writer, item, piece) ? writer : piece.owner;
+        const Parcel parcel{&item, piece.elements, writer == rank_ ? source : writer};
+        if (parcel.bytes() > room) {
+          room = wave_bytes;
+          if (++started_[writer] > std::ssize(waves_)) waves_.emplace_back();
+        }
+        room -= parcel.bytes();
+        Wave& wave = waves_[started_[writer] - 1];
+        if (writer == rank_) {
+          wave.file = number;
+          wave.own.push_back(parcel);
+        } else if (source == rank_) {
+          wave.for_others.push_back(parcel);
+        }
+      }
+    }
+  }
+
+  const std::vector<Wave>& waves() const { return waves_; }
+
+ private:
+  bool holds(int rank, const Item& item, const Piece& piece) const {
+    const TensorStore& store = engine_.store();
+    return store.holds(rank, piece) ||
+           store.source_of(item.role, engine_.layout().tensors()[item.id].format) == Role::weights;
+  }
+
+  const StepEngine& engine_;
+  int rank_;
+  /// By writer, how many waves it has.
+  std::vector<Index> started_;
+  std::vector<Wave> waves_;
+};
+
+/// This rank's files. After a failure it writes no more, and keeps that for finish(): the other
+/// ranks still need this one's elements.
+class OwnFiles {
+ public:
+  void open(Index number, const std::filesystem::path& path, std::string_view header) {
+    attempt([&] { files_.try_emplace(number, path).first->second.write(header); });
+  }
+
+  void write(const Wave& wave, const char* data, const ParamLayout& layout) {
+    if (wave.own.empty()) return;
+    attempt([&] {
+      NewFile& file = files_.at(wave.file);
+      file.write({data, static_cast<std::size_t>(bytes_in(wave.own))});
+      file.start_sync();
+    });
+    for (const Parcel& parcel : wave.own) {
+      hasher_.add(std::exchange(data, data + parcel.bytes()), parcel.bytes());
+      if (parcel.elements.end == layout.elements_of(parcel.item->id).end)
+        checksums_ += hasher_.finish();
+    }
+  }
+
+  /// Returns the checksums of the items that have elements, end to end.
+  std::string finish() {
+    for (auto& entry : files_) attempt([&] { entry.second.sync(); });
+    if (failure_) std::rethrow_exception(failure_);
+    return checksums_;
+  }
+
+ private:
+  template <class Work>
+  void attempt(const Work& work) {
+    try {
+      if (!failure_) work();
+    } catch (const Error&) {
+      failure_ = std::current_exception();
+    }
+    note_progress();
+  }
+
+  std::map<Index, NewFile> files_;
+  Hasher hasher_;
+  std::string checksums_;
+  std::exception_ptr failure_;
+};
+
+/// Lays the parcels end to end in `space`. Returns the messages that are then needed: to fill the
+/// gaps, or to send the parcels off.
+std::vector<MpiWorld::Message> stage(const StepEngine& engine, const std::vector<Parcel>& parcels,
+                                     bool are_own, char* space) {
+  std::vector<MpiWorld::Message> messages;
+  for (const Parcel& parcel : parcels) {
+    const bool travels = parcel.peer != engine.context().world.rank();
+    if (travels) messages.push_back({parcel.peer, space, parcel.bytes()});
+    if (!are_own || !travels) {
+      const TensorView held =
+          engine.store().view(parcel.item->role, parcel.item->id, parcel.elements);
+      engine.context().stream.copy(space, held.data, parcel.bytes());
+    }
+    space += parcel.bytes();
+  }
+  return messages;
+}
+
+void run_waves(const StepEngine& engine, const std::vector<Wave>& waves, OwnFiles& files) {
+  const StepContext& context = engine.context();
+  Index most = 0;
+  for (const Wave& wave : waves)
+    most = std::max(most, bytes_in(wave.own) + bytes_in(wave.for_others));
+  const Buffer space = context.world.together([&] { return context.device.allocate_pinned(most); });
+  const StreamGuard guard(context.stream);
+  for (const Wave& wave : waves) {
+    const auto incoming = stage(engine, wave.own, true, space.as<char>());
+    const auto outgoing =
+        stage(engine, wave.for_others, false, space.as<char>() + bytes_in(wave.own));
+    context.stream.synchronize();
+    context.world.trade(outgoing, incoming, "an exchange of tensors");
+    files.write(wave, space.as<char>(), engine.layout());
+  }
+}
+
+}  // namespace
+
+std::vector<Manifest::File> write_tensors(const StepEngine& engine,
+                                          const std::vector<FilePlan>& files,
+                                          const std::filesystem::path& folder) {
+  const MpiWorld& world = engine.context().world;
+  const std::vector<int> writers = share_out(files, world.size());
+  WavePlanner planner(engine);
+  OwnFiles own;
+  for (Index number = 0; number < std::ssize(files); ++number) {
+    const FilePlan& file = files[number];
+    planner.add_file(file, number, writers[number]);
+    if (writers[number] == world.rank()) own.open(number, folder / file.name, file.header);
+  }
+  run_waves(engine, planner.waves(), own);
+  const std::vector<std::string> checksums =
+      world.all_gather(world.together([&] { return own.finish(); }));
+
+  std::vector<Manifest::File> entries;
+  std::vector<std::size_t> taken(world.size());
+  for (const FilePlan& file : files) {
+    const int writer = writers[entries.size()];
+    entries.push_back({file.name, file.bytes, std::ssize(file.header), hash_of(file.header)});
+    for (const Item& item : file.items) {
+      entries.back().checksums[item.heading.name] =
+          item.bytes() == 0
+              ? hash_of({})
+              : checksums[writer].substr(Hasher::kDigits * taken[writer]++, Hasher::kDigits);
+    }
+  }
+  return entries;
+}
+
+}  // namespace lockstep::checkpoint

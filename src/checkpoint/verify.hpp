@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checkpoint/manifest.hpp"
+#include "comm/mpi_world.hpp"
+#include "io/safetensors.hpp"
+#include "optim/param_layout.hpp"
+
+namespace lockstep::checkpoint {
+
+inline constexpr Index kLongestRead = Index{4} << 20;
+
+using Entries = std::map<std::string, SafetensorsReader::Entry>;
+
+struct Verified {
+  Manifest manifest;
+  std::string extra;
+  /// By file.
+  std::vector<Entries> entries;
+};
+
+/// Has the ranks check every byte of a checkpoint between them. Collective: all throw
+/// CheckpointError if it is damaged, and StateError if it does not fit the layout's tensors.
+Verified verify(const MpiWorld& world, const std::filesystem::path& folder,
+                const ParamLayout& layout);
+
+}  // namespace lockstep::checkpoint

@@ -1,0 +1,138 @@
+#include "cli/run_record.hpp"
+
+#include <algorithm>
+
+#include "cli/summary.hpp"
+#include "core/hasher.hpp"
+#include "io/json.hpp"
+
+namespace lockstep {
+namespace {
+
+std::string option_named(std::string setting) {
+  std::ranges::replace(setting, '_', '-');
+  return "--" + setting;
+}
+
+Json model_of(const ModelSource& source) {
+  const Gpt2Config& config = source.config();
+  return {{"model_type", "gpt2"},
+          {"n_layer", config.layers},
+          {"n_head", config.heads},
+          {"n_embd", config.width},
+          {"n_inner", config.mlp_width},
+          {"n_positions", config.context},
+          {"vocab_size", config.vocabulary},
+          {"layer_norm_epsilon", config.norm_epsilon},
+          {"first_weights", source.fingerprint()}};
+}
+
+/// By the names that a user knows them under.
+Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
+  const nlohmann::ordered_json all = settings_of(plan);
+  Json settings = {{"--data", plan.training.corpus().fingerprint()},
+                   {"--device", runtime.ranks().front().device},
+                   {"--tf32", runtime.uses_tf32()},
+                   {"the set of kernels", runtime.ranks().front().kernels},
+                   {"the release of Lockstep", LOCKSTEP_VERSION}};
+  const std::string& processor = runtime.ranks().front().processor;
+  if (runtime.on_gpu()) settings["the GPU"] = processor.substr(0, processor.find(" at "));
+  std::vector<std::string> names{
+      "val_fraction", "steps",  "seq_len", "global_batch", "micro_batch", "seed",  "no_shuffle",
+      "lr",           "min_lr", "warmup",  "schedule",     "beta1",       "beta2", "eps",
+      "weight_decay", "clip",   "dtype",   "grad_dtype",   "loss_scale",  "reduce"};
+  if (plan.settings.reduce != Reduction::ordered) {
+    settings["the number of ranks"] = runtime.world().size();
+    // NCCL's order of adding follows the size of a message.
+    if (runtime.on_gpu()) names.insert(names.end(), {"zero", "bucket_size"});
+  }
+  for (const std::string& name : names) settings[option_named(name)] = all.at(name);
+  return settings;
+}
+
+/// Calls tell(name, old value, new value) for each field that both have, and that differs.
+template <class Tell>
+void for_each_change(const Json& before, const Json& now, const Tell& tell) {
+  const auto in_words = [](const Json& value) {
+    return value.is_string() ? value.get<std::string>() : value.dump();
+  };
+  for (const auto& [name, value] : now.items()) {
+    if (before.contains(name) && before[name] != value)
+      tell(name, in_words(before[name]), in_words(value));
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> facts_of(const TrainPlan& plan) {
+  const TrainSettings& settings = plan.settings;
+  std::vector facts{
+      "--data of " + plan.training.corpus().fingerprint(),
+      "--val-data of " + (plan.validation ? plan.validation->corpus().fingerprint() : "nothing"),
+      "the config " + hash_of(plan.source.config_file().text),
+      fmt::format("--resume {}", settings.resume),
+      fmt::format("--keep {}", settings.keep.value_or(-1)),
+      fmt::format("--stop-after {}", settings.stop_after.value_or(settings.steps))};
+  const nlohmann::ordered_json all = settings_of(plan);
+  for (const auto& [name, value] : all.items()) {
+    if (name == "data" || name == "val_data" || name == "model") continue;  // Paths may differ.
+    facts.push_back(fmt::format("{} {}", option_named(name), value.dump()));
+  }
+  return facts;
+}
+
+RunRecord::RunRecord(const Runtime& runtime, const TrainPlan& plan)
+    : plan_(plan),
+      setup_(to_text(Json{{"model", model_of(plan.source)},
+                          {"settings", deciding_settings(runtime, plan)}})) {}
+
+std::string RunRecord::text(const RunTotals& totals, Index keep) const {
+  Json record = Json::parse(setup_);
+  record["version"] = 1;
+  record["keep"] = keep;
+  record["step"] = totals.steps;
+  record["data_position"] = totals.windows;
+  record["skipped_steps"] = totals.skipped_steps;
+  record["reference_checks"] = totals.reference_checks;
+  record["seconds"] = totals.seconds;
+  return to_text(record, 1);
+}
+
+RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify) const {
+  const Json now = Json::parse(setup_);
+  const std::string source = fmt::format("the checkpoint of step {}", resumed.step);
+  try {
+    const Json record = Json::parse(resumed.extra);
+    require(record.at("version") == 1, "--out: {} is of a later release", source);
+    for_each_change(record.at("model"), now["model"],
+                    [&](const auto& name, const auto& before, const auto& value) {
+                      reject("--model: {} is of another model: its {} is {}, not {}", source, name,
+                             before, value);
+                    });
+    require(record.at("step") == resumed.step, "--out: {} holds step {}; give it its name back",
+            source, record.at("step").dump());
+    require(resumed.step <= plan_.settings.steps, "--steps {} ends before {}", plan_.settings.steps,
+            source);
+    for_each_change(
+        record.at("settings"), now["settings"],
+        [&](const auto& name, const auto& before, const auto& value) {
+          notify(fmt::format(
+              "{} was {}, and is now {}, so the result will not be that of an unbroken run", name,
+              before, value));
+        });
+
+    // With another length of sequence, the run goes on after as many tokens.
+    const Index tokens_each = record.at("settings").at("--seq-len");
+    const Index windows = record.at("data_position");
+    const RunTotals totals{.steps = resumed.step,
+                           .windows = ceil_div(windows * tokens_each, plan_.training.seq_len()),
+                           .skipped_steps = record.at("skipped_steps"),
+                           .reference_checks = record.at("reference_checks"),
+                           .seconds = record.at("seconds")};
+    return {totals, record.at("keep")};
+  } catch (const Json::exception&) {
+    reject("--out: {} was not written by lockstep train", source);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "core/file_descriptor.hpp"
+#include "core/index.hpp"
+#include "lockstep/error.hpp"
+
+namespace lockstep {
+
+/// A file may be sound, but cannot be read now: for want of permission or of memory, say.
+class AccessError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// By `errno`.
+[[noreturn]] void reject_unreadable(const std::filesystem::path& path);
+
+/// A regular file to read parts of. Unlike a mapping, it takes no memory, and a failing disk gives
+/// an error and no signal. Each fault is an InputError that names the file.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return file_.get(); }
+  Index size() const { return size_; }
+
+  void read(Range bytes, void* to) const;
+  std::string read(Range bytes) const;
+
+ private:
+  std::filesystem::path path_;
+  FileDescriptor file_;
+  Index size_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,101 @@
+#include "optim/replica_check.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+#include "comm/activity.hpp"
+#include "core/error.hpp"
+#include "core/hasher.hpp"
+
+namespace lockstep {
+namespace {
+
+struct Replica {
+  std::string name;
+  std::string hash;
+};
+
+class DeviceHasher {
+ public:
+  explicit DeviceHasher(Stream& stream) : stream_(stream) {}
+
+  std::string hash(TensorView view) {
+    for (Index done = 0; done < view.bytes(); done += std::ssize(chunk_)) {
+      const Index bytes = std::min(std::ssize(chunk_), view.bytes() - done);
+      stream_.copy_now(chunk_.data(), view.as<std::byte>() + done, bytes);
+      hasher_.add(chunk_.data(), bytes);
+      note_progress();
+    }
+    return hasher_.finish();
+  }
+
+ private:
+  Stream& stream_;
+  Hasher hasher_;
+  std::vector<std::byte> chunk_ = std::vector<std::byte>(Index{1} << 20);
+};
+
+std::vector<Replica> hash_replicas(Stream& stream, const ParamLayout& layout,
+                                   const TensorStore& store, const AdamState& state, bool sharded) {
+  DeviceHasher hasher(stream);
+  std::vector<Replica> replicas;
+  for (ParamId id = 0; id < layout.tensor_count(); ++id) {
+    const auto add = [&](std::string_view quantity, Role role) {
+      replicas.push_back({fmt::format("{} of {}", quantity, layout.tensors()[id].name),
+                          hasher.hash(store.view(role, id, layout.elements_of(id)))});
+    };
+    add("the weights", Role::weights);
+    if (sharded) continue;
+    if (layout.tensors()[id].format.master) add("the masters", Role::master);
+    add("the first moments", Role::m);
+    add("the second moments", Role::v);
+    add("the largest second moments", Role::v_max);
+  }
+  const StepCounters counters = state.counters().download(stream).front();
+  replicas.push_back(
+      {"the counts or the loss scale",
+       hash_of(fmt::format("{} {} {} {} {}", counters.updates, counters.skips, counters.clean_steps,
+                           counters.loss_scale,
+                           fmt::join(state.update_counts().download(stream), " ")))});
+  return replicas;
+}
+
+/// "on rank 2 differ from those on ranks 0, 1", with the most common hash last; or nothing.
+std::string describe_split(const std::vector<std::string>& hashes) {
+  std::map<std::string, int> votes;
+  for (const std::string& hash : hashes) ++votes[hash];
+  if (votes.size() == 1) return {};
+  const std::string& common =
+      *std::ranges::max_element(hashes, {}, [&](const std::string& hash) { return votes[hash]; });
+  std::vector<int> many;
+  std::vector<int> few;
+  for (int rank = 0; rank < std::ssize(hashes); ++rank)
+    (hashes[rank] == common ? many : few).push_back(rank);
+  return fmt::format("on {} differ from those on {}", name_ranks(few), name_ranks(many));
+}
+
+}  // namespace
+
+void compare_replicas(const StepContext& context, const ParamLayout& layout,
+                      const TensorStore& store, const AdamState& state, bool sharded) {
+  const MpiWorld& world = context.world;
+  if (world.size() == 1) return;
+  const SlowWork slow("a comparison of replicas");
+  const std::vector<Replica> replicas =
+      hash_replicas(context.stream, layout, store, state, sharded);
+  std::string all;
+  for (const Replica& replica : replicas) all += replica.hash;
+  if (describe_split(world.all_gather(hash_of(all))).empty()) return;
+
+  for (const auto& [name, hash] : replicas) {
+    const std::string split = describe_split(world.all_gather(hash));
+    if (split.empty()) continue;
+    throw Error(
+        fmt::format("the ranks' copies have parted {}: {} {}", current_moment(), name, split),
+        Reach::all_ranks);
+  }
+}
+
+}  // namespace lockstep

@@ -104,11 +104,12 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify)
   try {
     const Json record = Json::parse(resumed.extra);
     require(record.at("version") == 1, "--out: {} is of a later release", source);
+    std::string others;
     for_each_change(record.at("model"), now["model"],
                     [&](const auto& name, const auto& before, const auto& value) {
-                      reject("--model: {} is of another model: its {} is {}, not {}", source, name,
-                             before, value);
+                      others += fmt::format("; its {} is {}, not {}", name, before, value);
                     });
+    require(others.empty(), "--model: {} is of another model{}", source, others);
     require(record.at("step") == resumed.step, "--out: {} holds step {}; give it its name back",
             source, record.at("step").dump());
     require(resumed.step <= plan_.settings.steps, "--steps {} ends before {}", plan_.settings.steps,

@@ -11,7 +11,7 @@ namespace lockstep {
 inline bool nap(const std::stop_token& stop, std::chrono::duration<double> period) {
   std::mutex unshared;
   std::unique_lock lock(unshared);
-  std::condition_variable_any alarm;
+  thread_local std::condition_variable_any alarm;  // Making one allocates.
   return !alarm.wait_for(lock, stop, period, [&] { return stop.stop_requested(); });
 }
 

@@ -16,7 +16,7 @@ class LostRank : public testing::Test {
   /// `timeout` ends a job that hangs, with the status 124.
   Outcome run_with(const std::string& mpirun_options, const std::string& options = "") const {
     return run_shell(fmt::format("timeout 60 {} {} --timeout 3 --threads 1 {}",
-                                 program_on(3, mpirun_options),
+                                 program_on(ranks, mpirun_options),
                                  tiny_run(folder / std::to_string(runs_++)), options));
   }
 
@@ -30,11 +30,13 @@ class LostRank : public testing::Test {
     const std::string script = fmt::format(
         R"(if [ $OMPI_COMM_WORLD_RANK = 1 ]; then (until [ -s {} ]; do sleep 0.02; done; kill -{} $$) & fi; exec "$0" "$@")",
         shell_quoted(folder / fmt::format("{}/metrics.jsonl", runs_)), signal);
-    return run_with("--bind-to none sh -c " + shell_quoted(script),
-                    "--steps 1000000 --checkpoint-every 0 " + options);
+    return run_with(
+        "--mca odls_base_sigkill_timeout 1 --bind-to none sh -c " + shell_quoted(script),
+        "--steps 1000000 --checkpoint-every 0 " + options);
   }
 
   const TempFolder folder;
+  int ranks = 3;
 
  private:
   mutable int runs_ = 0;
@@ -64,6 +66,8 @@ TEST_F(LostRank, R7StoppedAtShutdown) {
 }
 
 TEST_F(LostRank, R7KilledInAStep) {
+  // mpirun gives the others a second after SIGTERM, or only until one of them has ended.
+  ranks = 2;
   const Outcome outcome = signal_mid_run("KILL", "--timeout 30");
   expect_end(outcome, "terminated at step [0-9]+");
   EXPECT_THAT(outcome.err, ContainsRegex("rank 1"));

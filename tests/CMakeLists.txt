@@ -5,6 +5,10 @@ target_compile_definitions(lockstep_test_support
 target_link_libraries(lockstep_test_support PUBLIC lockstep_doctor lockstep_train GTest::gmock)
 # Tests spend more time being compiled than being run.
 target_compile_options(lockstep_test_support PUBLIC $<$<CONFIG:Release>:-O1>)
+if(LOCKSTEP_SANITIZE)
+  # It more than doubles that time, and is there for the product's code.
+  target_compile_options(lockstep_test_support PUBLIC -fno-sanitize=undefined)
+endif()
 
 find_package(Boost CONFIG QUIET COMPONENTS context)
 set(LOCKSTEP_EMULATES_CUDA OFF)

@@ -21,7 +21,7 @@ std::string name_for(Index step) { return fmt::format("{}{:08}", kStepPrefix, st
 /// Of the folder's entries that are named for a step, and end in `suffix`.
 std::vector<Index> steps_ending_in(const fs::path& folder, std::string_view suffix) {
   std::error_code error;
-  fs::directory_iterator entries(folder, error);
+  const fs::directory_iterator entries(folder, error);
   const bool is_absent =
       error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory;
   require(!error || is_absent, "cannot read {}: {}", folder.string(), error.message());

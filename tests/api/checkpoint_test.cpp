@@ -21,9 +21,9 @@ using testing::HasSubstr;
 /// Has every kind of tensor. Its steps have one micro-batch, and so the same bits on any ranks.
 class Model {
  public:
-  explicit Model(const World& world, Index size = 5 * kBlockSize + 3,
+  explicit Model(World world, Index size = 5 * kBlockSize + 3,
                  const std::function<void(std::vector<Parameter>&, Options&)>& change = {})
-      : world_(world), optimizer_(make(size, change)) {}
+      : world_(std::move(world)), optimizer_(make(size, change)) {}
 
   ShardedAdamW& operator*() { return optimizer_; }
   ShardedAdamW* operator->() { return &optimizer_; }

@@ -11,7 +11,6 @@
 namespace lockstep::test {
 namespace {
 
-using testing::Each;
 using testing::HasSubstr;
 
 Values scaled(Values values, double factor) {

@@ -1,8 +1,11 @@
 #include "checkpoint/tensor_writer.hpp"
 
 #include <exception>
+#include <map>
+#include <utility>
 
 #include "comm/activity.hpp"
+#include "core/error.hpp"
 #include "core/hasher.hpp"
 
 namespace lockstep::checkpoint {

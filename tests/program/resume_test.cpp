@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "core/index.hpp"
 #include "program/program.hpp"
 
 namespace lockstep::test {

@@ -9,6 +9,7 @@ set_target_properties(lockstep lockstep_cli PROPERTIES INSTALL_RPATH_USE_LINK_PA
 install(TARGETS lockstep lockstep_cli EXPORT lockstep)
 install(EXPORT lockstep NAMESPACE lockstep:: FILE lockstep-targets.cmake DESTINATION "${package_folder}")
 install(DIRECTORY include/lockstep TYPE INCLUDE)
+install(PROGRAMS python/lockstep_tokenize.py TYPE BIN RENAME lockstep-tokenize)
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 install(PROGRAMS launch/run launch/multi-host launch/slurm.sbatch DESTINATION "${CMAKE_INSTALL_DOCDIR}/launch")

@@ -20,3 +20,4 @@ dependencies:
   - gmock
   - libboost-devel
   - zlib
+  - pip

@@ -12,7 +12,7 @@ build_packages=(
 # shellcheck disable=SC2034  # For the scripts that run tests.
 test_packages=(
   libgtest-dev libgmock-dev libboost-context-dev zlib1g-dev dataset-fashion-mnist dpkg-dev file
-  iproute2
+  iproute2 python3-pip
 )
 cudnn_frontend=nvidia-cudnn-frontend==1.19.1
 
@@ -106,6 +106,12 @@ fetch_cudnn_frontend() {
   have nvcc || [[ -x /usr/local/cuda/bin/nvcc ]] || return 0
   pip_install "$folder" "$cudnn_frontend" ||
     say "that failed, so attention on GPUs will take the slower path"
+}
+
+# For the tests of lockstep-tokenize, which are skipped without them.
+fetch_tokenizers() {
+  [[ -e $root/build/python/tokenizers ]] || pip_install "$root/build/python" tokenizers tqdm ||
+    say "that failed, so lockstep-tokenize will not be tested"
 }
 
 # install_dependencies [MORE APT PACKAGES]

@@ -49,13 +49,17 @@ function(lockstep_add_test name label program)
 endfunction()
 
 add_executable(unit_tests
+  fuzz/entry.cpp
+  fuzz/kept_inputs_test.cpp
+  fuzz/readers.cpp
   unit/core_test.cpp
   unit/io_test.cpp
   unit/layers_test.cpp
   unit/layout_test.cpp
   unit/model_source_test.cpp
   unit/placement_test.cpp
-  unit/schedule_test.cpp)
+  unit/schedule_test.cpp
+  unit/token_files_test.cpp)
 target_link_libraries(unit_tests PRIVATE lockstep_test_support ${cuda_back_end} GTest::gtest_main)
 lockstep_add_test(unit unit unit_tests)
 
@@ -119,6 +123,7 @@ add_executable(program_tests
   program/commands_test.cpp
   program/lost_rank_test.cpp
   program/program.cpp
+  program/real_models_test.cpp
   program/resume_test.cpp)
 add_library(fault_injector MODULE program/fault_injector.cpp)
 target_link_libraries(fault_injector PRIVATE ${CMAKE_DL_LIBS})
@@ -137,6 +142,14 @@ lockstep_add_test(program_resume program program_tests
   ARGUMENTS --gtest_filter=Resume.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 lockstep_add_test(program_lost_rank program program_tests
   ARGUMENTS --gtest_filter=LostRank.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+
+find_package(Python3 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME tokenize COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/python/test_tokenize.py")
+  set_tests_properties(tokenize PROPERTIES LABELS program SKIP_RETURN_CODE 77 TIMEOUT 300
+    ENVIRONMENT "${test_environment};CUDA_VISIBLE_DEVICES=;LOCKSTEP=$<TARGET_FILE:lockstep_cli>"
+    ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_append:${PROJECT_SOURCE_DIR}/build/python")
+endif()
 
 foreach(script two-hosts slurm)
   add_test(NAME launch_${script} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/launch/${script}")

@@ -5,6 +5,7 @@
 #include "core/host.hpp"
 #include "core/random.hpp"
 #include "model/layers.hpp"
+#include "model/linear.hpp"
 
 namespace lockstep::nn {
 namespace {
@@ -65,7 +66,8 @@ Linear::Linear(const Context& context, Index inputs, Index outputs,
   const ParamId weight = add("weight", {outputs, inputs}, &Given::weight);
   std::optional<ParamId> bias;
   if (given == nullptr || !given->bias.empty()) bias = add("bias", {outputs}, &Given::bias);
-  core().set_layer(std::make_unique<lockstep::Linear>(weight, bias), exactly(inputs, dtype));
+  core().set_layer(std::make_unique<lockstep::Linear>(Projection{weight, bias}),
+                   exactly(inputs, dtype));
 }
 
 Linear::Linear(const Context& context, const Parameter& tied) : BuiltInLayer(context) {
@@ -83,7 +85,7 @@ Linear::Linear(const Context& context, const Parameter& tied) : BuiltInLayer(con
   Parameter weight = tied;
   weight.name = "weight";
   weight.uses = 1;
-  core().set_layer(std::make_unique<lockstep::Linear>(core().add_parameter(weight), std::nullopt),
+  core().set_layer(std::make_unique<lockstep::Linear>(Projection{core().add_parameter(weight)}),
                    exactly(matrix.cols, matrix.dtype));
 }
 

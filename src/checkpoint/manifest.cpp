@@ -83,7 +83,8 @@ Manifest parse_manifest(const std::string& text, const std::filesystem::path& so
                         text.substr(kOpening.size(), Hasher::kDigits) == checksum_of(text);
   require<CheckpointError>(is_whole, "{} does not match its checksum", source.string());
   try {
-    const Json json = parse_json_object(text, source);
+    const Json json =
+        parse_json_object(text, source, {.bytes = kLongestExtra, .values = kLongestExtra / 16});
     require(json.at("format") == kFormatName, "it is of another format");
     require<StateError>(json.at("version") == kFormatVersion,
                         "{} is of version {}, and this release reads up to {}; use a later one",

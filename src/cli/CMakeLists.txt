@@ -23,3 +23,6 @@ add_executable(lockstep_cli)
 add_executable(lockstep::program ALIAS lockstep_cli)
 set_target_properties(lockstep_cli PROPERTIES OUTPUT_NAME lockstep EXPORT_NAME program)
 target_link_libraries(lockstep_cli PRIVATE lockstep_commands lockstep_cuda)
+
+configure_file("${PROJECT_SOURCE_DIR}/python/lockstep_tokenize.py"
+  "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/lockstep-tokenize" COPYONLY)

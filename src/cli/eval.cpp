@@ -12,36 +12,36 @@ namespace lockstep {
 void run_eval(const Invocation& call) {
   std::string model;
   std::vector<std::string> data;
+  RawFormat data_format = RawFormat::automatic;
   std::optional<Index> seq_len;
   bool json = false;
   WorldOptions hardware{.device = DeviceChoice::automatic};
-  CommandLine options("eval", "Measure a model's loss over all whole windows of some text");
-  options.add("--model", model, "A Hugging Face folder");
-  options.add("--data", data, "Text, a token per byte: files, folders or globs");
-  options.add("--seq-len", seq_len, "Tokens per window (default: the model's context)");
+  CommandLine options("eval", "Measure a model's loss over all whole windows of some data");
+  options.add("--model", model, "A Hugging Face folder, or a name in its cache");
+  add_data_options(options, data, data_format);
+  options.add("--seq-len", seq_len, "Tokens per window (default: the model's context, up to 2048)");
   options.add_flag("--json", json, "Print the result as JSON");
   options.make_required("--model");
-  options.make_required("--data");
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
   const World ranks = call.start(hardware);
   const Runtime& runtime = ranks.runtime();
-  const ModelSource source =
-      call.world.together([&] { return open_trained_model(model, runtime); });
+  const ModelSource source = call.world.together([&] { return open_trained_model(model); });
   const Windows windows = call.world.together([&] {
     const Index length = choose_seq_len(seq_len, source.config());
-    const auto corpus = open_corpus("--data", data, source.config());
-    require_a_window("--data: " + corpus->name(), corpus->size(), length);
-    return Windows(corpus, {0, corpus->size()}, length);
+    const auto corpus = open_corpus("--data", data, data_format, source, call.console.notifier());
+    return windows_of("--data: " + corpus->name(), corpus, {0, corpus->size()}, length);
   });
-  const auto weights = call.world.together(
-      [&] { return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source); });
-  note_tokenizer(source, call.console.notifier());
+  call.world.require_agreement({"--data of " + windows.corpus().fingerprint()});
+  const Index pass_tokens = comfortable_batch(runtime, windows.seq_len()) * windows.seq_len();
+  const auto weights = call.world.together([&] {
+    require_room_to_infer(source, pass_tokens, runtime);
+    return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source);
+  });
 
   runtime.enable_fast_paths(DType::fp32);
-  ModelRunner runner(runtime, source.model(), *weights, DType::fp32,
-                     comfortable_batch(runtime, windows.seq_len()) * windows.seq_len());
+  ModelRunner runner(runtime, source.model(), *weights, DType::fp32, pass_tokens);
   const LossTally tally = runner.evaluate(windows);
   const double loss = tally.loss / tally.count;
   if (!std::isfinite(loss))

@@ -23,8 +23,8 @@ constexpr std::string_view kUsage = R"(Data-parallel training, alone or under mp
 Usage: lockstep COMMAND [OPTIONS]
 
 Commands:
-  train        Train or fine-tune a GPT-2
-  eval         Measure a model's loss on some text
+  train        Train or fine-tune a GPT-2, a Llama or a Qwen2
+  eval         Measure a model's loss on some data
   sample       Write text with a byte-level model
   doctor       Check this hardware, and time its transfers
   bench step   Time the optimizer step

@@ -3,6 +3,7 @@
 #include <toml++/toml.h>
 
 #include "core/error.hpp"
+#include "io/foreign_format.hpp"
 #include "io/mapped_file.hpp"
 
 namespace lockstep {
@@ -27,7 +28,10 @@ OptionEntry entry_of(std::string_view key, const toml::node& node, const std::st
 
 toml::table parse(const std::string& path) {
   try {
-    return toml::parse(MappedFile(path).bytes());
+    const MappedFile file(path);
+    refuse_wide_text(file.bytes(), path);
+    refuse_foreign_format(file.bytes(), path);
+    return toml::parse(file.bytes());
   } catch (const toml::parse_error& error) {
     reject("{}, line {}: {}", path, error.source().begin.line, error.description());
   }

@@ -15,16 +15,9 @@ std::string option_named(std::string setting) {
 }
 
 Json model_of(const ModelSource& source) {
-  const Gpt2Config& config = source.config();
-  return {{"model_type", "gpt2"},
-          {"n_layer", config.layers},
-          {"n_head", config.heads},
-          {"n_embd", config.width},
-          {"n_inner", config.mlp_width},
-          {"n_positions", config.context},
-          {"vocab_size", config.vocabulary},
-          {"layer_norm_epsilon", config.norm_epsilon},
-          {"first_weights", source.fingerprint()}};
+  Json model = Json::parse(source.config_file().deciding_fields);
+  model["first_weights"] = source.fingerprint();
+  return model;
 }
 
 /// By the names that a user knows them under.

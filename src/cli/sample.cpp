@@ -39,15 +39,16 @@ std::vector<Token> tokens_of(const std::string& prompt, Index vocabulary) {
   return tokens;
 }
 
-ModelSource open_byte_model(const std::string& name, const Runtime& runtime) {
-  ModelSource source = open_trained_model(name, runtime);
+ModelSource open_byte_model(const std::string& name) {
+  ModelSource source = open_trained_model(name);
   require(!source.has_tokenizer(),
-          "--model: {} has a tokenizer of its own, and only byte-level models can be sampled",
+          "--model: {} has a tokenizer of its own, and only byte-level models can be sampled; "
+          "generate with transformers",
           name);
   return source;
 }
 
-void write_sample(const SampleSettings& settings, const Gpt2Config& config, ModelRunner& runner,
+void write_sample(const SampleSettings& settings, const ModelConfig& config, ModelRunner& runner,
                   std::vector<Token> text, const Console& console) {
   const Random random = Random(settings.seed).fork("sample");
   console.result(settings.prompt);
@@ -81,15 +82,18 @@ void run_sample(const Invocation& call) {
   const Runtime& runtime = ranks.runtime();
   const MpiWorld& world = call.world;
   world.together([&] { check(settings); });
-  const ModelSource source =
-      world.together([&] { return open_byte_model(settings.model, runtime); });
-  const Gpt2Config& config = source.config();
+  const ModelSource source = world.together([&] { return open_byte_model(settings.model); });
+  const ModelConfig& config = source.config();
   const auto prompt = world.together([&] { return tokens_of(settings.prompt, config.vocabulary); });
-  const auto weights = world.together(
-      [&] { return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source); });
+  const Index longest =
+      std::min(config.context, std::ssize(prompt) + std::min(settings.tokens, config.context));
+  const auto weights = world.together([&] {
+    require_room_to_infer(source, longest, runtime);
+    return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source);
+  });
   if (!world.is_root()) return;
 
-  ModelRunner runner(runtime, source.model(), *weights, DType::fp32, config.context);
+  ModelRunner runner(runtime, source.model(), *weights, DType::fp32, longest);
   write_sample(settings, config, runner, prompt, call.console);
 }
 

@@ -2,6 +2,7 @@
 
 #include "api/runtime.hpp"
 #include "cli/command_line.hpp"
+#include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
 
 // The options that several commands have.
@@ -22,6 +23,21 @@ inline constexpr Choices<DeviceChoice, 3> kDevices{
     {{"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}}};
 inline constexpr Choices<TransportChoice, 2> kTransports{
     {{"auto", TransportChoice::automatic}, {"messages", TransportChoice::messages}}};
+
+inline constexpr Choices<RawFormat, 6> kRawFormats{{{"auto", RawFormat::automatic},
+                                                    {"text", RawFormat::text},
+                                                    {"uint16", RawFormat::uint16},
+                                                    {"uint32", RawFormat::uint32},
+                                                    {"int32", RawFormat::uint32},
+                                                    {"int64", RawFormat::int64}}};
+
+inline void add_data_options(CommandLine& options, std::vector<std::string>& paths,
+                             RawFormat& format) {
+  options.add("--data", paths,
+              "Token files, or text with a token per byte: files, folders or globs");
+  options.add("--data-format", format, kRawFormats, "Of files that have no header");
+  options.make_required("--data");
+}
 
 inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {
   options.section("Hardware");

@@ -11,20 +11,22 @@ namespace {
 
 void add_train_options(CommandLine& options, TrainSettings& s) {
   options.section("Inputs and outputs");
-  options.add("--data", s.data, "Text, a token per byte: files, folders or globs");
-  options.add("--val-data", s.val_data, "Text to validate on");
+  add_data_options(options, s.data, s.data_format);
+  options.add("--val-data", s.val_data, "The same, to validate on");
   options.add("--val-fraction", s.val_fraction, "Or else this last part of --data; 0 for none");
-  options.add("--model", s.model, "nano, mini, gpt2, a config.json or a Hugging Face folder");
+  options.add("--model", s.model,
+              "nano, mini, gpt2, a config.json, or a Hugging Face folder or name");
   options.add("--out", s.out, "A folder that holds no run yet, or one to --resume");
-  options.make_required("--data");
   options.make_required("--out");
 
   options.section("Batches");
   options.add("--steps", s.steps, "Batches to consume");
-  options.add("--seq-len", s.seq_len, "Tokens per sequence (default: the model's context)");
+  options.add("--seq-len", s.seq_len,
+              "Tokens per sequence (default: the model's context, up to 2048)");
   options.add("--global-batch", s.global_batch, "Sequences per step, over all ranks");
   options.add("--micro-batch", s.micro_batch,
               "Sequences per pass (default: what suits the device)");
+  options.add_flag("--recompute", s.recompute, "Save memory by running each block forward twice");
   options.add("--seed", s.seed, "Of fresh weights and of the order of the data");
   options.add_flag("--no-shuffle", s.no_shuffle, "Take the data in order");
 
@@ -71,7 +73,7 @@ void run_train(const Invocation& call) {
   TrainSettings settings;
   WorldOptions hardware{.device = DeviceChoice::automatic};
   bool json = false;
-  CommandLine options("train", "Train or fine-tune a GPT-2");
+  CommandLine options("train", "Train or fine-tune a GPT-2, a Llama or a Qwen2");
   options.add_flag("--json", json, "Print the summary, and nothing else, on stdout");
   add_train_options(options, settings);
   add_runtime_options(options, hardware);

@@ -18,7 +18,7 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   constexpr Index kMostRows = 8;
   const TrainSettings& settings = plan.settings;
   console.line(fmt::format("model  {}: {} parameters in {}", settings.model,
-                           with_commas(plan.parameter_count()), name_of(settings.dtype)));
+                           with_commas(plan.source.parameter_count()), name_of(settings.dtype)));
   console.line(fmt::format("data   {} training and {} validation sequences of {} tokens",
                            with_commas(plan.training.count()),
                            with_commas(plan.validation ? plan.validation->count() : 0),

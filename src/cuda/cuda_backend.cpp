@@ -100,6 +100,12 @@ class CudaModelOps final : public ModelOps {
   void nonlinearity(const NonlinearityArgs& args, Stream& stream) override {
     cuda::nonlinearity(args, CudaStream::of(stream));
   }
+  void swiglu(const SwiGluArgs& args, Stream& stream) override {
+    cuda::swiglu(args, CudaStream::of(stream));
+  }
+  void rotate(const RotateArgs& args, Stream& stream) override {
+    cuda::rotate(args, CudaStream::of(stream));
+  }
   void squared_error(const SquaredErrorArgs& args, Stream& stream) override {
     cuda::squared_error(args, CudaStream::of(stream));
   }

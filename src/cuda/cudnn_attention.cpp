@@ -74,6 +74,7 @@ struct AttentionShape {
   DType dtype;
   Index sequences;
   Index heads;
+  Index kv_heads;
   Index seq_len;
   Index head_size;
 
@@ -81,8 +82,9 @@ struct AttentionShape {
       : dtype(args.qkv.dtype),
         sequences(args.qkv.rows / args.seq_len),
         heads(args.heads),
+        kv_heads(args.kv_heads()),
         seq_len(args.seq_len),
-        head_size(args.output.cols / args.heads) {}
+        head_size(args.head_size()) {}
 
   auto operator<=>(const AttentionShape&) const = default;
 };
@@ -108,14 +110,15 @@ class AttentionGraph {
   }
 
   /// `first` is the queries' name, and the keys' and values' follow it.
-  void bind_qkv(Uid first, TensorView qkv) {
-    for (Index part = 0; part < 3; ++part)
-      addresses_[first + part] = qkv.address_of(part * qkv.cols / 3);
+  void bind_qkv(Uid first, TensorView qkv, const AttentionArgs& args) {
+    for (const auto part : {AttentionArgs::query, AttentionArgs::key, AttentionArgs::value})
+      addresses_[first + static_cast<int>(part)] = qkv.address_of(args.columns_of(part).begin);
   }
+
   void bind(Uid uid, TensorView view) { addresses_[uid] = view.data; }
 
   void run(const AttentionArgs& args, cudnnHandle_t handle, CudaStream& stream) {
-    bind_qkv(kQ, args.qkv);
+    bind_qkv(kQ, args.qkv, args);
     bind(kOutput, args.output);
     bind(kStats, args.log_sum_exp);
     check_cudnn(api().cudnnSetStream(handle, stream.handle()), "choosing a stream");
@@ -127,11 +130,13 @@ class AttentionGraph {
 
  private:
   /// cuDNN's order is sequence, head, token, element. In memory a token's row holds all heads, and
-  /// `parts` such tensors side by side.
-  Tensor per_token(const Tensor& tensor, Uid uid, Index parts) const {
-    const Index row = parts * shape_.heads * shape_.head_size;
+  /// queries, keys and values lie side by side.
+  Tensor per_token(const Tensor& tensor, Uid uid) const {
+    const bool is_alone = uid == kOutput || uid == kOutputGrad;
+    const Index heads = is_alone || uid == kQ || uid == kQGrad ? shape_.heads : shape_.kv_heads;
+    const Index row = (shape_.heads + (is_alone ? 0 : 2 * shape_.kv_heads)) * shape_.head_size;
     tensor->set_uid(uid)
-        .set_dim({shape_.sequences, shape_.heads, shape_.seq_len, shape_.head_size})
+        .set_dim({shape_.sequences, heads, shape_.seq_len, shape_.head_size})
         .set_stride({shape_.seq_len * row, shape_.head_size, row, 1});
     return tensor;
   }
@@ -153,24 +158,24 @@ class AttentionGraph {
 
   void describe_forward() {
     const auto [result, stats] = graph_.sdpa(
-        per_token(input(), kQ, 3), per_token(input(), kK, 3), per_token(input(), kV, 3),
+        per_token(input(), kQ), per_token(input(), kK), per_token(input(), kV),
         fe::graph::SDPA_attributes().set_generate_stats(true).set_causal_mask(true).set_attn_scale(
             score_scale()));
-    per_token(output(result), kOutput, 1);
+    per_token(output(result), kOutput);
     as_stats(output(stats));
   }
 
   void describe_backward() {
     const auto [q_grad, k_grad, v_grad] = graph_.sdpa_backward(
-        per_token(input(), kQ, 3), per_token(input(), kK, 3), per_token(input(), kV, 3),
-        per_token(input(), kOutput, 1), per_token(input(), kOutputGrad, 1), as_stats(input()),
+        per_token(input(), kQ), per_token(input(), kK), per_token(input(), kV),
+        per_token(input(), kOutput), per_token(input(), kOutputGrad), as_stats(input()),
         fe::graph::SDPA_backward_attributes()
             .set_deterministic_algorithm(true)
             .set_causal_mask(true)
             .set_attn_scale(score_scale()));
-    per_token(output(q_grad), kQGrad, 3);
-    per_token(output(k_grad), kKGrad, 3);
-    per_token(output(v_grad), kVGrad, 3);
+    per_token(output(q_grad), kQGrad);
+    per_token(output(k_grad), kKGrad);
+    per_token(output(v_grad), kVGrad);
   }
 
   AttentionShape shape_;
@@ -201,7 +206,7 @@ class CudnnAttention final : public FusedAttention {
   void backward(const AttentionBackwardArgs& args, CudaStream& stream) override {
     AttentionGraph& graph = passes_.at(AttentionShape(args.forward))->backward;
     graph.bind(kOutputGrad, args.output_grad);
-    graph.bind_qkv(kQGrad, args.qkv_grad);
+    graph.bind_qkv(kQGrad, args.qkv_grad, args.forward);
     graph.run(args.forward, handle_.get(), stream);
   }
 

@@ -12,8 +12,8 @@ namespace {
 
 constexpr Index kSeqLen = 128;
 constexpr Index kRows = 2 * kSeqLen;
-constexpr Index kHeads = 2;
-constexpr Index kWidth = kHeads * 64;
+constexpr Index kHeads = 4;
+constexpr Index kWidth = kHeads * 32;
 
 /// The tensors of one probe.
 class Workbench {
@@ -100,10 +100,13 @@ std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops,
                                       Stream& stream) {
   Workbench bench(dtype, device, stream);
   if (path == FastPath::attention) {
-    const AttentionArgs args{kSeqLen, kHeads, bench.input(kRows, 3 * kWidth), bench.output(kWidth),
-                             bench.allocate(DType::fp32, kRows, kHeads)};
-    ops.attention(args, stream);
-    ops.attention_backward({args, bench.input(kRows, kWidth), bench.output(3 * kWidth)}, stream);
+    // With a key for every two heads, and then with one for each.
+    for (const Index qkv_width : {2 * kWidth, 3 * kWidth}) {
+      const AttentionArgs args{kSeqLen, kHeads, bench.input(kRows, qkv_width), bench.output(kWidth),
+                               bench.allocate(DType::fp32, kRows, kHeads)};
+      ops.attention(args, stream);
+      ops.attention_backward({args, bench.input(kRows, kWidth), bench.output(qkv_width)}, stream);
+    }
   } else {
     ops.matmul(product_for(path, bench), stream);
   }

@@ -8,21 +8,26 @@
 namespace lockstep::cuda {
 namespace {
 
-enum class Part : std::uint8_t { queries, keys, values };
+/// A row per token, in which so many neighbouring heads share each place.
+struct TokenRows {
+  TensorView view;
+  Index group_size = 1;
+};
 
-TensorView part_of(TensorView qkv, Part part) {
-  return qkv.column_range(piece_of({0, qkv.cols}, qkv.cols / 3, static_cast<Index>(part)));
+TokenRows part_of(TensorView qkv, const AttentionArgs& args, AttentionArgs::Part part) {
+  return {qkv.column_range(args.columns_of(part)),
+          part == AttentionArgs::query ? 1 : args.group_size()};
 }
 
 /// Some heads at work. A view is of the first head's matrix, and the other heads' follow it.
-class HeadGroup {
+class HeadBatch {
  public:
   /// What backward takes of each kind, with room to align.
   static Index scratch_size(Index seq_len, Index head_size) {
     return 2 * aligned(seq_len * seq_len) + 5 * aligned(seq_len * head_size);
   }
 
-  HeadGroup(const HeadRange& range, float* scratch, CublasLt& cublas, CudaStream& stream)
+  HeadBatch(const HeadRange& range, float* scratch, CublasLt& cublas, CudaStream& stream)
       : range_(range), scratch_(scratch), cublas_(cublas), stream_(stream) {}
 
   TensorView vectors() { return take(range_.head_size); }
@@ -33,9 +38,9 @@ class HeadGroup {
   }
   float score_scale() const { return 1 / std::sqrt(static_cast<float>(range_.head_size)); }
 
-  TensorView split(TensorView tokens) {
+  TensorView split(const TokenRows& tokens) {
     const TensorView heads = vectors();
-    split_heads(range_, tokens, heads.as<float>(), stream_);
+    split_heads(range_among(tokens), tokens.view, heads.as<float>(), stream_);
     return heads;
   }
 
@@ -44,9 +49,9 @@ class HeadGroup {
   }
 
   /// Multiplies, and puts the result among the `tokens`.
-  void multiply_into(TensorView tokens, const MatmulArgs& args, float scale = 1) const {
+  void multiply_into(const TokenRows& tokens, const MatmulArgs& args, float scale = 1) const {
     multiply(args, scale);
-    merge_heads(range_, args.c.as<float>(), tokens, stream_);
+    merge_heads(range_among(tokens), args.c.as<float>(), tokens.view, stream_);
   }
 
   TensorView probabilities(TensorView queries, TensorView keys) {
@@ -58,6 +63,12 @@ class HeadGroup {
 
  private:
   static Index aligned(Index elements) { return round_up(elements, 64); }
+
+  HeadRange range_among(const TokenRows& tokens) const {
+    HeadRange range = range_;
+    range.group_size = tokens.group_size;
+    return range;
+  }
 
   TensorView take(Index cols) {
     const TensorView first{scratch_, DType::fp32, range_.seq_len, cols};
@@ -72,51 +83,55 @@ class HeadGroup {
 };
 
 template <class Work>
-void for_each_group(const AttentionArgs& args, Index scratch_elements, CublasLt& cublas,
+void for_each_batch(const AttentionArgs& args, Index scratch_elements, CublasLt& cublas,
                     CudaStream& stream, const Work& work) {
-  const Index head_size = args.output.cols / args.heads;
+  const Index head_size = args.head_size();
   const Range all{0, args.output.rows / args.seq_len * args.heads};
-  const Index per_head = HeadGroup::scratch_size(args.seq_len, head_size);
-  const Index at_once = std::max<Index>(1, std::min(scratch_elements / per_head, all.size()));
+  const Index per_head = HeadBatch::scratch_size(args.seq_len, head_size);
+  const Index fitting = std::min(scratch_elements / per_head, all.size());
+  const Index at_once = std::max<Index>(1, fitting / args.group_size()) * args.group_size();
   auto* scratch = stream.scratch<float>(at_once * per_head);
   for (Index index = 0; index < ceil_div(all.size(), at_once); ++index) {
-    HeadGroup group({args.seq_len, args.heads, head_size, piece_of(all, at_once, index)}, scratch,
+    HeadBatch batch({args.seq_len, args.heads, head_size, piece_of(all, at_once, index)}, scratch,
                     cublas, stream);
-    work(group);
+    work(batch);
   }
 }
 
 }  // namespace
 
 void PlainAttention::forward(const AttentionArgs& args, CudaStream& stream) const {
-  for_each_group(args, scratch_elements_, cublas_, stream, [&](HeadGroup& group) {
-    const TensorView queries = group.split(part_of(args.qkv, Part::queries));
-    const TensorView keys = group.split(part_of(args.qkv, Part::keys));
-    const TensorView values = group.split(part_of(args.qkv, Part::values));
-    const TensorView probabilities = group.probabilities(queries, keys);
-    group.multiply_into(args.output, {.a = probabilities, .b = values, .c = group.vectors()});
+  for_each_batch(args, scratch_elements_, cublas_, stream, [&](HeadBatch& batch) {
+    const TensorView queries = batch.split(part_of(args.qkv, args, AttentionArgs::query));
+    const TensorView keys = batch.split(part_of(args.qkv, args, AttentionArgs::key));
+    const TensorView values = batch.split(part_of(args.qkv, args, AttentionArgs::value));
+    const TensorView probabilities = batch.probabilities(queries, keys);
+    batch.multiply_into({args.output}, {.a = probabilities, .b = values, .c = batch.vectors()});
   });
 }
 
 void PlainAttention::backward(const AttentionBackwardArgs& args, CudaStream& stream) const {
-  for_each_group(args.forward, scratch_elements_, cublas_, stream, [&](HeadGroup& group) {
-    const TensorView queries = group.split(part_of(args.forward.qkv, Part::queries));
-    const TensorView keys = group.split(part_of(args.forward.qkv, Part::keys));
-    const TensorView values = group.split(part_of(args.forward.qkv, Part::values));
-    const TensorView output_grad = group.split(args.output_grad);
-    const TensorView probabilities = group.probabilities(queries, keys);
+  for_each_batch(args.forward, scratch_elements_, cublas_, stream, [&](HeadBatch& batch) {
+    const TensorView queries =
+        batch.split(part_of(args.forward.qkv, args.forward, AttentionArgs::query));
+    const TensorView keys =
+        batch.split(part_of(args.forward.qkv, args.forward, AttentionArgs::key));
+    const TensorView values =
+        batch.split(part_of(args.forward.qkv, args.forward, AttentionArgs::value));
+    const TensorView output_grad = batch.split({args.output_grad});
+    const TensorView probabilities = batch.probabilities(queries, keys);
 
-    const TensorView score_grads = group.squares();
-    group.multiply({.a = output_grad, .b = values, .transpose_b = true, .c = score_grads});
-    causal_softmax_backward(group.stacked(probabilities), score_grads.as<float>(), stream);
+    const TensorView score_grads = batch.squares();
+    batch.multiply({.a = output_grad, .b = values, .transpose_b = true, .c = score_grads});
+    causal_softmax_backward(batch.stacked(probabilities), score_grads.as<float>(), stream);
 
-    const TensorView grad = group.vectors();
-    group.multiply_into(part_of(args.qkv_grad, Part::queries),
-                        {.a = score_grads, .b = keys, .c = grad}, group.score_scale());
-    group.multiply_into(part_of(args.qkv_grad, Part::keys),
+    const TensorView grad = batch.vectors();
+    batch.multiply_into(part_of(args.qkv_grad, args.forward, AttentionArgs::query),
+                        {.a = score_grads, .b = keys, .c = grad}, batch.score_scale());
+    batch.multiply_into(part_of(args.qkv_grad, args.forward, AttentionArgs::key),
                         {.a = score_grads, .transpose_a = true, .b = queries, .c = grad},
-                        group.score_scale());
-    group.multiply_into(part_of(args.qkv_grad, Part::values),
+                        batch.score_scale());
+    batch.multiply_into(part_of(args.qkv_grad, args.forward, AttentionArgs::value),
                         {.a = probabilities, .transpose_a = true, .b = output_grad, .c = grad});
   });
 }

@@ -8,7 +8,7 @@ namespace lockstep::cuda {
 /// at a time, and backward works them out again, so it has no use for `log_sum_exp`.
 class PlainAttention {
  public:
-  /// `scratch_elements` limits how many heads are taken at once, down to one.
+  /// `scratch_elements` limits how many heads are taken at once, down to those of one key.
   explicit PlainAttention(CublasLt& cublas, Index scratch_elements = Index{1} << 26)
       : cublas_(cublas), scratch_elements_(scratch_elements) {}
 

@@ -182,12 +182,18 @@ void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, con
   };
   run("products", [&](DType dtype) { return try_products(backend, dtype, fast); });
   run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });
+  run("grouped attention",
+      [&](DType dtype) { return try_attention(backend, dtype, {40, 4, 32, fast, 2}); });
   if (fast) return;
   run("GELU", [&](DType dtype) { return try_gelu(backend, dtype); });
   run("ReLU and GELU alone", [&](DType dtype) { return try_nonlinearities(backend, dtype); });
   run("squared error", [&](DType dtype) { return try_squared_error(backend, dtype, 5003); });
   run("sums", [&](DType dtype) { return try_sums(backend, dtype, 300, 136); });
-  run("layer norm", [&](DType dtype) { return try_layer_norm(backend, dtype, 40, 136, true); });
+  run("layer norm", [&](DType dtype) { return try_layer_norm(backend, dtype, {40, 136, true}); });
+  run("RMS norm",
+      [&](DType dtype) { return try_layer_norm(backend, dtype, {40, 136, true, true}); });
+  run("SwiGLU", [&](DType dtype) { return try_swiglu(backend, dtype, 136); });
+  run("rotation", [&](DType dtype) { return try_rotation(backend, dtype, 64); });
   run("embedding", [&](DType dtype) { return try_embedding(backend, dtype, 24); });
   run("cross-entropy", [&](DType dtype) { return try_cross_entropy(backend, dtype, 1029, 3); });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <numbers>
 
 #include "core/device_array.hpp"
@@ -74,6 +75,8 @@ Values product_of(const MatmulCase& t, const Values& a, const Values& b) {
 struct LayerNormOracle {
   Values weight, bias;
   double epsilon;
+  /// 1 if the mean is taken out, or else 0.
+  double centring;
   Values output{};
   Values input_grad{};
   Values weight_grad = Values(weight.size());
@@ -82,7 +85,7 @@ struct LayerNormOracle {
   void add_row(Values centred, const Values& grad) {
     const auto width = static_cast<double>(centred.size());
     double mean = 0;
-    for (const double value : centred) mean += value / width;
+    for (const double value : centred) mean += centring * value / width;
     for (double& value : centred) value -= mean;
     const double scale = 1 / std::sqrt(std::pow(norm_of(centred), 2) / width + epsilon);
     for (std::size_t i = 0; i < centred.size(); ++i) {
@@ -92,7 +95,7 @@ struct LayerNormOracle {
       double sum = 0;  // Through the whole Jacobian.
       for (std::size_t j = 0; j < centred.size(); ++j) {
         sum += grad[j] * weight[j] * scale *
-               ((i == j ? 1 : 0) - (1 + centred[i] * centred[j] * scale * scale) / width);
+               ((i == j ? 1 : 0) - (centring + centred[i] * centred[j] * scale * scale) / width);
       }
       input_grad.push_back(sum);
     }
@@ -100,7 +103,7 @@ struct LayerNormOracle {
 };
 
 struct AttentionOracle {
-  Index length, heads, size;
+  Index length, heads, size, group;
   Values qkv, output_grad;
   Values output = Values(output_grad.size());
   Values qkv_grad = Values(qkv.size());
@@ -109,7 +112,9 @@ struct AttentionOracle {
     const Index width = heads * size;
     const Index first = row / length * length;
     const auto at = [&](Index token, Index part) {
-      return (3 * token + part) * width + head * size;
+      const Index start = token * (width + 2 * width / group);
+      if (part == 0) return start + head * size;
+      return start + width + (part - 1) * width / group + head / group * size;
     };
     const Index out = row * width + head * size;
     const double scale = 1 / std::sqrt(size);
@@ -247,7 +252,8 @@ std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols
   const TensorView input = trial.tensor(dtype, rows, cols, values);
   const TensorView sum = trial.blank(dtype, 1, cols);
   backend.model_ops->sum_rows(input, {sum, false}, trial.stream());
-  backend.model_ops->sum_rows(input, {sum, true}, trial.stream());
+  backend.model_ops->sum_rows(trial.tensor(dtype, rows, cols, values, 8), {sum, true},
+                              trial.stream());
   Values expected(cols);
   for (Index i = 0; i < std::ssize(values); ++i) expected[i % cols] += 2 * values[i];
   trial.expect_exactly("the sum of rows", sum, expected);
@@ -259,12 +265,70 @@ std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols
   return trial.fault();
 }
 
-std::string try_layer_norm(const Backend& backend, DType dtype, Index rows, Index cols,
-                           bool with_addend) {
+std::string try_swiglu(const Backend& backend, DType dtype, Index width) {
+  constexpr Index kRows = 3;
+  Trial trial = trial_on(backend);
+  Values pairs = random_values(kRows * 2 * width, 1, dtype, 2);
+  pairs[0] = -512;  // Its exponential overflows.
+  pairs[2 * width] = kNan;
+  const TensorView input = trial.tensor(dtype, kRows, 2 * width, pairs);
+  const SwiGluArgs args{input, trial.blank(dtype, kRows, width)};
+  const SwiGluArgs back{input, trial.blank(dtype, kRows, 2 * width),
+                        trial.random(dtype, kRows, width)};
+  backend.model_ops->swiglu(args, trial.stream());
+  backend.model_ops->swiglu(back, trial.stream());
+
+  const auto silu = [](double x) { return x / 2 * (1 + std::tanh(x / 2)); };
+  const Values output_grad = trial.read(back.output_grad);
+  Values output;
+  Values grads(pairs.size());
+  for (Index i = 0; i < kRows * width; ++i) {
+    const Index gate = i / width * 2 * width + i % width;
+    const double slope = (silu(pairs[gate] + 0x1p-16) - silu(pairs[gate] - 0x1p-16)) * 0x1p15;
+    output.push_back(silu(pairs[gate]) * pairs[gate + width]);
+    grads[gate] = output_grad[i] * slope * pairs[gate + width];
+    grads[gate + width] = output_grad[i] * silu(pairs[gate]);
+  }
+  trial.expect("SwiGLU", args.output, output, kNoise);
+  trial.expect("SwiGLU's gradient", back.output, grads, 5e-6);
+  return trial.fault();
+}
+
+std::string try_rotation(const Backend& backend, DType dtype, Index head_size) {
+  constexpr Index kSeqLen = 3;
+  constexpr Index kRows = 2 * kSeqLen;
+  const Index half = head_size / 2;
+  Trial trial = trial_on(backend);
+  const TensorView angles = trial.random(DType::fp32, kSeqLen + 1, head_size);
+  const Values turns = trial.read(angles);
+  for (const bool backward : {false, true}) {
+    // The last of the three heads must stay as it is.
+    const TensorView all = trial.random(dtype, kRows, 3 * head_size);
+    Values expected = trial.read(all);
+    backend.model_ops->rotate({kSeqLen, all.column_range({0, 2 * head_size}), angles, backward},
+                              trial.stream());
+    for (Index head = 0; head < 3 * kRows; ++head) {
+      for (Index i = 0; i < half && head % 3 != 2; ++i) {
+        double& x = expected[head * head_size + i];
+        double& y = expected[head * head_size + half + i];
+        const Index angle = head / 3 % kSeqLen * head_size + i;
+        const std::complex turn{turns[angle], turns[angle + half]};
+        const std::complex turned = std::complex{x, y} * (backward ? std::conj(turn) : turn);
+        x = turned.real();
+        y = turned.imag();
+      }
+    }
+    trial.expect("the rotated heads", all, expected, kNoise);
+  }
+  return trial.fault();
+}
+
+std::string try_layer_norm(const Backend& backend, DType dtype, const NormCase& shape) {
+  const auto [rows, cols, with_addend, is_rms] = shape;
   Trial trial = trial_on(backend);
   const LayerNormArgs args{.input = trial.random(dtype, rows, cols),
                            .weight = trial.random(dtype, 1, cols),
-                           .bias = trial.random(dtype, 1, cols),
+                           .bias = is_rms ? TensorView{} : trial.random(dtype, 1, cols),
                            .epsilon = 0.25F,
                            .output = trial.blank(dtype, rows, cols),
                            .moments = trial.blank(DType::fp32, rows, 2)};
@@ -275,12 +339,13 @@ std::string try_layer_norm(const Backend& backend, DType dtype, Index rows, Inde
       .output_grad = trial.random(dtype, rows, cols),
       .input_grad = trial.blank(dtype, rows, cols),
       .weight_grad = {trial.blank(DType::fp32, 1, cols), false},
-      .bias_grad = {trial.tensor(dtype, 1, cols, Values(cols, 1)), true},
+      .bias_grad = {is_rms ? TensorView{} : trial.tensor(dtype, 1, cols, Values(cols, 1)), true},
       .addend = with_addend ? trial.random(dtype, rows, cols) : TensorView{}};
   backend.model_ops->layer_norm(args, trial.stream());
   backend.model_ops->layer_norm_backward(back, trial.stream());
 
-  LayerNormOracle oracle{trial.read(args.weight), trial.read(args.bias), args.epsilon};
+  LayerNormOracle oracle{trial.read(args.weight), is_rms ? Values(cols) : trial.read(args.bias),
+                         args.epsilon, is_rms ? 0.0 : 1.0};
   for (Index row = 0; row < rows; ++row) {
     oracle.add_row(trial.read(args.input.row_range({row, row + 1})),
                    trial.read(back.output_grad.row_range({row, row + 1})));
@@ -290,6 +355,7 @@ std::string try_layer_norm(const Backend& backend, DType dtype, Index rows, Inde
   trial.expect("the output", args.output, oracle.output, kNoise);
   trial.expect("the input's gradient", back.input_grad, oracle.input_grad, kNoise);
   trial.expect("the weight's gradient", back.weight_grad.view, oracle.weight_grad, 1e-5);
+  if (is_rms) return trial.fault();
   trial.expect("the bias's gradient", back.bias_grad.view,
                mapped(oracle.bias_grad, [](double x) { return x + 1; }), 1e-5);
   return trial.fault();
@@ -337,6 +403,22 @@ std::string try_embedding(const Backend& backend, DType dtype, Index width) {
     trial.expect_exactly("the tokens' gradient", token_grad, mapped(token_sums, so_far));
     trial.expect_exactly("the positions' gradient", position_grad, mapped(position_sums, so_far));
   }
+
+  // With no positions, and with the common token as padding.
+  backend.model_ops->embed({args.tokens, kSeqLen, args.token_table, {}, args.output},
+                           trial.stream());
+  backend.model_ops->embed_backward({args.tokens,
+                                     kSeqLen,
+                                     trial.tensor(dtype, kRows, width, grads),
+                                     {token_grad, false},
+                                     {},
+                                     kVocabulary - 1},
+                                    trial.stream());
+  for (Index i = 0; i < kRows * width; ++i)
+    outputs[i] = table[tokens[i / width] * width + i % width];
+  std::fill_n(token_sums.rbegin(), width, 0);
+  trial.expect_exactly("the tokens' rows", args.output, outputs);
+  trial.expect_exactly("the gradient without padding", token_grad, token_sums);
   return trial.fault();
 }
 
@@ -375,16 +457,17 @@ std::string try_attention(const Backend& backend, DType dtype, const AttentionCa
   Trial trial = trial_on(backend);
   const Index rows = 2 * shape.seq_len;
   const Index width = shape.heads * shape.head_size;
-  const AttentionArgs args{shape.seq_len, shape.heads, trial.random(dtype, rows, 3 * width),
+  const Index qkv_width = width + 2 * width / shape.group_size;
+  const AttentionArgs args{shape.seq_len, shape.heads, trial.random(dtype, rows, qkv_width),
                            trial.blank(dtype, rows, width),
                            trial.blank(DType::fp32, rows, shape.heads)};
   const AttentionBackwardArgs back{args, trial.random(dtype, rows, width),
-                                   trial.blank(dtype, rows, 3 * width)};
+                                   trial.blank(dtype, rows, qkv_width)};
   backend.model_ops->attention(args, trial.stream());
   backend.model_ops->attention_backward(back, trial.stream());
 
-  AttentionOracle oracle{shape.seq_len, shape.heads, shape.head_size, trial.read(args.qkv),
-                         trial.read(back.output_grad)};
+  AttentionOracle oracle{shape.seq_len,    shape.heads,          shape.head_size,
+                         shape.group_size, trial.read(args.qkv), trial.read(back.output_grad)};
   for (Index task = 0; task < rows * shape.heads; ++task)
     oracle.add_query(task / shape.heads, task % shape.heads);
   // A rounded probability meets values of up to 4, and in backward sums of a few such.

@@ -30,6 +30,15 @@ struct AttentionCase {
   Index head_size;
   /// Allows for probabilities that are rounded to the dtype on the way, as a fused kernel's are.
   bool rounds_inside = false;
+  /// Heads to each key.
+  Index group_size = 1;
+};
+
+struct NormCase {
+  Index rows;
+  Index cols;
+  bool with_addend = false;
+  bool is_rms = false;
 };
 
 std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype, const MatmulCase& shape);
@@ -38,8 +47,9 @@ std::string try_nonlinearities(const Backend& backend, DType dtype);
 std::string try_squared_error(const Backend& backend, DType dtype, Index size);
 /// sum_rows() and add().
 std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols);
-std::string try_layer_norm(const Backend& backend, DType dtype, Index rows, Index cols,
-                           bool with_addend);
+std::string try_layer_norm(const Backend& backend, DType dtype, const NormCase& shape);
+std::string try_swiglu(const Backend& backend, DType dtype, Index width);
+std::string try_rotation(const Backend& backend, DType dtype, Index head_size);
 std::string try_embedding(const Backend& backend, DType dtype, Index width);
 /// For a vocabulary of 18 or more.
 std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabulary, Index padding);

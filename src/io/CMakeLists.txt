@@ -1,9 +1,15 @@
 add_library(lockstep_io STATIC
   corpus.cpp
+  file_list.cpp
   file_lock.cpp
+  foreign_format.cpp
+  hub_cache.cpp
   input_file.cpp
   json.cpp
   mapped_file.cpp
   new_file.cpp
-  safetensors.cpp)
+  safetensors.cpp
+  token_file.cpp
+  token_layout.cpp
+  weight_files.cpp)
 target_link_libraries(lockstep_io PUBLIC lockstep_core nlohmann_json::nlohmann_json)

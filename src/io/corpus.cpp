@@ -1,99 +1,58 @@
 #include "io/corpus.hpp"
 
 #include <fmt/ranges.h>
-#include <glob.h>
 
 #include <algorithm>
-#include <iterator>
-#include <memory>
-#include <set>
+#include <array>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/hasher.hpp"
+#include "io/file_list.hpp"
 
 namespace lockstep {
-namespace {
 
-namespace fs = std::filesystem;
-
-std::vector<fs::path> matches_of(const std::string& pattern) {
-  std::error_code unreadable;  // Opening the file will name the cause.
-  if (fs::exists(pattern, unreadable) || pattern.find_first_of("*?[") == std::string::npos) {
-    return {pattern};
-  }
-  glob_t found{};
-  const std::unique_ptr<glob_t, void (*)(glob_t*)> release(&found, globfree);
-  const int status =
-      glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);  // NOLINT(concurrency-mt-unsafe)
-  require(status == 0, "no file matches {}", pattern);
-  std::vector<fs::path> matches(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  std::ranges::sort(matches);  // By bytes, so that the locale cannot reorder the data.
-  return matches;
-}
-
-std::vector<fs::path> files_under(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_directory(path, error)) return {path};
-
-  std::vector<fs::path> files;
-  try {
-    std::set<fs::path> visited{fs::canonical(path)};  // Links can lead in a circle.
-    for (fs::recursive_directory_iterator entry(path,
-                                                fs::directory_options::follow_directory_symlink);
-         entry != fs::end(entry); ++entry) {
-      const bool hidden = entry->path().filename().string().starts_with('.');
-      if (!entry->is_directory()) {
-        if (!hidden) files.push_back(entry->path());
-      } else if (hidden || !visited.insert(fs::canonical(entry->path())).second) {
-        entry.disable_recursion_pending();
-      }
+Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary, RawFormat raw)
+    : name_(fmt::format("{}", fmt::join(paths, " "))), vocabulary_(vocabulary) {
+  for (const std::filesystem::path& path : files_named_by(paths)) {
+    TokenFile file(path, raw);
+    if (file.size() == 0) continue;
+    if (!files_.empty() && is_text() != (file.layout().kind == TokenLayout::Kind::text)) {
+      reject("{} holds {}, and {} {}; name files of one kind only", files_.front().path().string(),
+             is_text() ? "text" : "tokens", path.string(), is_text() ? "tokens" : "text");
     }
-  } catch (const fs::filesystem_error& failure) {
-    reject("cannot read all of {}: {}", path.string(), failure.code().message());
-  }
-  std::ranges::sort(files);
-  return files;
-}
-
-/// Training on the bytes of an archive or a token file would run well, and learn nothing of use.
-void require_text(const MappedFile& file) {
-  constexpr std::size_t kSniffed = 1 << 16;
-  const std::string_view start = file.bytes().substr(0, kSniffed);
-  const std::string name = file.path().string();
-  require(!start.starts_with("\xff\xfe") && !start.starts_with("\xfe\xff"),
-          "{} is UTF-16 text; save it as UTF-8", name);
-  require(!start.starts_with("\x1f\x8b"), "{} is compressed with gzip; unpack it first", name);
-  require(start.find('\0') == std::string_view::npos && file.path().extension() != ".bin",
-          "{} looks like binary data or tokens, and only text can be read", name);
-}
-
-void require_within(const MappedFile& file, Index vocabulary) {
-  if (vocabulary >= 256) return;
-  const std::string_view bytes = file.bytes();
-  const auto outside = [=](unsigned char byte) { return byte >= vocabulary; };
-  const std::string_view::const_iterator found = std::ranges::find_if(bytes, outside);
-  if (found == bytes.end()) return;
-  reject("{}: byte {} at offset {} is outside the model's vocabulary of {}", file.path().string(),
-         static_cast<unsigned char>(*found), found - bytes.begin(), vocabulary);
-}
-
-}  // namespace
-
-Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary)
-    : name_(fmt::format("{}", fmt::join(paths, " "))) {
-  std::vector<fs::path> files;
-  for (const std::string& pattern : paths) {
-    const std::size_t before = files.size();
-    for (const fs::path& match : matches_of(pattern))
-      std::ranges::move(files_under(match), std::back_inserter(files));
-    require(files.size() > before, "{} holds no files", pattern);
-  }
-  for (const fs::path& path : files) {
-    const MappedFile& file = files_.emplace_back(path);
-    require_text(file);
-    require_within(file, vocabulary);
     ends_.push_back(size() + file.size());
+    files_.push_back(std::move(file));
   }
+  check_ends();
+}
+
+void Corpus::check_ends() const {
+  constexpr Index kTokensInAll = Index{1} << 24;
+  constexpr Index kAtOnce = 4096;
+  std::array<std::int32_t, kAtOnce> tokens{};
+  for (const TokenFile& file : files_) {
+    const Index each_end =
+        size() <= kTokensInAll ? file.size() : ceil_div(kTokensInAll / 2, std::ssize(files_));
+    const Range head{0, std::min(each_end, file.size())};
+    for (const Range end : {head, Range{std::max(head.end, file.size() - each_end), file.size()}}) {
+      for (Index first = end.begin; first < end.end; first += kAtOnce)
+        file.read(first, std::span(tokens).first(std::min(kAtOnce, end.end - first)), vocabulary_);
+    }
+  }
+}
+
+template <class Visit>
+bool Corpus::for_each_part(Range tokens, const Visit& visit) const {
+  for (Index first = tokens.begin; first < tokens.end;) {
+    const Index index = std::ranges::upper_bound(ends_, first) - ends_.begin();
+    const TokenFile& file = files_.at(index);
+    const Index start = ends_[index] - file.size();
+    const Index end = std::min(tokens.end, ends_[index]);
+    if (!visit(file, Range{first - start, end - start}, first - tokens.begin)) return false;
+    first = end;
+  }
+  return true;
 }
 
 std::string Corpus::fingerprint() const {
@@ -106,19 +65,36 @@ std::string Corpus::fingerprint() const {
     tokens.resize(std::min(part.size(), kSampleLength));
     read(part.begin, tokens);
     hasher.add(tokens.data(), bytes_of<std::int32_t>(std::ssize(tokens)));
+    mask(part.begin, tokens, -1);
+    if (std::ranges::count(tokens, -1) > 0)
+      hasher.add(tokens.data(), bytes_of<std::int32_t>(std::ssize(tokens)));
   }
   return fmt::format("{} tokens with the hash {:.8}", size(), hasher.finish());
 }
 
 void Corpus::read(Index first, std::span<std::int32_t> tokens) const {
-  while (!tokens.empty()) {
-    const Index file = std::ranges::upper_bound(ends_, first) - ends_.begin();
-    const std::string_view bytes = files_.at(file).bytes();
-    const std::string_view part = bytes.substr(bytes.size() - (ends_[file] - first), tokens.size());
-    std::ranges::transform(part, tokens.begin(), [](unsigned char byte) { return byte; });
-    tokens = tokens.subspan(part.size());
-    first += std::ssize(part);
-  }
+  for_each_part({first, first + std::ssize(tokens)},
+                [&](const TokenFile& file, Range part, Index done) {
+                  file.read(part.begin, tokens.subspan(done, part.size()), vocabulary_);
+                  return true;
+                });
+}
+
+void Corpus::mask(Index first, std::span<std::int32_t> targets, std::int32_t ignored) const {
+  for_each_part({first, first + std::ssize(targets)},
+                [&](const TokenFile& file, Range part, Index done) {
+                  for (Index i = 0; file.layout().is_masked && i < part.size(); ++i) {
+                    if (!file.keeps_target_of(part.begin + i)) targets[done + i] = ignored;
+                  }
+                  return true;
+                });
+}
+
+bool Corpus::keeps_any_target_of(Range inputs) const {
+  return !for_each_part(inputs, [](const TokenFile& file, Range part, Index /*done*/) {
+    while (!part.empty() && !file.keeps_target_of(part.begin)) ++part.begin;
+    return part.empty();
+  });
 }
 
 }  // namespace lockstep

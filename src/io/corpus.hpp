@@ -5,30 +5,44 @@
 #include <string>
 #include <vector>
 
-#include "core/index.hpp"
-#include "io/mapped_file.hpp"
+#include "io/token_file.hpp"
 
 namespace lockstep {
 
-/// Text files end to end, as one run of tokens: one per byte.
+/// Files end to end, as one run of tokens. They are all text, or all tokens.
 class Corpus {
  public:
-  /// Each path is a file, a folder or a glob. The last two give their files sorted by name, less
-  /// hidden ones. Refuses binary files, and bytes that are not below `vocabulary`.
-  Corpus(const std::vector<std::string>& paths, Index vocabulary);
+  /// Takes files, folders and globs. So that it is quick at any size, it holds only the ends of
+  /// large files to `vocabulary`; the rest is checked as it is read. Throws InputError.
+  Corpus(const std::vector<std::string>& paths, Index vocabulary,
+         RawFormat raw = RawFormat::automatic);
 
   Index size() const { return ends_.empty() ? 0 : ends_.back(); }
   /// The paths as given, for messages.
   const std::string& name() const { return name_; }
-
+  /// Less the empty ones.
+  const std::vector<TokenFile>& files() const { return files_; }
+  bool is_text() const {
+    return !files_.empty() && files_.front().layout().kind == TokenLayout::Kind::text;
+  }
   /// Of its length and of samples from all over it: quick, and enough to tell two corpora apart.
+  /// Checkpoints hold it, so it must not change.
   std::string fingerprint() const;
 
   void read(Index first, std::span<std::int32_t> tokens) const;
+  /// Sets to `ignored` those targets that a mask drops. The first is that of input `first`.
+  void mask(Index first, std::span<std::int32_t> targets, std::int32_t ignored) const;
+  bool keeps_any_target_of(Range inputs) const;
 
  private:
+  /// Calls visit(file, its part of `tokens`, how many came before) until that returns false.
+  template <class Visit>
+  bool for_each_part(Range tokens, const Visit& visit) const;
+  void check_ends() const;
+
   std::string name_;
-  std::vector<MappedFile> files_;
+  Index vocabulary_;
+  std::vector<TokenFile> files_;
   std::vector<Index> ends_;
 };
 

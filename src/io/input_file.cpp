@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <locale>
 #include <utility>
 
 #include "core/error.hpp"
@@ -11,10 +12,23 @@
 
 namespace lockstep {
 
+bool is_there(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, unreadable));
+}
+
+std::string extension_of(const std::filesystem::path& path) {
+  std::string extension = path.extension().string();
+  for (char& letter : extension) letter = std::tolower(letter, std::locale::classic());
+  return extension;
+}
+
 void reject_unreadable(const std::filesystem::path& path) {
   const int code = errno;
-  const std::string message =
-      fmt::format("cannot read {}: {}", path.string(), describe_errno(code));
+  const bool is_dangling = code == ENOENT && is_there(path);
+  const std::string message = fmt::format(
+      "cannot read {}: {}", path.string(),
+      is_dangling ? "it is a link to a file that does not exist" : describe_errno(code));
   if (code == ENOENT || code == ENOTDIR || code == EIO) throw InputError(message);
   throw AccessError(message);
 }

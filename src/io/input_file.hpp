@@ -15,6 +15,12 @@ class AccessError : public InputError {
   using InputError::InputError;
 };
 
+/// A link that leads nowhere is there too, so that opening it names the fault.
+bool is_there(const std::filesystem::path& path);
+
+/// In lower case, with its dot.
+std::string extension_of(const std::filesystem::path& path);
+
 /// By `errno`.
 [[noreturn]] void reject_unreadable(const std::filesystem::path& path);
 

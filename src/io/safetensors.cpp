@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/error.hpp"
+#include "io/foreign_format.hpp"
 #include "io/json.hpp"
 
 namespace lockstep {
@@ -15,7 +16,6 @@ static_assert(std::endian::native == std::endian::little, "the format is little-
 
 using HeaderLength = std::uint64_t;
 constexpr Index kLengthBytes = sizeof(HeaderLength);
-constexpr HeaderLength kLongestHeader = 100'000'000;  // The format's own limit.
 
 const char* stored_name_of(DType dtype) {
   if (dtype == DType::fp32) return "F32";
@@ -32,13 +32,15 @@ float from_fp16(std::uint32_t bits) {
 
 std::string_view header_of(const MappedFile& file) {
   const std::string name = file.path().string();
-  require(!file.bytes().starts_with("version https://git-lfs"),
-          "{} is a Git LFS pointer; fetch the file with `git lfs pull`", name);
+  // A header's length could pass for a short signature.
+  if (file.size() <= kLengthBytes || file.bytes()[kLengthBytes] != '{')
+    refuse_foreign_format(file.bytes(), name);
   require(file.size() >= kLengthBytes, "{} is too short to be a safetensors file", name);
   HeaderLength length = 0;
   std::memcpy(&length, file.bytes().data(), kLengthBytes);
-  require(length <= kLongestHeader, "{} is not a safetensors file: it claims a header of {} bytes",
-          name, length);
+  require(length <= HeaderLength{kLongestHeader},
+          "{} is not a safetensors file: it claims a header of {} bytes, and the limit is {}", name,
+          length, kLongestHeader);
   require(static_cast<Index>(length) <= file.size() - kLengthBytes, "{} is cut short in its header",
           name);
   return file.bytes().substr(kLengthBytes, length);
@@ -51,12 +53,23 @@ bool is_list_of_counts(const Json& json) {
   return json.is_array() && std::ranges::all_of(json.get_ref<const Json::array_t&>(), is_count);
 }
 
+/// As far as its type is known.
+bool has_right_length(const SafetensorsReader::Entry& entry) {
+  const std::optional<DType> dtype = dtype_named(entry.dtype);
+  try {
+    return !dtype || element_count(entry.shape) * size_of(*dtype) == entry.bytes.size();
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path) {
   const std::string_view text = header_of(file_);
   const Index data_start = kLengthBytes + std::ssize(text);
-  const Json header = parse_json_object(text, path);
+  const Json header =
+      parse_json_object(text, path, {kLongestHeader, 16 * kMostTensors, kMostTensors, "tensors"});
 
   std::vector<std::pair<Index, Index>> spans;
   for (const auto& [name, fields] : header.items()) {
@@ -69,9 +82,11 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
     const auto [begin, end] = fields["data_offsets"].get<std::pair<Index, Index>>();
     require(begin <= end && end <= file_.size() - data_start,
             "{} is cut short, or its header is wrong: {} lies outside it", path.string(), name);
-    entries_[name] = {fields["dtype"].get<std::string>(),
-                      fields["shape"].get<Shape>(),
-                      {data_start + begin, data_start + end}};
+    const Entry& entry = entries_[name] = {fields["dtype"].get<std::string>(),
+                                           fields["shape"].get<Shape>(),
+                                           {data_start + begin, data_start + end}};
+    require(has_right_length(entry), "{}: {} is {} of shape {:.100}, but has {} bytes",
+            path.string(), name, entry.dtype, format_shape(entry.shape), entry.bytes.size());
     spans.emplace_back(begin, end);
   }
 
@@ -95,9 +110,6 @@ std::vector<float> SafetensorsReader::read(const std::string& name, Index most) 
           entry.dtype);
   const Index width = entry.dtype == "F32" ? 4 : 2;
   const Index count = std::min(element_count(entry.shape), most);
-  require(element_count(entry.shape) * width == entry.bytes.size(),
-          "{}: {} is {} of shape {}, but has {} bytes", path().string(), name, entry.dtype,
-          format_shape(entry.shape), entry.bytes.size());
 
   // The data need not be aligned, hence memcpy.
   const char* data = file_.bytes().data() + entry.bytes.begin;

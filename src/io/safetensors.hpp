@@ -14,6 +14,10 @@
 
 namespace lockstep {
 
+/// The format's own limit, in bytes.
+inline constexpr Index kLongestHeader = 100'000'000;
+inline constexpr Index kMostTensors = Index{1} << 20;
+
 /// Every fault in the file is an InputError that names it.
 class SafetensorsReader {
  public:

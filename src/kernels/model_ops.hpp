@@ -49,6 +49,7 @@ struct EmbedArgs {
   const Token* tokens;
   Index seq_len;
   TensorView token_table;
+  /// If given, each row gains that of its position.
   TensorView position_table;
   TensorView output;
 };
@@ -58,9 +59,13 @@ struct EmbedBackwardArgs {
   Index seq_len;
   TensorView output_grad;
   GradientSlot token_table_grad;
+  /// If the model has such a table.
   GradientSlot position_table_grad;
+  /// A token whose row gets no gradient, as with PyTorch's `padding_idx`.
+  Token padding_token = -1;
 };
 
+/// Without a bias it is RMSNorm, which does not centre its rows either.
 struct LayerNormArgs {
   TensorView input;
   TensorView weight;
@@ -78,6 +83,7 @@ struct LayerNormBackwardArgs {
   TensorView output_grad;
   TensorView input_grad;
   GradientSlot weight_grad;
+  /// Not given for RMSNorm.
   GradientSlot bias_grad;
   /// Is added to the input's gradient, if given.
   TensorView addend{};
@@ -87,17 +93,49 @@ struct LayerNormBackwardArgs {
 struct AttentionArgs {
   Index seq_len;
   Index heads;
-  /// Each row holds the queries of all heads, then their keys, then their values.
+  /// Each row holds the queries of all heads, then the keys, then the values. Those two may have
+  /// fewer heads, each of which then serves a group of neighbouring query heads.
   TensorView qkv;
   TensorView output;
   /// fp32, one per token and head, in the back end's own order.
   TensorView log_sum_exp;
+
+  enum Part : std::uint8_t { query, key, value };
+
+  constexpr Index head_size() const { return output.cols / heads; }
+  constexpr Index kv_width() const { return (qkv.cols - output.cols) / 2; }
+  constexpr Index kv_heads() const { return kv_width() / head_size(); }
+  constexpr Index group_size() const { return heads / kv_heads(); }
+  /// Within `qkv`, or its gradient.
+  constexpr Range columns_of(Part part) const {
+    if (part == query) return {0, output.cols};
+    return piece_of({output.cols, qkv.cols}, kv_width(), part == key ? 0 : 1);
+  }
 };
 
 struct AttentionBackwardArgs {
   AttentionArgs forward;
   TensorView output_grad;
   TensorView qkv_grad;
+};
+
+/// Rotary position embedding, in place: element i of each head turns with element i + half.
+struct RotateArgs {
+  Index seq_len;
+  /// Whole heads side by side. It may have padding.
+  TensorView vectors;
+  /// fp32, with a row as long as a head for each position: the cosines, and then the sines.
+  TensorView angles;
+  /// Turns the other way, which takes the output's gradient to the input's.
+  bool backward = false;
+};
+
+/// From gates and values side by side to silu(gate) * value; or, given the gradient of that, to
+/// the gradients of the two.
+struct SwiGluArgs {
+  TensorView input;
+  TensorView output;
+  TensorView output_grad{};
 };
 
 struct CrossEntropyArgs {
@@ -155,6 +193,7 @@ class ModelOps : public Interface {
   }
 
   virtual void matmul(const MatmulArgs& args, Stream& stream) = 0;
+  /// `input` may have padding.
   virtual void sum_rows(TensorView input, GradientSlot sum, Stream& stream) = 0;
   /// to += from
   virtual void add(TensorView from, TensorView to, Stream& stream) = 0;
@@ -171,6 +210,8 @@ class ModelOps : public Interface {
   /// Keeps NaN.
   virtual void nonlinearity(const NonlinearityArgs& args, Stream& stream) = 0;
 
+  virtual void swiglu(const SwiGluArgs& args, Stream& stream) = 0;
+  virtual void rotate(const RotateArgs& args, Stream& stream) = 0;
   virtual void cross_entropy(const CrossEntropyArgs& args, Stream& stream) = 0;
   virtual void squared_error(const SquaredErrorArgs& args, Stream& stream) = 0;
   virtual void tally_share(const TallyShareArgs& args, Stream& stream) = 0;

@@ -38,4 +38,17 @@ Activation Residual::backward(const Pass& pass, Activation output_grad) {
   return branch_.backward_plus(pass, output_grad, output_grad.view);
 }
 
+Activation Recomputable::forward(const Pass& pass, Activation input) {
+  if (!pass.recompute) return layers_.forward(pass, std::move(input));
+  pass.keep(input_, input);
+  Pass forgetful = pass;
+  forgetful.training = false;
+  return layers_.forward(forgetful, std::move(input));
+}
+
+Activation Recomputable::backward(const Pass& pass, Activation output_grad) {
+  if (pass.recompute) layers_.forward(pass, release(input_));
+  return layers_.backward(pass, std::move(output_grad));
+}
+
 }  // namespace lockstep

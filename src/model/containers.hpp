@@ -40,4 +40,17 @@ class Residual final : public Layer {
   Sequential branch_;
 };
 
+/// Layers whose activations a pass may recompute, with the same bits, and so need not keep.
+class Recomputable final : public Layer {
+ public:
+  Sequential& layers() { return layers_; }
+
+  Activation forward(const Pass& pass, Activation input) override;
+  Activation backward(const Pass& pass, Activation output_grad) override;
+
+ private:
+  Sequential layers_;
+  Activation input_;
+};
+
 }  // namespace lockstep

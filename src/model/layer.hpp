@@ -39,6 +39,8 @@ struct Pass {
   Index most_tokens;
   /// How many logits may exist at a time.
   Index logit_elements;
+  /// Blocks keep only their input for backward, which runs them forward again.
+  bool recompute = false;
 
   /// A row for each token.
   Activation activation(Index cols) const { return activation(cols, dtype); }

@@ -1,76 +1,139 @@
 #include "model/model_source.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <functional>
 #include <set>
 
 #include "core/error.hpp"
 #include "core/hasher.hpp"
+#include "io/hub_cache.hpp"
+#include "io/input_file.hpp"
+#include "io/json.hpp"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
 
-bool is_there(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::exists(path, unreadable);
-}
-
-Gpt2ConfigFile config_of(const std::string& name) {
-  if (const auto preset = gpt2_preset(name)) return describe_gpt2(*preset);
-  require(is_there(name), "{} is not a preset ({}), a config file or a folder", name, kGpt2Presets);
-  return read_gpt2_config(fs::is_directory(name) ? fs::path(name) / kConfigFile : fs::path(name));
-}
+constexpr const char* kTokenizerSettings = "tokenizer_config.json";
+constexpr std::array kTokenizerFiles{"tokenizer.json", "tokenizer.model", "vocab.json",
+                                     kTokenizerSettings};
+constexpr std::array kOtherCompanions{
+    "merges.txt",          "added_tokens.json",  "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json", "generation_config.json"};
 
 /// The names that a parameter may be stored under.
-std::vector<std::string> aliases_of(const std::string& name) {
-  // The original files lack the prefix, and some savers keep only the head of the tied pair.
-  std::vector<std::string> names{name, name.substr(name.find('.') + 1)};
-  if (name.ends_with(".wte.weight")) names.emplace_back("lm_head.weight");
+std::vector<std::string> aliases_of(const ParamSpec& spec) {
+  if (spec.name == kHeadWeight) return {spec.name};
+  // Some files lack the prefix, and some savers keep only the head of a tied pair.
+  std::vector<std::string> names{spec.name, spec.name.substr(spec.name.find('.') + 1)};
+  if (spec.uses > 1) names.emplace_back(kHeadWeight);
   return names;
 }
 
-bool is_attention_mask(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+/// transformers 5 writes two of a tokenizer's settings as 4 cannot read them, and reads either
+/// form.
+void make_portable(std::string& text, const fs::path& path) {
+  Json settings = parse_json_object(text, path, {.bytes = 1 << 26, .values = 1 << 22});
+  const bool has_list =
+      settings.contains("extra_special_tokens") && settings["extra_special_tokens"].is_array();
+  const bool has_new_class = settings.value("tokenizer_class", Json()) == "TokenizersBackend";
+  if (has_list) {
+    Json tokens = std::move(settings["extra_special_tokens"]);
+    settings.erase("extra_special_tokens");
+    settings["additional_special_tokens"] = std::move(tokens);
+  }
+  if (has_new_class) settings["tokenizer_class"] = "PreTrainedTokenizerFast";
+  if (has_list || has_new_class) text = to_text(settings, 2);
+}
+
+/// Old files hold these, though they follow from the config.
+bool is_derived(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq");
 }
 
 }  // namespace
 
-ModelSource::ModelSource(const std::string& name)
-    : config_file_(config_of(name)), model_(build_gpt2(config())) {
-  if (!gpt2_preset(name) && fs::is_directory(name)) open_weights(name);
-}
-
-void ModelSource::open_weights(const fs::path& folder) {
-  if (!is_there(folder / kWeightsFile)) {
-    for (const char* other : {"pytorch_model.bin", "model.safetensors.index.json"}) {
-      require(!is_there(folder / other), "{} has {}, and only a single {} can be read",
-              folder.string(), other, kWeightsFile);
-    }
+ModelSource::ModelSource(const std::string& name) : name_(name) {
+  const std::optional<ModelConfig> preset = preset_named(name);
+  std::error_code unreadable;  // Opening it will name the cause.
+  if (preset || (is_there(name) && !fs::is_directory(name, unreadable))) {
+    config_file_ = preset ? describe_gpt2(*preset) : read_config(name);
+    model_ = build_model(config());
+    return;
   }
-  match_tensors(weights_.emplace(folder / kWeightsFile));
-  has_tokenizer_ = is_there(folder / "tokenizer.json") || is_there(folder / "vocab.json");
+  if (is_there(name)) {
+    open_folder(name);
+    return;
+  }
+  const std::string unknown =
+      fmt::format("{} is not a preset ({}), a config file or a folder", name, kPresets);
+  const std::optional<HubModel> hub = HubModel::named(name);
+  if (!hub) throw InputError(unknown);
+  const fs::path snapshot = hub->snapshot();
+  require(!snapshot.empty() && is_there(snapshot / kConfigFile) && WeightFiles::are_in(snapshot),
+          "{}, nor are its config and safetensors in {}; if it is on the Hugging Face Hub, "
+          "download it with: {}",
+          unknown, hub_cache().string(), hub->download_command());
+  open_folder(snapshot);
 }
 
-void ModelSource::match_tensors(const SafetensorsReader& file) {
-  const std::string path = file.path().string();
-  const auto is_stored = [&](const std::string& name) { return file.entries().contains(name); };
+void ModelSource::open_folder(const fs::path& folder) {
+  constexpr Index kLargestCompanion = Index{1} << 30;
+  config_file_ = read_config(folder / kConfigFile);
+  model_ = build_model(config());
+  match_tensors(weights_.emplace(folder));
+  // They are read now, since the folder may be gone by the time of the export.
+  const auto carry = [&](const char* name) {
+    if (!is_there(folder / name)) return;
+    const InputFile file(folder / name);
+    require(file.size() <= kLargestCompanion, "{} is larger than 1 GiB", file.path().string());
+    companions_[name] = file.read({0, file.size()});
+  };
+  std::ranges::for_each(kTokenizerFiles, carry);
+  std::ranges::for_each(kOtherCompanions, carry);
+  if (const auto settings = companions_.find(kTokenizerSettings); settings != companions_.end())
+    make_portable(settings->second, folder / kTokenizerSettings);
+}
+
+void ModelSource::match_tensors(const WeightFiles& files) {
+  const auto is_stored = [&](const std::string& name) { return files.holders().contains(name); };
   std::set<std::string> known;
   for (const ParamSpec& spec : model_.params.specs()) {
-    const std::vector<std::string> aliases = aliases_of(spec.name);
-    const auto stored = std::ranges::find_if(aliases, is_stored);
-    require(stored != aliases.end(), "{} has no tensor {}", path, spec.name);
-    const Shape& shape = file.entries().at(*stored).shape;
-    require(shape == spec.shape, "{}: {} has shape {}, and {} calls for {}", path, *stored,
-            format_shape(shape), kConfigFile, format_shape(spec.shape));
-    stored_names_.push_back(*stored);
-    known.insert(aliases.begin(), aliases.end());
+    std::vector<std::string> stored = aliases_of(spec);
+    std::erase_if(stored, std::not_fn(is_stored));
+    require(!stored.empty(), "{} has no tensor {}", files.path().string(), spec.name);
+    for (const std::string& name : stored) {
+      const SafetensorsReader& file = files.holder_of(name);
+      const Shape& shape = file.entries().at(name).shape;
+      require(shape == spec.shape, "{}: {} has shape {}, and {} calls for {}", file.path().string(),
+              name, format_shape(shape), kConfigFile, format_shape(spec.shape));
+      known.insert(name);
+      require(name == stored.front() ||
+                  file.read(name) == files.holder_of(stored.front()).read(stored.front()),
+              "{}: {} differs from {}, though they are one parameter{}", file.path().string(), name,
+              stored.front(), name == kHeadWeight ? "; set tie_word_embeddings to false" : "");
+    }
+    stored_names_.push_back(stored.front());
   }
-  for (const auto& [name, entry] : file.entries()) {
-    require(known.contains(name) || is_attention_mask(name),
-            "{} holds {}, for which {} has no place", path, name, kConfigFile);
+  for (const auto& [name, file] : files.holders()) {
+    require(known.contains(name) || is_derived(name), "{} holds {}, for which {} has no place",
+            file->path().string(), name, kConfigFile);
   }
+}
+
+Index ModelSource::parameter_count() const {
+  Index count = 0;
+  for (const ParamSpec& spec : model_.params.specs()) count += spec.size();
+  return count;
+}
+
+bool ModelSource::has_tokenizer() const {
+  return std::ranges::any_of(kTokenizerFiles,
+                             [&](const char* name) { return companions_.contains(name); });
 }
 
 std::string ModelSource::fingerprint() const {
@@ -81,7 +144,7 @@ std::string ModelSource::fingerprint() const {
     stored_by_name[model_.params.specs()[id].name] = stored_names_[id];
   Hasher hasher;
   for (const auto& [name, stored] : stored_by_name) {
-    const std::vector<float> values = weights_->read(stored, kSampleLength);
+    const std::vector<float> values = weights_->holder_of(stored).read(stored, kSampleLength);
     hasher.add(values.data(), bytes_of<float>(std::ssize(values)));
   }
   return hasher.finish();
@@ -89,11 +152,12 @@ std::string ModelSource::fingerprint() const {
 
 std::vector<float> ModelSource::values_of(ParamId id, const Random& random) const {
   if (!weights_) return model_.params.fresh_values(id, random);
-  std::vector<float> values = weights_->read(stored_names_[id]);
+  const SafetensorsReader& file = weights_->holder_of(stored_names_[id]);
+  std::vector<float> values = file.read(stored_names_[id]);
   const auto bad =
       std::ranges::find_if_not(values, [](float value) { return std::isfinite(value); });
   if (bad != values.end()) {
-    reject("{}: element {} of {} is {}", weights_->path().string(), bad - values.begin(),
+    reject("{}: element {} of {} is {}", file.path().string(), bad - values.begin(),
            stored_names_[id], *bad);
   }
   return values;

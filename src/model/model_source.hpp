@@ -1,32 +1,38 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/random.hpp"
-#include "io/safetensors.hpp"
-#include "model/gpt2_json.hpp"
+#include "io/weight_files.hpp"
+#include "model/architectures.hpp"
+#include "model/config_file.hpp"
 
 namespace lockstep {
 
 inline constexpr const char* kConfigFile = "config.json";
-inline constexpr const char* kWeightsFile = "model.safetensors";
 
 /// A model and where its first weights come from: a preset or a Hugging Face config.json, whose
-/// weights are fresh; or a Hugging Face folder. A preset's name wins over a file of that name.
+/// weights are fresh; or a Hugging Face folder, by its path or its name in the cache. The first of
+/// these that a name can be wins.
 class ModelSource {
  public:
   /// Checks that the folder's tensors fit its config, but reads none of them yet.
   explicit ModelSource(const std::string& name);
 
+  const std::string& name() const { return name_; }
   const LanguageModel& model() const { return model_; }
-  const Gpt2Config& config() const { return config_file_.config; }
-  const Gpt2ConfigFile& config_file() const { return config_file_; }
+  const ModelConfig& config() const { return config_file_.config; }
+  const ConfigFile& config_file() const { return config_file_; }
+  Index parameter_count() const;
   bool has_weights() const { return weights_.has_value(); }
   /// If so, the model was not made to read bytes.
-  bool has_tokenizer() const { return has_tokenizer_; }
+  bool has_tokenizer() const;
+  /// What an export carries along, by file name: the tokenizer, and the settings for generation.
+  const std::map<std::string, std::string>& companions() const { return companions_; }
 
   /// Stored values, which must be finite, or else fresh ones from `random`.
   std::vector<float> values_of(ParamId id, const Random& random) const;
@@ -34,15 +40,16 @@ class ModelSource {
   std::string fingerprint() const;
 
  private:
-  void open_weights(const std::filesystem::path& folder);
-  void match_tensors(const SafetensorsReader& file);
+  void open_folder(const std::filesystem::path& folder);
+  void match_tensors(const WeightFiles& files);
 
-  Gpt2ConfigFile config_file_;
+  std::string name_;
+  ConfigFile config_file_;
   LanguageModel model_;
-  std::optional<SafetensorsReader> weights_;
+  std::optional<WeightFiles> weights_;
   /// By parameter.
   std::vector<std::string> stored_names_;
-  bool has_tokenizer_ = false;
+  std::map<std::string, std::string> companions_;
 };
 
 }  // namespace lockstep

@@ -3,7 +3,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "api/runtime.hpp"
@@ -16,21 +15,25 @@
 namespace lockstep {
 
 ModelSource open_model(const std::string& name);
-/// As open_model(), but only for a folder with weights, and if they fit in memory.
-ModelSource open_trained_model(const std::string& name, const Runtime& runtime);
 
-/// Tells `notify` if the model has a tokenizer, which reading bytes ignores.
-void note_tokenizer(const ModelSource& source, const Notify& notify);
+/// As open_model(), but only for a folder with weights.
+ModelSource open_trained_model(const std::string& name);
 
-/// The model's context, unless a length is given.
-Index choose_seq_len(std::optional<Index> seq_len, const Gpt2Config& config);
+/// Throws unless a rank can hold the weights in fp32, and a pass over so many tokens.
+void require_room_to_infer(const ModelSource& source, Index tokens, const Runtime& runtime);
 
-std::shared_ptr<const Corpus> open_corpus(std::string_view option,
-                                          const std::vector<std::string>& paths,
-                                          const Gpt2Config& config);
+/// Unless a length is given, the model's context, up to a length that ordinary memory holds.
+Index choose_seq_len(std::optional<Index> seq_len, const ModelConfig& config);
 
-/// Throws unless `tokens` make at least one window. `what` says whose they are.
-void require_a_window(const std::string& what, Index tokens, Index seq_len);
+/// Tells `notify` what it has had to assume.
+std::shared_ptr<const Corpus> open_corpus(const std::string& option,
+                                          const std::vector<std::string>& paths, RawFormat raw,
+                                          const ModelSource& source, const Notify& notify);
+
+/// Throws unless `tokens` make a window, and one of their targets counts. `what` says whose they
+/// are.
+Windows windows_of(const std::string& what, std::shared_ptr<const Corpus> corpus, Range tokens,
+                   Index seq_len, std::optional<Random> shuffle = std::nullopt);
 
 /// Sequences per pass: enough for full speed, and few enough to bound the activations.
 Index comfortable_batch(const Runtime& runtime, Index seq_len);

@@ -3,12 +3,13 @@
 namespace lockstep {
 
 ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model, Parameters& parameters,
-                         DType dtype, Index most_tokens)
+                         DType dtype, Index most_tokens, bool recompute)
     : runtime_(runtime),
       model_(model),
       parameters_(parameters),
       dtype_(dtype),
       most_tokens_(most_tokens),
+      recompute_(recompute),
       pool_(runtime.device()),
       feeder_(runtime.device(), runtime.stream(), most_tokens),
       tally_(runtime.device(), runtime.stream(), {LossTally{}}) {}
@@ -23,7 +24,8 @@ Pass ModelRunner::pass_over(const Batch& batch, const Objective& objective) {
           objective,
           objective.loss_scale != nullptr,
           most_tokens_,
-          runtime_.backend().sizes.logit_elements};
+          runtime_.backend().sizes.logit_elements,
+          recompute_};
 }
 
 void ModelRunner::train(const Windows& windows, Range positions, const Objective& objective) {

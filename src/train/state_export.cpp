@@ -4,6 +4,7 @@
 
 #include "comm/activity.hpp"
 #include "core/hasher.hpp"
+#include "io/input_file.hpp"
 #include "io/safetensors.hpp"
 #include "model/model_source.hpp"
 
@@ -18,6 +19,8 @@ void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const Tr
     remove_path(draft_of(folder));
     make_folder(draft_of(folder));
     write_new_file(draft_of(folder) / kConfigFile, plan.source.config_file().text);
+    for (const auto& [name, bytes] : plan.source.companions())
+      write_new_file(draft_of(folder) / name, bytes);
     weights.emplace(draft_of(folder) / kWeightsFile, plan.source.model().params.specs());
   });
   for (ParamId id = 0; id < std::ssize(plan.parameters); ++id) {
@@ -31,6 +34,9 @@ void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const Tr
     if (!std::filesystem::exists(folder)) return publish(folder);
     for (const char* name : {kConfigFile, kWeightsFile})
       rename_path(draft_of(folder) / name, folder / name);
+    for (const auto& [name, bytes] : plan.source.companions()) {
+      if (!is_there(folder / name)) rename_path(draft_of(folder) / name, folder / name);
+    }
     remove_path(draft_of(folder));
   });
 }

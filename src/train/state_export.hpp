@@ -11,8 +11,9 @@
 
 namespace lockstep {
 
-/// Writes the fp32 masters as a Hugging Face folder, which appears whole or not at all. In one that
-/// exists, it replaces its own two files, and leaves the user's.
+/// Writes the fp32 masters and the source's tokenizer as a Hugging Face folder, which appears whole
+/// or not at all. In one that exists, it replaces the config and the weights, and leaves the rest,
+/// which the user may have edited.
 void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
                   const std::filesystem::path& folder);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "api/optimizer_plan.hpp"
@@ -92,32 +93,44 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
   return options;
 }
 
-std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,
-                                                     const Gpt2Config& config, Index seq_len) {
-  const auto corpus = open_corpus("--data", settings.data, config);
-  const std::string name = "--data: " + corpus->name();
-  require_a_window(name, corpus->size(), seq_len);
-
-  Range training{0, corpus->size()};
-  std::optional<Windows> validation;
-  if (!settings.val_data.empty()) {
-    const auto held_out = open_corpus("--val-data", settings.val_data, config);
-    require_a_window("--val-data: " + held_out->name(), held_out->size(), seq_len);
-    validation.emplace(held_out, Range{0, held_out->size()}, seq_len);
-  } else if (settings.val_fraction > 0) {
-    training.end =
-        static_cast<Index>(static_cast<double>(corpus->size()) * (1 - settings.val_fraction));
-    const Range rest{training.end, corpus->size()};
-    require_a_window(fmt::format("{}, less --val-fraction {},", name, settings.val_fraction),
-                     training.size(), seq_len);
-    require_a_window(fmt::format("--val-fraction {} of {}", settings.val_fraction, corpus->name()),
-                     rest.size(), seq_len);
-    validation.emplace(corpus, rest, seq_len);
+void note_overlap(const Corpus& training, const Corpus& validation, const Notify& notify) {
+  std::set<std::filesystem::path> held_out;
+  for (const TokenFile& file : validation.files())
+    held_out.insert(std::filesystem::canonical(file.path()));
+  for (const TokenFile& file : training.files()) {
+    if (!held_out.contains(std::filesystem::canonical(file.path()))) continue;
+    return notify(fmt::format(
+        "{} is in both --data and --val-data, so the validation loss will flatter the model",
+        file.path().string()));
   }
+}
 
+std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,
+                                                     const ModelSource& source, Index seq_len,
+                                                     const Notify& notify) {
+  const auto corpus = open_corpus("--data", settings.data, settings.data_format, source, notify);
+  const std::string name = "--data: " + corpus->name();
   std::optional<Random> shuffle;
   if (!settings.no_shuffle) shuffle = Random(settings.seed).fork("data");
-  return {Windows(corpus, training, seq_len, shuffle), std::move(validation)};
+  const Windows whole = windows_of(name, corpus, {0, corpus->size()}, seq_len, shuffle);
+
+  if (!settings.val_data.empty()) {
+    const auto held_out =
+        open_corpus("--val-data", settings.val_data, settings.data_format, source, notify);
+    const std::string other = "--val-data: " + held_out->name();
+    const Windows validation = windows_of(other, held_out, {0, held_out->size()}, seq_len);
+    require(held_out->is_text() == corpus->is_text(), "{} and {} must both be text, or both tokens",
+            name, other);
+    note_overlap(*corpus, *held_out, notify);
+    return {whole, validation};
+  }
+  if (settings.val_fraction == 0) return {whole, std::nullopt};
+  const auto cut =
+      static_cast<Index>(static_cast<double>(corpus->size()) * (1 - settings.val_fraction));
+  return {windows_of(fmt::format("{}, less --val-fraction {},", name, settings.val_fraction),
+                     corpus, {0, cut}, seq_len, shuffle),
+          windows_of(fmt::format("--val-fraction {} of {}", settings.val_fraction, corpus->name()),
+                     corpus, {cut, corpus->size()}, seq_len)};
 }
 
 }  // namespace
@@ -135,19 +148,26 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
 
   MemoryNeed memory = memory_need(
       for_option("--model", [&] { return plan_layout(runtime, parameters, options); }), options);
-  memory.device_bytes += static_cast<double>(sizes.workspace_bytes) +
-                         activation_bytes(source.config(), settings.dtype, micro_batch * seq_len,
-                                          sizes.logit_elements, true);
-  runtime.require_memory(memory,
-                         fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
-                         "lower --micro-batch or --seq-len, use more hosts or GPUs, or "
-                         "take a smaller model");
-  auto [training, validation] = open_data(settings, source.config(), seq_len);
+  memory.device_bytes +=
+      static_cast<double>(sizes.workspace_bytes) +
+      activation_bytes(source.config(), {settings.dtype, micro_batch * seq_len,
+                                         sizes.logit_elements, true, settings.recompute});
+  runtime.require_memory(
+      memory, fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
+      "lower --micro-batch or --seq-len, try --recompute, use more hosts or GPUs, or "
+      "take a smaller model");
+  auto [training, validation] = open_data(settings, source, seq_len, notify);
+  constexpr Index kLongValidation = Index{1} << 27;
+  if (const Index tokens = validation ? validation->count() * seq_len : 0;
+      tokens > kLongValidation) {
+    notify(fmt::format(
+        "each validation reads {} tokens; give a smaller --val-data or --val-fraction to save time",
+        tokens));
+  }
 
   if (source.config_file().asks_for_dropout) {
     notify("the model's config asks for dropout, which is not applied");
   }
-  note_tokenizer(source, notify);
   if (!settings.micro_batch && options.micro_batches > 0 && micro_batch > 1 &&
       options.micro_batches < runtime.world().size()) {
     notify(fmt::format("only {} ranks have a micro-batch; lower --micro-batch to use all",

@@ -22,11 +22,6 @@ struct TrainPlan {
   /// The most that a rank will need.
   MemoryNeed memory;
 
-  Index parameter_count() const {
-    Index count = 0;
-    for (const ParamSpec& spec : source.model().params.specs()) count += spec.size();
-    return count;
-  }
   Index tokens_per_step() const { return settings.global_batch * training.seq_len(); }
 };
 

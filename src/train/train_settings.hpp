@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
 
 namespace lockstep {
@@ -13,6 +14,7 @@ namespace lockstep {
 struct TrainSettings {
   std::vector<std::string> data;
   std::vector<std::string> val_data;
+  RawFormat data_format = RawFormat::automatic;
   double val_fraction = 0.1;
   std::string model = "nano";
   std::string out;
@@ -21,6 +23,7 @@ struct TrainSettings {
   std::optional<Index> seq_len;
   Index global_batch = 12;
   std::optional<Index> micro_batch;
+  bool recompute = false;
   Index seed = 0;
   bool no_shuffle = false;
 

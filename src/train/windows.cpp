@@ -14,6 +14,7 @@ void Windows::read(Index position, std::span<Token> inputs, std::span<Token> tar
   const Index first = tokens_.begin + window * seq_len_;
   corpus_->read(first, inputs);
   corpus_->read(first + 1, targets);
+  corpus_->mask(first, targets, kIgnoredTarget);
 }
 
 }  // namespace lockstep

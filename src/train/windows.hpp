@@ -23,6 +23,10 @@ class Windows {
   Index count() const { return (tokens_.size() - 1) / seq_len_; }
   Index seq_len() const { return seq_len_; }
   const Corpus& corpus() const { return *corpus_; }
+  /// False if masks drop every one.
+  bool has_a_target() const {
+    return corpus_->keeps_any_target_of({tokens_.begin, tokens_.begin + count() * seq_len_});
+  }
 
   /// The window at `position` of the series.
   void read(Index position, std::span<Token> inputs, std::span<Token> targets) const;

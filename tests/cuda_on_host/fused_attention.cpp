@@ -11,7 +11,7 @@ namespace {
 class StandIn final : public FusedAttention {
  public:
   bool supports(const AttentionArgs& args) override {
-    return args.qkv.dtype != DType::fp32 && args.output.cols / args.heads % 8 == 0;
+    return args.qkv.dtype != DType::fp32 && args.head_size() % 8 == 0;
   }
 
   void forward(const AttentionArgs& args, CudaStream& stream) override {
@@ -28,7 +28,7 @@ class StandIn final : public FusedAttention {
 
  private:
   CublasLt cublas_{false};
-  /// A head at a time, which the product's own does only for long sequences.
+  /// A key's heads at a time, which the product's own does only for long sequences.
   PlainAttention attention_{cublas_, 1};
 };
 

@@ -112,10 +112,24 @@ TEST(SquaredError, MatchesAtAnySize) {
 
 TEST(LayerNorm, MatchesAtAnyWidth) {
   on_each_target([](DType dtype) {
-    for (const Index cols : {1, 7, 32, 131, 264})
-      EXPECT_EQ(try_layer_norm(backend(), dtype, 5, cols, cols % 7 != 0), "");
-    for (const Index cols : {12, 16})
-      EXPECT_EQ(try_layer_norm(backend(), dtype, 70, cols, false), "");
+    for (const bool is_rms : {false, true}) {
+      for (const Index cols : {1, 7, 32, 131, 264})
+        EXPECT_EQ(try_layer_norm(backend(), dtype, {5, cols, cols % 7 != 0, is_rms}), "");
+      for (const Index cols : {12, 16})
+        EXPECT_EQ(try_layer_norm(backend(), dtype, {70, cols, false, is_rms}), "");
+    }
+  });
+}
+
+TEST(SwiGlu, MatchesAtAnyWidth) {
+  on_each_target([](DType dtype) {
+    for (const Index width : {1, 12, 32, 131}) EXPECT_EQ(try_swiglu(backend(), dtype, width), "");
+  });
+}
+
+TEST(Rotation, MatchesAtAnyEvenHeadSize) {
+  on_each_target([](DType dtype) {
+    for (const Index size : {2, 24, 32, 70}) EXPECT_EQ(try_rotation(backend(), dtype, size), "");
   });
 }
 
@@ -153,6 +167,8 @@ void check_attention(const Backend& subject, DType dtype, bool rounds_inside) {
            {1, 1, 1}, {33, 3, 7}, {64, 1, 32}, {131, 2, 38}, {40, 3, 16}}) {
     EXPECT_EQ(try_attention(subject, dtype, {seq_len, heads, size, rounds_inside}), "");
   }
+  EXPECT_EQ(try_attention(subject, dtype, {35, 6, 10, rounds_inside, 3}), "");
+  EXPECT_EQ(try_attention(subject, dtype, {9, 2, 16, rounds_inside, 2}), "");
 }
 
 TEST(Attention, MatchesAcrossTileEdges) {

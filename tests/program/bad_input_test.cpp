@@ -108,7 +108,7 @@ TEST_F(BadInput, Data) {
 
 TEST_F(BadInput, AModelTooLargeForMemory) {
   const std::string config =
-      folder.write("config.json", R"({"model_type": "gpt2", "n_embd": 786432, "n_layer": 1000})");
+      folder.write("config.json", R"({"model_type": "gpt2", "n_embd": 24576, "n_layer": 100})");
   expect_train_refusal("--model " + shell_quoted(config), {config, "too large for memory"});
 }
 

@@ -208,7 +208,7 @@ TEST_F(Program, DoctorChecksEverythingAndTimesEachTransfer) {
   const Json findings = Json::parse(outcome.out);
   EXPECT_EQ(findings["passed"], true);
   EXPECT_EQ(findings["hardware"].size(), 3);
-  EXPECT_EQ(findings["checks"].size(), 17);
+  EXPECT_EQ(findings["checks"].size(), 21);
   EXPECT_EQ(findings["transfers"].size(), 7);
   for (const Json& transfer : findings["transfers"]) EXPECT_GT(transfer["gb_per_s"], 0);
 }

@@ -33,9 +33,13 @@ struct TrainingRun {
 
 class PyTorchParity : public testing::Test {
  protected:
-  PyTorchParity() {
+  PyTorchParity() { follow("parity"); }
+
+  void follow(const std::string& name) {
+    folder = fixture(name);
+    expected = Json::parse(read_file(folder + "/expected.json"));
     settings.data = {fixture("parity/text.txt")};
-    settings.model = fixture("parity/start");
+    settings.model = folder + "/start";
     settings.val_fraction = 0;
     settings.no_shuffle = true;
     settings.check_every = 3;
@@ -60,7 +64,7 @@ class PyTorchParity : public testing::Test {
     EXPECT_TRUE(are_close(run.norms, expected["norms"].get<Values>(), norm_tolerance));
     if (!tensor_tolerance) return;
 
-    const SafetensorsReader end(fixture("parity/end.safetensors"));
+    const SafetensorsReader end(folder + "/end.safetensors");
     const ShardedAdamW& optimizer = run.trainer.optimizer();
     for (ParamId id = 0; id < std::ssize(run.plan.parameters); ++id) {
       const std::vector<float> start = run.plan.source.values_of(id, Random(0));
@@ -83,7 +87,8 @@ class PyTorchParity : public testing::Test {
 
   void check_closely() { check(1e-4, 1e-3, 0.005); }
 
-  const Json expected = Json::parse(read_file(fixture("parity/expected.json")));
+  std::string folder;
+  Json expected;
   TrainSettings settings;
 };
 
@@ -105,6 +110,20 @@ TEST_F(PyTorchParity, WithOrderedMicroBatches) {
   settings.micro_batch = 3;
   settings.reduce = Reduction::ordered;
   check_closely();
+}
+
+TEST_F(PyTorchParity, R13LlamaInShardsWithAnUntiedHead) {
+  follow("parity/llama");
+  check_closely();
+}
+
+TEST_F(PyTorchParity, R13Qwen2WithRecomputation) {
+  follow("parity/qwen2");
+  settings.recompute = true;
+  settings.micro_batch = 3;
+  check_closely();
+  settings.dtype = DType::bf16;
+  check(rounding_of(DType::bf16), 4 * rounding_of(DType::bf16), std::nullopt);
 }
 
 TEST_F(PyTorchParity, InSixteenBitsWithinTheirRounding) {
@@ -132,7 +151,8 @@ TEST(Trainer, TheSameBitsAtAnyThreadCountAndOnAnyTransport) {
   if (on_gpu()) GTEST_SKIP() << "a GPU has neither to choose";
   // Wide and long enough for several tiles in each direction of the products.
   const TempFolder folder;
-  const Gpt2Config config{.layers = 1, .heads = 4, .width = 200, .context = 100, .vocabulary = 256};
+  const ModelConfig config{
+      .layers = 1, .heads = 4, .width = 200, .context = 100, .vocabulary = 256};
   TrainSettings settings = short_run(folder.write("config.json", describe_gpt2(config).text));
   settings.global_batch = Index{4} * ranks();
   for (const DType dtype : kAllDTypes) {
@@ -167,6 +187,24 @@ TEST(Trainer, TheSameBitsOnEveryRunWithOrWithoutOverlap) {
     outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer(), run.plan));
   }
   EXPECT_EQ(outcomes[0], outcomes[1]);
+}
+
+TEST(Trainer, TheSameBitsWithRecomputation) {
+  for (const char* model : {"parity/start", "parity/llama/start"}) {
+    TrainSettings settings = short_run(fixture(model));
+    settings.dtype = DType::bf16;
+    settings.seq_len = 8;
+    settings.global_batch = 3;
+    settings.check_every = 0;
+    std::vector<std::pair<Values, std::string>> outcomes;
+    for (const bool recompute : {false, true}) {
+      settings.recompute = recompute;
+      TrainingRun run(settings, shared_world());
+      run.finish();
+      outcomes.emplace_back(run.losses, state_hash(run.trainer.optimizer(), run.plan));
+    }
+    EXPECT_EQ(outcomes[0], outcomes[1]);
+  }
 }
 
 TEST(Trainer, StateStaysWithinATenthOfTheFormulaOnMini) {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "io/corpus.hpp"
+#include "io/json.hpp"
 #include "io/safetensors.hpp"
 #include "support/files.hpp"
 #include "train/sampler.hpp"
@@ -70,7 +71,9 @@ TEST(Safetensors, NamesTheFileAndTheFault) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "too short"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
-      {"PK\x03\x04 a zip archive", "not a safetensors file"},
+      {"PK\x03\x04 and so on", "zip archive"},
+      {"some other kind of file", "the limit is 100000000"},
+      {safetensors_of(entry("[4294967296,4294967296]", "[0,4]"), "1234"), "has 4 bytes"},
       {safetensors_of("{}  ", "").substr(0, 10), "cut short"},
       {safetensors_of("{", ""), "not valid JSON"},
       {safetensors_of("[]", ""), "expected a JSON object"},
@@ -88,6 +91,17 @@ TEST(Safetensors, NamesTheFileAndTheFault) {
     EXPECT_THAT(rejection_of([&] { SafetensorsReader(path).read("w"); }),
                 AllOf(HasSubstr(path), HasSubstr(cause)));
   }
+}
+
+TEST(Json, IsRefusedAtALimitBeforeItsEndIsRead) {
+  const auto rejection = [](const std::string& start) {
+    return rejection_of(
+        [&] { parse_json_object(start + " not JSON", "f", {100, 5, 2, "tensors"}); });
+  };
+  EXPECT_THAT(rejection(R"({"a":{"x":1,"y":2},"b":1)"), HasSubstr("not valid JSON"));
+  EXPECT_THAT(rejection(R"({"a":1,"b":1,"c":)"), HasSubstr("limit of 2 tensors"));
+  EXPECT_THAT(rejection(R"({"a":[1,2,3,4,)"), HasSubstr("limit of 5 JSON values"));
+  EXPECT_THAT(rejection(std::string(100, ' ')), HasSubstr("the limit is 100"));
 }
 
 std::string text_of(const Corpus& corpus) {
@@ -131,7 +145,7 @@ TEST(Corpus, RefusesWhatIsNotTextForTheModel) {
       {folder / "void", "holds no files"},
       {folder.write("wide", "\xff\xfeh\0i\0"s), "UTF-16"},
       {folder.write("packed", "\x1f\x8b\x08"), "gzip"},
-      {folder.write("ids", "a\0b\0"s), "binary"},
+      {folder.write("odd", "a\0b"s), "binary"},
       {folder.write("accent", "ab\xe9"), "byte 233 at offset 2"}};
   for (const auto& [path, cause] : cases) {
     EXPECT_THAT(rejection_of([&] { Corpus({path}, 128); }),

@@ -6,8 +6,9 @@
 #include <cstring>
 
 #include "kernels/backend.hpp"
-#include "model/gpt2.hpp"
+#include "model/architectures.hpp"
 #include "model/layers.hpp"
+#include "model/linear.hpp"
 #include "support/files.hpp"
 #include "support/values.hpp"
 
@@ -51,18 +52,19 @@ class LayerTest : public testing::Test {
     return {backend.device->main_stream(),
             *backend.model_ops,
             parameters,
-            pool,
+            *pool,
             DType::fp32,
             {tokens.data(), targets.data(), 2, kSeqLen},
             {&tally, training ? &unit_scale : nullptr},
             training,
             kTokens,
-            kLogits};
+            kLogits,
+            recompute};
   }
 
   Activation random_activation(Index cols, Index seed) {
     if (cols == 0) return {};
-    Activation value = pool.take(DType::fp32, kTokens, cols, kTokens);
+    Activation value = pool->take(DType::fp32, kTokens, cols, kTokens);
     std::memcpy(value.view.data, encode(random_values(value.view.size(), seed), DType::fp32).data(),
                 value.view.bytes());
     return value;
@@ -114,12 +116,13 @@ class LayerTest : public testing::Test {
   }
 
   Backend backend = make_cpu_backend(1);
-  ActivationPool pool{*backend.device};
+  std::unique_ptr<ActivationPool> pool = std::make_unique<ActivationPool>(*backend.device);
   ParamList params;
   std::array<Token, kTokens> tokens{3, 3, 0, 10, 7, 1, 3, 9, 9, 2};
   std::array<Token, kTokens> targets{3, 0, kIgnoredTarget, 7, 1, 3, 9, kIgnoredTarget, 2, 10};
   LossTally tally;
   float unit_scale = 1;
+  bool recompute = false;
 };
 
 TEST_F(LayerTest, Embedding) {
@@ -128,26 +131,27 @@ TEST_F(LayerTest, Embedding) {
   check_gradients(layer, 0, kWidth);
 }
 
-TEST_F(LayerTest, Linear) {
-  Linear layer(params, "linear", kWidth, 7, {});
-  check_gradients(layer, kWidth, 7);
+TEST_F(LayerTest, LinearWithSeveralProjectionsOfEachKind) {
+  Linear layer(
+      {Projection::declare(params, "a", {kWidth, 7}),
+       Projection::declare(params, "b", {.inputs = kWidth, .outputs = 3, .has_bias = false}),
+       Projection::declare(
+           params, "c",
+           {.inputs = kWidth, .outputs = 5, .layout = Projection::Layout::inputs_first})});
+  check_gradients(layer, kWidth, 15);
 }
 
-TEST_F(LayerTest, LinearWithOutputsFirst) {
-  const ParamId weight = params.declare("weight", {7, kWidth});
-  Linear without_bias(weight, std::nullopt);
-  check_gradients(without_bias, kWidth, 7);
-  Linear with_bias(weight, params.declare("bias", {7}));
-  check_gradients(with_bias, kWidth, 7);
-}
-
-TEST_F(LayerTest, LayerNorm) {
-  LayerNorm layer(params, "norm", kWidth, 1e-5F);
-  check_gradients(layer, kWidth, kWidth);
+TEST_F(LayerTest, LayerNormAndRmsNorm) {
+  for (const Norm kind : {Norm::layer, Norm::rms}) {
+    params = {};
+    LayerNorm layer(params, "norm", kWidth, 1e-5F, kind);
+    check_gradients(layer, kWidth, kWidth);
+  }
 }
 
 TEST_F(LayerTest, GeluMlp) {
-  GeluMlp layer(params, "mlp", kWidth, 7, {}, {});
+  const Projection expand = Projection::declare(params, "expand", {kWidth, 7});
+  GeluMlp layer(expand, Projection::declare(params, "contract", {7, kWidth}));
   check_gradients(layer, kWidth, kWidth);
 }
 
@@ -170,7 +174,7 @@ class Identity final : public Layer {
 
 TEST_F(LayerTest, ResidualAroundLayersThatShareTheirTensors) {
   Residual layer;
-  layer.branch().add<Linear>(params, "qkv", kWidth, 3 * kWidth, Init{});
+  layer.branch().add<Linear>(Projection::declare(params, "qkv", {kWidth, 3 * kWidth}));
   layer.branch().add<CausalAttention>(2);  // Keeps its output, which the sum must not overwrite.
   check_gradients(layer, kWidth, kWidth);
 
@@ -197,12 +201,31 @@ class WholeModel final : public Layer {
   const LanguageModel& model_;
 };
 
-constexpr Gpt2Config kTiny{
+constexpr ModelConfig kTiny{
     .layers = 2, .heads = 2, .width = 6, .context = kSeqLen, .vocabulary = kVocabulary};
 
 TEST_F(LayerTest, Gpt2WithItsTiedHead) {
-  const LanguageModel model = build_gpt2(kTiny);
+  const LanguageModel model = build_model(kTiny);
   params = model.params;
+  WholeModel layer(model);
+  check_gradients(layer, 0, 0);
+}
+
+constexpr ModelConfig kTinyLlama{.family = Family::llama,
+                                 .layers = 1,
+                                 .heads = 4,
+                                 .width = 7,
+                                 .context = kSeqLen,
+                                 .vocabulary = kVocabulary,
+                                 .mlp_width = 5,
+                                 .tied_head = false,
+                                 .kv_heads = 2,
+                                 .head_size = 4};
+
+TEST_F(LayerTest, LlamaWithEveryBiasAndRecomputation) {
+  const LanguageModel model = build_model(kTinyLlama);
+  params = model.params;
+  recompute = true;
   WholeModel layer(model);
   check_gradients(layer, 0, 0);
 }
@@ -216,19 +239,27 @@ TEST_F(LayerTest, BackwardNeedsATrainingForwardPass) {
 }
 
 TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
-  const LanguageModel model = build_gpt2(kTiny);
-  PlainParameters parameters(model.params.specs());
-  model.forward(pass(parameters, false));
-  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, kLogits, false));
-
-  std::vector<Index> sizes;
-  for (int step = 0; step < 3; ++step) {
-    model.forward(pass(parameters, true));
-    model.backward(pass(parameters, true));
-    sizes.push_back(pool.bytes());
+  for (ModelConfig config : {kTiny, kTinyLlama}) {
+    config.layers = 12;
+    std::vector<Index> peaks;
+    for (const bool saving : {false, true}) {
+      recompute = saving;
+      pool = std::make_unique<ActivationPool>(*backend.device);
+      const LanguageModel model = build_model(config);
+      PlainParameters parameters(model.params.specs());
+      model.forward(pass(parameters, false));
+      EXPECT_LE(pool->bytes(), activation_bytes(config, {DType::fp32, kTokens, kLogits}));
+      for (int step = 0; step < 3; ++step) {
+        model.forward(pass(parameters, true));
+        model.backward(pass(parameters, true));
+        if (step == 0) peaks.push_back(pool->bytes());
+      }
+      EXPECT_EQ(pool->bytes(), peaks.back());
+      EXPECT_LE(pool->bytes(),
+                activation_bytes(config, {DType::fp32, kTokens, kLogits, true, recompute}));
+    }
+    EXPECT_LT(peaks[1], peaks[0] / 4);
   }
-  EXPECT_THAT(sizes, testing::Each(sizes.front()));
-  EXPECT_LE(pool.bytes(), activation_bytes(kTiny, DType::fp32, kTokens, kLogits, true));
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ __device__ void on_head_pack(const HeadRange& range, TensorView tokens, const fl
   const Index head = range.heads.begin + pack.row / range.seq_len;
   if (head >= range.heads.end) return;
   const Index token = head / range.heads_per_sequence * range.seq_len + pack.row % range.seq_len;
-  const Index col = head % range.heads_per_sequence * range.head_size + pack.col;
+  const Index col = head % range.heads_per_sequence / range.group_size * range.head_size + pack.col;
   const bool aligned = are_aligned(tokens, heads) && range.head_size % kWidePack == 0;
   on_pack<kWidePack>(pack.col, range.head_size, aligned, [&](auto lanes) {
     move(lanes, token * tokens.stride() + col, pack.row * range.head_size + pack.col);
@@ -32,7 +32,12 @@ __global__ void split_heads_kernel(HeadRange range, TensorView tokens, float* he
 
 __global__ void merge_heads_kernel(HeadRange range, const float* heads, TensorView tokens) {
   on_head_pack(range, tokens, heads, [&](auto lanes, Index among_tokens, Index among_heads) {
-    lanes.put(lanes.get(heads + among_heads), tokens, among_tokens);
+    const Index matrix = range.seq_len * range.head_size;
+    if (among_heads / matrix % range.group_size != 0) return;
+    Pack<kWidePack> sum = lanes.get(heads + among_heads);
+    for (Index other = 1; other < range.group_size; ++other)
+      lanes.add_to(sum, lanes.get(heads + among_heads + other * matrix));
+    lanes.put(sum, tokens, among_tokens);
   });
 }
 

@@ -34,7 +34,7 @@ __global__ void sum_bands_kernel(TensorView input, GradientSlot bands) {
     Pack<kWidePack> sum{};
 #pragma unroll 4
     for (Index row = rows.begin; row < rows.end; ++row) {
-      lanes.add_to(sum, lanes.get(input.as<T>() + row * input.cols + pack.col));
+      lanes.add_to(sum, lanes.get(input.as<T>() + row * input.stride() + pack.col));
     }
     lanes.deposit(sum, bands, pack.row * bands.view.stride() + pack.col);
   });

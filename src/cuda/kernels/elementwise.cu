@@ -75,6 +75,31 @@ __global__ void nonlinearity_kernel(NonlinearityArgs args) {
   });
 }
 
+__global__ void swiglu_kernel(SwiGluArgs args) {
+  const Index width = args.input.cols / 2;
+  const PackInGrid pack(thread_in_grid(), width);
+  if (pack.row >= args.input.rows) return;
+  const Index in_pairs = pack.row * 2 * width + pack.col;
+  const Index in_products = pack.row * width + pack.col;
+  const bool backward = args.output_grad.is_given();
+  const bool aligned =
+      are_aligned(args.input, args.output, args.output_grad) && width % kWidePack == 0;
+  on_pack<kWidePack>(pack.col, width, aligned, [&](auto lanes) {
+    Pack<kWidePack> gates = lanes.get(args.input, in_pairs);
+    Pack<kWidePack> values = lanes.get(args.input, in_pairs + width);
+    const Pack<kWidePack> passed = backward ? lanes.get(args.output_grad, in_products) : values;
+#pragma unroll
+    for (int i = 0; i < kWidePack; ++i) {
+      const float sigmoid = 1 / (1 + expf(-gates[i]));
+      const float silu = gates[i] * sigmoid;
+      gates[i] = passed[i] * values[i] * fmaf(silu, 1 - sigmoid, sigmoid);
+      values[i] = passed[i] * silu;
+    }
+    if (backward) lanes.put(gates, args.output, in_pairs);
+    lanes.put(values, args.output, backward ? in_pairs + width : in_products);
+  });
+}
+
 __global__ void finish_product_kernel(TensorView sums, MatmulArgs args) {
   const PackInGrid pack(thread_in_grid(), sums.cols);
   if (pack.row >= sums.rows) return;
@@ -135,6 +160,11 @@ void divide(TensorView values, float divisor, CudaStream& stream) {
 
 void nonlinearity(const NonlinearityArgs& args, CudaStream& stream) {
   launch_threads<nonlinearity_kernel>(stream, PackInGrid::count(1, args.input.size()), args);
+}
+
+void swiglu(const SwiGluArgs& args, CudaStream& stream) {
+  launch_threads<swiglu_kernel>(stream, PackInGrid::count(args.input.rows, args.input.cols / 2),
+                                args);
 }
 
 void store(const StoreArgs& args, CudaStream& stream) { launch<store_kernel>(stream, 1, 1, args); }

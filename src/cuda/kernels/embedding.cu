@@ -1,3 +1,5 @@
+// What tells a model of tokens and their positions: tables, and rotations.
+
 #include "cuda/kernels/kernels.hpp"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
@@ -12,7 +14,8 @@ __global__ void embed_kernel(EmbedArgs args) {
   const bool aligned = are_aligned(args.token_table, args.position_table, args.output);
   on_pack<kWidePack>(pack.col, width, aligned, [&](auto lanes) {
     Pack<kWidePack> sum = lanes.get(args.token_table, args.tokens[pack.row] * width + pack.col);
-    lanes.add_to(sum, lanes.get(args.position_table, pack.row % args.seq_len * width + pack.col));
+    if (args.position_table.is_given())
+      lanes.add_to(sum, lanes.get(args.position_table, pack.row % args.seq_len * width + pack.col));
     lanes.put(sum, args.output, pack.row * width + pack.col);
   });
 }
@@ -74,7 +77,7 @@ __global__ void sum_by_token_kernel(SortedRows rows) {
   const PackInGrid pack(thread_in_grid(), grads.cols);
   if (pack.row >= grads.rows) return;
   const Token token = rows.args.tokens[rows.sorted[pack.row]];
-  if (rows.has(pack.row - 1, token)) return;
+  if (rows.has(pack.row - 1, token) || token == rows.args.padding_token) return;
 
   on_pack<kWidePack>(pack.col, grads.cols, are_aligned(grads, rows.band_sums, table.view),
                      [&](auto lanes) {
@@ -87,7 +90,39 @@ __global__ void sum_by_token_kernel(SortedRows rows) {
                      });
 }
 
+/// A thread takes a pack from each half of one head.
+__global__ void rotate_kernel(RotateArgs args) {
+  const Index half = args.angles.cols / 2;
+  const Index heads = args.vectors.cols / args.angles.cols;
+  const PackInGrid pack(thread_in_grid(), half);
+  const Index row = pack.row / heads;
+  if (row >= args.vectors.rows) return;
+  const Index at = row * args.vectors.stride() + pack.row % heads * 2 * half + pack.col;
+  const float* angles = args.angles.as<float>() + row % args.seq_len * 2 * half + pack.col;
+  const bool aligned = are_aligned(args.vectors, args.angles) && half % kWidePack == 0;
+  on_pack<kWidePack>(pack.col, half, aligned, [&](auto lanes) {
+    const Pack<kWidePack> cosines = lanes.get(angles);
+    const Pack<kWidePack> sines = lanes.get(angles + half);
+    Pack<kWidePack> xs = lanes.get(args.vectors, at);
+    Pack<kWidePack> ys = lanes.get(args.vectors, at + half);
+#pragma unroll
+    for (int i = 0; i < kWidePack; ++i) {
+      const float sine = args.backward ? -sines[i] : sines[i];
+      const float x = xs[i];
+      xs[i] = fmaf(-ys[i], sine, x * cosines[i]);
+      ys[i] = fmaf(x, sine, ys[i] * cosines[i]);
+    }
+    lanes.put(xs, args.vectors, at);
+    lanes.put(ys, args.vectors, at + half);
+  });
+}
+
 }  // namespace
+
+void rotate(const RotateArgs& args, CudaStream& stream) {
+  const Index heads = args.vectors.size() / args.angles.cols;
+  launch_threads<rotate_kernel>(stream, PackInGrid::count(heads, args.angles.cols / 2), args);
+}
 
 void embed(const EmbedArgs& args, CudaStream& stream) {
   launch_threads<embed_kernel>(stream, PackInGrid::count(args.output.rows, args.output.cols), args);
@@ -95,7 +130,8 @@ void embed(const EmbedArgs& args, CudaStream& stream) {
 
 void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream) {
   for (const GradientSlot& table : {args.token_table_grad, args.position_table_grad}) {
-    if (!table.accumulate) stream.zero(table.view.data, table.view.bytes());
+    if (table.view.is_given() && !table.accumulate)
+      stream.zero(table.view.data, table.view.bytes());
   }
   const TensorView grads = args.output_grad;
   TensorView band_sums{nullptr, DType::fp32, ceil_div(grads.rows, SortedRows::kBand), grads.cols};
@@ -108,6 +144,7 @@ void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream) {
                                         rows);
   launch_threads<sum_by_token_kernel>(stream, PackInGrid::count(grads.rows, grads.cols), rows);
 
+  if (!args.position_table_grad.view.is_given()) return;
   const TensorView sequences{grads.data, grads.dtype, grads.rows / args.seq_len,
                              args.seq_len * grads.cols};
   sum_rows(sequences, args.position_table_grad, stream);

@@ -36,6 +36,8 @@ void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream);
 void layer_norm(const LayerNormArgs& args, CudaStream& stream);
 void layer_norm_backward(const LayerNormBackwardArgs& args, CudaStream& stream);
 void nonlinearity(const NonlinearityArgs& args, CudaStream& stream);
+void swiglu(const SwiGluArgs& args, CudaStream& stream);
+void rotate(const RotateArgs& args, CudaStream& stream);
 void cross_entropy(const CrossEntropyArgs& args, CudaStream& stream);
 void squared_error(const SquaredErrorArgs& args, CudaStream& stream);
 void tally_share(const TallyShareArgs& args, CudaStream& stream);
@@ -46,11 +48,12 @@ struct HeadRange {
   Index heads_per_sequence;
   Index head_size;
   Range heads;
-
-  constexpr Index size() const { return heads.size() * seq_len * head_size; }
+  /// How many neighbouring heads share one place among the tokens. `heads` holds whole groups.
+  Index group_size = 1;
 };
 
-/// From a row per token, which may have padding, to a dense matrix per head; and back.
+/// From a row per token, which may have padding, to a dense matrix per head; and back, where the
+/// heads of a group are summed.
 void split_heads(const HeadRange& range, TensorView tokens, float* heads, CudaStream& stream);
 void merge_heads(const HeadRange& range, const float* heads, TensorView tokens, CudaStream& stream);
 /// `scores` is a stack of square fp32 matrices. Each row becomes the softmax of its part up to the

@@ -27,13 +27,15 @@ __global__ void layer_norm_kernel(LayerNormArgs args) {
     for_each_pack<kPack>(lane(), kWarpSize, width, aligned, body);
   };
 
-  float sum = 0;
-  over_row([&](Index at, auto lanes) {
-    const Pack<kPack> x = lanes.get(xs + at);
+  float mean = 0;
+  if (args.bias.is_given()) {
+    over_row([&](Index at, auto lanes) {
+      const Pack<kPack> x = lanes.get(xs + at);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) sum += x[i];
-  });
-  const float mean = across_warp<Sum>(sum) / static_cast<float>(width);
+      for (int i = 0; i < kPack; ++i) mean += x[i];
+    });
+    mean = across_warp<Sum>(mean) / static_cast<float>(width);
+  }
 
   // A second pass, since E[x^2] - mean^2 cancels when the mean is large.
   float squares = 0;
@@ -51,7 +53,8 @@ __global__ void layer_norm_kernel(LayerNormArgs args) {
   over_row([&](Index at, auto lanes) {
     Pack<kPack> x = lanes.get(xs + at);
     const Pack<kPack> weight = lanes.get(args.weight.as<T>() + at);
-    const Pack<kPack> bias = lanes.get(args.bias.as<T>() + at);
+    const Pack<kPack> bias =
+        args.bias.is_given() ? lanes.get(args.bias.as<T>() + at) : Pack<kPack>{};
 #pragma unroll
     for (int i = 0; i < kPack; ++i) x[i] = fmaf(moments.normalize(x[i]), weight[i], bias[i]);
     lanes.put(x, args.output.as<T>() + row * width + at);
@@ -93,7 +96,7 @@ __global__ void layer_norm_input_grad_kernel(LayerNormBackwardArgs args) {
       stretch = fmaf(grad[i], normal[i], stretch);
     }
   });
-  shift = across_warp<Sum>(shift) / static_cast<float>(width);
+  shift = args.bias_grad.view.is_given() ? across_warp<Sum>(shift) / static_cast<float>(width) : 0;
   stretch = across_warp<Sum>(stretch) / static_cast<float>(width);
 
   over_row([&](Index at, auto lanes, const Pack<kPack>& normal, const Pack<kPack>& grad) {
@@ -131,7 +134,7 @@ __global__ void layer_norm_bands_kernel(LayerNormBackwardArgs args, GradientSlot
     }
     const Index at = pack.row * weight_bands.view.stride() + pack.col;
     lanes.deposit(weight_grad, weight_bands, at);
-    lanes.deposit(bias_grad, bias_bands, at);
+    if (args.bias_grad.view.is_given()) lanes.deposit(bias_grad, bias_bands, at);
   });
 }
 
@@ -153,7 +156,7 @@ void layer_norm_backward(const LayerNormBackwardArgs& args, CudaStream& stream) 
                                                weight_sums.bands(), bias_sums.bands());
   });
   weight_sums.fold(stream);
-  bias_sums.fold(stream);
+  if (args.bias_grad.view.is_given()) bias_sums.fold(stream);
 }
 
 }  // namespace lockstep::cuda

@@ -30,17 +30,20 @@ using PerQuery = std::array<float, kQueries>;
 /// One head of one sequence: moves its slices between the tensors and fp32 work space.
 class Head {
  public:
-  enum Part : std::uint8_t { query, key, value };
+  using enum AttentionArgs::Part;
+  using Part = AttentionArgs::Part;
 
-  Head(const AttentionArgs& args, Index task)
+  /// Query heads are numbered sequence by sequence.
+  Head(const AttentionArgs& args, Index number)
       : length(args.seq_len),
-        size(args.output.cols / args.heads),
+        size(args.head_size()),
         padded_size(round_up(size, kProductCols)),
         scale(1 / std::sqrt(static_cast<float>(size))),
-        log_sum_exp(args.log_sum_exp.as<float>() + task * length),
-        first_row_(task / args.heads * length),
-        first_col_(task % args.heads * size),
-        width_(args.output.cols),
+        log_sum_exp(args.log_sum_exp.as<float>() + number * length),
+        first_row_(number / args.heads * length),
+        first_cols_{number % args.heads * size,
+                    args.columns_of(key).begin + number % args.heads / args.group_size() * size,
+                    args.columns_of(value).begin + number % args.heads / args.group_size() * size},
         // As much as backward takes: four panels by key, six by query, and two tiles.
         free_space_(
             thread_scratch((4 * length + 6 * kQueries) * padded_size + 2 * kKeys * kQueries)) {}
@@ -75,12 +78,11 @@ class Head {
   }
 
   Index position(TensorView tensor, Part part, Index token) const {
-    return (first_row_ + token) * tensor.cols + part * width_ + first_col_;
+    return (first_row_ + token) * tensor.cols + first_cols_[part];
   }
 
   Index first_row_;
-  Index first_col_;
-  Index width_;
+  std::array<Index, 3> first_cols_;
   float* free_space_;
 };
 
@@ -228,9 +230,12 @@ void softmax_backward(Panel scores, Panel grads, Index keys, const PerQuery& log
   }
 }
 
-void attend_backward(const AttentionBackwardArgs& args, Index task) {
+/// The heads of a group must come in turn on one thread, in whose work space the first leaves the
+/// keys and values, and all add to their gradients.
+void attend_backward(const AttentionBackwardArgs& args, Index number) {
   const TensorView qkv = args.forward.qkv;
-  Head head(args.forward, task);
+  const Index group = args.forward.group_size();
+  Head head(args.forward, number);
   const Range all{0, head.length};
   const Panel k = head.by_token(head.length);
   const Panel v = head.by_token(head.length);
@@ -244,10 +249,12 @@ void attend_backward(const AttentionBackwardArgs& args, Index task) {
   const Panel dout_columns = head.by_query(head.size);
   const Panel scores = head.by_query(kKeys);
   const Panel score_grads = head.by_query(kKeys);
-  head.read(qkv, Head::key, all, k, head.length);
-  head.read(qkv, Head::value, all, v, head.length);
-  std::fill(dk.data, dk.row(head.length), 0.0F);
-  std::fill(dv.data, dv.row(head.length), 0.0F);
+  if (number % group == 0) {
+    head.read(qkv, Head::key, all, k, head.length);
+    head.read(qkv, Head::value, all, v, head.length);
+    std::fill(dk.data, dk.row(head.length), 0.0F);
+    std::fill(dv.data, dv.row(head.length), 0.0F);
+  }
 
   for (Index i = 0; i < ceil_div(head.length, kQueries); ++i) {
     const Range queries = piece_of(all, kQueries, i);
@@ -273,6 +280,7 @@ void attend_backward(const AttentionBackwardArgs& args, Index task) {
     transpose(dq_columns, head.size, kQueries, q);
     head.write(q, args.qkv_grad, Head::query, queries);
   }
+  if (number % group != group - 1) return;
   head.write(dk, args.qkv_grad, Head::key, all);
   head.write(dv, args.qkv_grad, Head::value, all);
 }
@@ -284,7 +292,9 @@ void attention_simd(const AttentionArgs& args, int threads) {
 }
 
 void attention_backward_simd(const AttentionBackwardArgs& args, int threads) {
-  parallel_for(threads, head_count(args.forward), [&](Index task) { attend_backward(args, task); });
+  parallel_ranges(threads, head_count(args.forward), args.forward.group_size(), [&](Range group) {
+    for (Index number = group.begin; number < group.end; ++number) attend_backward(args, number);
+  });
 }
 
 }  // namespace

@@ -81,6 +81,12 @@ class CpuModelOps final : public ModelOps {
   void nonlinearity(const NonlinearityArgs& args, Stream& stream) override {
     launch<cpu::nonlinearity>(stream, args);
   }
+  void swiglu(const SwiGluArgs& args, Stream& stream) override {
+    launch<cpu::swiglu>(stream, args);
+  }
+  void rotate(const RotateArgs& args, Stream& stream) override {
+    launch<cpu::rotate>(stream, args);
+  }
   void squared_error(const SquaredErrorArgs& args, Stream& stream) override {
     launch<cpu::squared_error>(stream, args);
   }

@@ -1,3 +1,5 @@
+// What tells a model of tokens and their positions: tables, and rotations.
+
 #include "kernels/cpu/targets.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -22,8 +24,12 @@ void embed_simd(const EmbedArgs& args, int threads) {
     parallel_ranges(threads, args.output.rows, rows_per_task(width), [&](Range rows) HWY_ATTR {
       for (Index row = rows.begin; row < rows.end; ++row) {
         const T* token = args.token_table.as<T>() + args.tokens[row] * width;
-        const T* position = args.position_table.as<T>() + row % args.seq_len * width;
         T* output = args.output.as<T>() + row * width;
+        if (!args.position_table.is_given()) {
+          std::copy_n(token, width, output);
+          continue;
+        }
+        const T* position = args.position_table.as<T>() + row % args.seq_len * width;
         for_each_vector({0, width}, [=](Index i, auto lanes) HWY_ATTR {
           lanes.put(lanes.get(token + i) + lanes.get(position + i), output + i);
         });
@@ -33,7 +39,7 @@ void embed_simd(const EmbedArgs& args, int threads) {
 }
 
 /// Adds each row of `grads` to row entry_of(row) of the table. Sorting by entry gives each sum one
-/// writer, one order and one rounding, however often a token occurs.
+/// writer, one order and one rounding, however often a token occurs. Entry -1 is nowhere.
 template <class EntryOf>
 void scatter_rows(TensorView grads, const EntryOf& entry_of, GradientSlot table, int threads) {
   using Visit = std::pair<Index, Index>;  // An entry, and a row that goes there.
@@ -65,10 +71,39 @@ void scatter_rows(TensorView grads, const EntryOf& entry_of, GradientSlot table,
 }
 
 void embed_backward_simd(const EmbedBackwardArgs& args, int threads) {
-  const auto token_of = [&](Index row) -> Index { return args.tokens[row]; };
+  const auto token_of = [&](Index row) -> Index {
+    return args.tokens[row] == args.padding_token ? -1 : args.tokens[row];
+  };
   const auto position_of = [&](Index row) { return row % args.seq_len; };
   scatter_rows(args.output_grad, token_of, args.token_table_grad, threads);
-  scatter_rows(args.output_grad, position_of, args.position_table_grad, threads);
+  if (args.position_table_grad.view.is_given())
+    scatter_rows(args.output_grad, position_of, args.position_table_grad, threads);
+}
+
+template <class T>
+void rotate_row(const RotateArgs& args, Index row) {
+  const Index half = args.angles.cols / 2;
+  const float* cosines = args.angles.as<float>() + row % args.seq_len * args.angles.cols;
+  const Vec direction = splat(args.backward ? -1 : 1);
+  for (Index col = 0; col < args.vectors.cols; col += 2 * half) {
+    T* head = args.vectors.as<T>() + row * args.vectors.stride() + col;
+    for_each_vector({0, half}, [=](Index i, auto lanes) HWY_ATTR {
+      const Vec cosine = lanes.get(cosines + i);
+      const Vec sine = lanes.get(cosines + half + i) * direction;
+      const Vec x = lanes.get(head + i);
+      const Vec y = lanes.get(head + half + i);
+      lanes.put(hn::NegMulAdd(y, sine, x * cosine), head + i);
+      lanes.put(hn::MulAdd(x, sine, y * cosine), head + half + i);
+    });
+  }
+}
+
+void rotate_simd(const RotateArgs& args, int threads) {
+  with_type(args.vectors.dtype, [&]<class T>(T) {
+    parallel_ranges(threads, args.vectors.rows, rows_per_task(args.vectors.cols), [&](Range rows) {
+      for (Index row = rows.begin; row < rows.end; ++row) rotate_row<T>(args, row);
+    });
+  });
 }
 
 }  // namespace
@@ -80,8 +115,13 @@ namespace lockstep::cpu {
 
 HWY_EXPORT(embed_simd);
 HWY_EXPORT(embed_backward_simd);
+HWY_EXPORT(rotate_simd);
 
 void embed(const EmbedArgs& args, int threads) { HWY_DYNAMIC_DISPATCH(embed_simd)(args, threads); }
+
+void rotate(const RotateArgs& args, int threads) {
+  HWY_DYNAMIC_DISPATCH(rotate_simd)(args, threads);
+}
 
 void embed_backward(const EmbedBackwardArgs& args, int threads) {
   HWY_DYNAMIC_DISPATCH(embed_backward_simd)(args, threads);

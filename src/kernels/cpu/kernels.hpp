@@ -36,6 +36,8 @@ void embed_backward(const EmbedBackwardArgs& args, int threads);
 void layer_norm(const LayerNormArgs& args, int threads);
 void layer_norm_backward(const LayerNormBackwardArgs& args, int threads);
 void nonlinearity(const NonlinearityArgs& args, int threads);
+void swiglu(const SwiGluArgs& args, int threads);
+void rotate(const RotateArgs& args, int threads);
 void attention(const AttentionArgs& args, int threads);
 void attention_backward(const AttentionBackwardArgs& args, int threads);
 void cross_entropy(const CrossEntropyArgs& args, int threads);

@@ -32,7 +32,8 @@ void normalize_row(const LayerNormArgs& args, Index row) {
   T* y = args.output.as<T>() + row * all.end;
 
   Vec sum = zeros();
-  for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR { sum += lanes.get(x + i); });
+  if (bias != nullptr)
+    for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR { sum += lanes.get(x + i); });
   const float mean = sum_of(sum) / width;
 
   // A second pass, since E[x^2] - mean^2 cancels when the mean is large.
@@ -46,7 +47,8 @@ void normalize_row(const LayerNormArgs& args, Index row) {
 
   for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {
     const Vec normal = moments.normalize(lanes.get(x + i));
-    lanes.put(hn::MulAdd(normal, lanes.get(weight + i), lanes.get(bias + i)), y + i);
+    const Vec offset = bias != nullptr ? lanes.get(bias + i) : zeros();
+    lanes.put(hn::MulAdd(normal, lanes.get(weight + i), offset), y + i);
   });
 }
 
@@ -69,7 +71,7 @@ void input_grad_of_row(const LayerNormBackwardArgs& args, Index row) {
     shift += grad;
     stretch = hn::MulAdd(grad, moments.normalize(lanes.get(x + i)), stretch);
   });
-  shift = splat(sum_of(shift) / width);
+  shift = args.bias_grad.view.is_given() ? splat(sum_of(shift) / width) : zeros();
   stretch = splat(sum_of(stretch) / width);
 
   for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {
@@ -98,7 +100,8 @@ void parameter_grads_of_strip(const LayerNormBackwardArgs& args, Range strip) {
     });
   }
   deposit(weight_grad.data(), args.weight_grad, strip.begin, strip.size());
-  deposit(bias_grad.data(), args.bias_grad, strip.begin, strip.size());
+  if (args.bias_grad.view.is_given())
+    deposit(bias_grad.data(), args.bias_grad, strip.begin, strip.size());
 }
 
 void layer_norm_simd(const LayerNormArgs& args, int threads) {

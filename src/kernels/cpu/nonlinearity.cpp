@@ -52,6 +52,32 @@ void nonlinearity_simd(const NonlinearityArgs& args, int threads) {
   });
 }
 
+template <class T>
+void swiglu_of_row(const SwiGluArgs& args, Index row) {
+  const Index width = args.input.cols / 2;
+  const T* gates = args.input.as<T>() + row * 2 * width;
+  const T* grads = args.output_grad.as<T>();
+  T* output = args.output.as<T>() + row * args.output.cols;
+  for_each_vector({0, width}, [=](Index i, auto lanes) HWY_ATTR {
+    const Vec x = lanes.get(gates + i);
+    const Vec value = lanes.get(gates + width + i);
+    const Vec sigmoid = splat(1) / (splat(1) + exponential(hn::Neg(x)));
+    const Vec silu = x * sigmoid;
+    if (grads == nullptr) return lanes.put(silu * value, output + i);
+    const Vec grad = lanes.get(grads + row * width + i);
+    lanes.put(grad * value * hn::MulAdd(silu, splat(1) - sigmoid, sigmoid), output + i);
+    lanes.put(grad * silu, output + width + i);
+  });
+}
+
+void swiglu_simd(const SwiGluArgs& args, int threads) {
+  with_type(args.input.dtype, [&]<class T>(T) {
+    parallel_ranges(threads, args.input.rows, rows_per_task(args.input.cols), [&](Range rows) {
+      for (Index row = rows.begin; row < rows.end; ++row) swiglu_of_row<T>(args, row);
+    });
+  });
+}
+
 }  // namespace
 }  // namespace lockstep::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -60,6 +86,11 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::cpu {
 
 HWY_EXPORT(nonlinearity_simd);
+HWY_EXPORT(swiglu_simd);
+
+void swiglu(const SwiGluArgs& args, int threads) {
+  HWY_DYNAMIC_DISPATCH(swiglu_simd)(args, threads);
+}
 
 void nonlinearity(const NonlinearityArgs& args, int threads) {
   HWY_DYNAMIC_DISPATCH(nonlinearity_simd)(args, threads);

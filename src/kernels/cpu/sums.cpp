@@ -65,7 +65,7 @@ void sum_rows_simd(TensorView input, GradientSlot sum, int threads) {
     HWY_ALIGN std::array<float, kStrip> totals{};
     with_type(input.dtype, [&]<class T>(T) HWY_ATTR {
       for (Index row = 0; row < input.rows; ++row) {
-        const T* values = input.as<T>() + row * input.cols + strip.begin;
+        const T* values = input.as<T>() + row * input.stride() + strip.begin;
         for_each_vector({0, strip.size()}, [&](Index i, auto lanes) HWY_ATTR {
           store(load(&totals[i]) + lanes.get(values + i), &totals[i]);
         });

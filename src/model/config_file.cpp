@@ -1,0 +1,69 @@
+#include "model/config_file.hpp"
+
+#include "core/error.hpp"
+#include "model/config_fields.hpp"
+
+namespace lockstep {
+namespace {
+
+/// The matrices alone, which is near enough for a limit.
+double rough_parameter_count(const ModelConfig& config) {
+  const bool is_gpt2 = config.family == Family::gpt2;
+  const Index block_rows =
+      config.qkv_width() + config.heads * config.head_size + (is_gpt2 ? 2 : 3) * config.mlp_width;
+  const Index rows = config.layers * block_rows + (config.tied_head ? 1 : 2) * config.vocabulary +
+                     (is_gpt2 ? config.context : 0);
+  return static_cast<double>(rows) * static_cast<double>(config.width);
+}
+
+ConfigFile config_in(Json json, const std::string& file) {
+  constexpr double kMostParameters = 0x1p40;
+  const ConfigFields fields(json, file);
+  require(json.contains("model_type"), "{} has no model_type, and so is no model's config", file);
+  fields.require_one_of("model_type", {"gpt2", "llama", "qwen2"});
+  fields.require_one_of("quantization_config", {nullptr});
+  fields.require_one_of("auto_map", {nullptr, Json::object()});  // Code of the model's own.
+  fields.require_one_of("pruned_heads", {nullptr, Json::object()});
+  fields.require_one_of("add_cross_attention", {false});
+  fields.require_one_of("transformers_weights", {nullptr, "model.safetensors"});
+  fields.require_one_of("is_causal", {true, nullptr});
+
+  const FamilyReading reading =
+      json["model_type"] == "gpt2" ? read_gpt2(fields) : read_llama(fields);
+  require(rough_parameter_count(reading.config) <= kMostParameters,
+          "{}: the model has {:.2g} parameters, and the limit is {:.2g}", file,
+          rough_parameter_count(reading.config), kMostParameters);
+  json.update(reading.for_export);
+  json["dtype"] = json["torch_dtype"] = "float32";  // For transformers 5 and 4.
+  return {reading.config, reading.asks_for_dropout, to_text(reading.deciding), to_text(json, 2)};
+}
+
+}  // namespace
+
+ConfigFile read_config(const std::filesystem::path& path) {
+  constexpr JsonLimits kLimits{.bytes = 16 << 20, .values = 1 << 20};
+  return config_in(read_json_object(path, kLimits), path.string());
+}
+
+ConfigFile describe_gpt2(const ModelConfig& config) {
+  const Json end_of_text = config.vocabulary == ModelConfig{}.vocabulary ? Json(50256) : Json();
+  return config_in({{"model_type", "gpt2"},
+                    {"n_layer", config.layers},
+                    {"n_head", config.heads},
+                    {"n_embd", config.width},
+                    {"n_inner", config.mlp_width},
+                    {"n_positions", config.context},
+                    {"vocab_size", config.vocabulary},
+                    {"activation_function", "gelu_new"},
+                    {"layer_norm_epsilon", config.norm_epsilon},
+                    {"initializer_range", config.init_deviation},
+                    {"tie_word_embeddings", config.tied_head},
+                    {"attn_pdrop", 0.0},
+                    {"embd_pdrop", 0.0},
+                    {"resid_pdrop", 0.0},
+                    {"bos_token_id", end_of_text},
+                    {"eos_token_id", end_of_text}},
+                   "a preset");
+}
+
+}  // namespace lockstep

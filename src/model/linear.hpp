@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "model/layer.hpp"
+#include "model/param_list.hpp"
+
+namespace lockstep {
+
+/// The parameters of x W + b.
+struct Projection {
+  /// PyTorch's weights are [outputs, inputs], and GPT-2's the other way round.
+  enum class Layout : std::uint8_t { outputs_first, inputs_first };
+
+  struct Spec {
+    Index inputs;
+    Index outputs;
+    Init init{};
+    bool has_bias = true;
+    Layout layout = Layout::outputs_first;
+  };
+
+  /// As `name`.weight and `name`.bias.
+  static Projection declare(ParamList& params, const std::string& name, const Spec& spec);
+
+  ParamId weight;
+  std::optional<ParamId> bias{};
+  Layout layout = Layout::outputs_first;
+};
+
+/// One projection of its input, or several with their outputs side by side.
+class Linear final : public Layer {
+ public:
+  explicit Linear(const Projection& projection) : projections_{projection} {}
+  explicit Linear(std::vector<Projection> projections) : projections_(std::move(projections)) {}
+
+  Activation forward(const Pass& pass, Activation input) override {
+    return forward_with(pass, input, {});
+  }
+  Activation backward(const Pass& pass, Activation output_grad) override {
+    return backward_with(pass, output_grad, {});
+  }
+  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override;
+
+  /// With an epilogue on the output, or on the input's gradient. Only one projection can have one.
+  Activation forward_with(const Pass& pass, const Activation& input, const Epilogue& epilogue);
+  Activation backward_with(const Pass& pass, const Activation& output_grad,
+                           const Epilogue& epilogue);
+
+  Index outputs(const Pass& pass) const;
+
+ private:
+  std::vector<Projection> projections_;
+  Activation input_;
+};
+
+/// Two linear layers with GELU between them, which rides on their products.
+class GeluMlp final : public Layer {
+ public:
+  GeluMlp(const Projection& expand, const Projection& contract)
+      : expand_(expand), contract_(contract) {}
+
+  Activation forward(const Pass& pass, Activation input) override {
+    return forward_plus(pass, std::move(input), {});
+  }
+  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override;
+  Activation backward(const Pass& pass, Activation output_grad) override;
+
+ private:
+  Linear expand_;
+  Linear contract_;
+  Activation gelu_input_;
+};
+
+}  // namespace lockstep

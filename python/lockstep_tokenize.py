@@ -95,22 +95,26 @@ class Encoder:
                 f"--model: found no tokenizer.json for {model}; "
                 "AutoTokenizer.save_pretrained() in transformers writes one"
             )
+        # The file may ask to cut or pad each document.
+        settings = settings_in(file) | {"truncation": None, "padding": None}
         try:
-            self.tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+            loaded = Tokenizer.from_str(json.dumps(settings))
+            # From version 1 on, only a compiled tokenizer encodes.
+            self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # The library raises no narrower type.
             raise InputError(f"{file} is no tokenizer: {error}") from None
-        # The file may ask for either, and would then cut or pad each document.
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
         self.vocabulary = max(self.tokenizer.get_vocab().values()) + 1
 
-        sample = self.tokenizer.encode("a")
-        own = [index for index, source in enumerate(sample.sequence_ids) if source is not None]
-        self.opening: list[int] = sample.ids[: own[0]] if own else []
-        self.closing: list[int] = sample.ids[own[-1] + 1 :] if own else []
+        [plain], wrapped = self.plain_ids(["a"]), self.tokenizer.encode("a").ids
+        start = wrapped.index(plain[0]) if plain else 0
+        self.opening: list[int] = wrapped[:start]
+        self.closing: list[int] = wrapped[start + len(plain) :]
         if with_end and self.closing[-1:] != [end := self.end_of_text(model)]:
             self.closing.append(end)
-        self.newline: list[int] = self.tokenizer.encode("\n", add_special_tokens=False).ids
+        [self.newline] = self.plain_ids(["\n"])
+
+    def plain_ids(self, texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in self.tokenizer.encode_batch(texts, add_special_tokens=False)]
 
     def end_of_text(self, model: str) -> int:
         token = settings_in(model_file(model, "tokenizer_config.json")).get("eos_token")
@@ -128,18 +132,18 @@ class Encoder:
         """Each piece's ids, and how many of them belong to its prompt."""
         # Some tokenizers mark the start of a text, so a later piece is put after a newline.
         texts = [piece.text if piece.is_first else "\n" + piece.text for piece in pieces]
-        encodings = self.tokenizer.encode_batch(texts, add_special_tokens=False)
-        for piece, encoding in zip(pieces, encodings, strict=True):
-            ids = encoding.ids
+        prompts = self.plain_ids([piece.text[: piece.prompt_length] for piece in pieces])
+        for piece, ids, prompt in zip(pieces, self.plain_ids(texts), prompts, strict=True):
+            # A token that spans the prompt's end is learned.
+            while ids[: len(prompt)] != prompt:
+                prompt.pop()
+            unlearned = len(self.opening) + len(prompt)
             if piece.is_first:
                 ids = self.opening + ids
             elif ids[: len(self.newline)] == self.newline:
                 ids = ids[len(self.newline) :]
             else:
-                ids = self.tokenizer.encode(piece.text, add_special_tokens=False).ids
-            unlearned = len(self.opening)
-            if piece.prompt_length:
-                unlearned += sum(end <= piece.prompt_length for _, end in encoding.offsets)
+                [ids] = self.plain_ids([piece.text])
             yield (ids + self.closing if piece.is_last else ids), unlearned
 
 

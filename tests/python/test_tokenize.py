@@ -1,4 +1,4 @@
-"""lockstep-tokenize as a user runs it, with tokenizers that are trained on the spot."""
+"""lockstep-tokenize as a user runs it."""
 
 import gzip
 import json
@@ -13,16 +13,8 @@ from pathlib import Path
 
 try:
     import tqdm  # noqa: F401
-    from tokenizers import (
-        Regex,
-        Tokenizer,
-        models,
-        normalizers,
-        pre_tokenizers,
-        processors,
-        trainers,
-    )
-except ImportError:
+    from tokenizers import Tokenizer
+except ModuleNotFoundError:
     sys.exit(77)
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -38,23 +30,44 @@ class Tokenize(unittest.TestCase):
         self.write("model/tokenizer_config.json", '{"eos_token": {"content": "</s>"}}')
         self.make_tokenizer()
 
-    def make_tokenizer(self, marks_the_start=False):
-        tokenizer = Tokenizer(models.BPE())
-        if marks_the_start:  # As Llama 2's does.
-            tokenizer.normalizer = normalizers.Prepend("_")
-            tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("\n| ?[^ \n]+"), "isolated")
+    def make_tokenizer(self, marks_the_start=False, first_id=2):
+        """A byte-level one like GPT-2's, or one that marks the start of a text like Llama 2's."""
+        space, newline = ("▁", "\n") if marks_the_start else ("Ġ", "Ċ")
+        merges = [[space, "s"], ["e", "a"], ["ea", "c"], ["a", "n"], [space, "r"]]
+        letters = {*TEXT, *TEXT.encode().decode("latin-1").replace("\xa0", "ł"), space, newline}
+        words = sorted(letters) + ["".join(pair) for pair in merges]
+        vocabulary = {"<s>": START, "</s>": END} | {w: i for i, w in enumerate(words, first_id)}
+        text = [{"Sequence": {"id": "A", "type_id": 0}}]
+        settings = {
+            "version": "1.0",
+            "added_tokens": [],
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, *text],
+                "pair": [*text, {"Sequence": {"id": "B", "type_id": 1}}],
+                "special_tokens": {"<s>": {"id": "<s>", "ids": [START], "tokens": ["<s>"]}},
+            },
+        }
+        if marks_the_start:
+            spaces = {"type": "Replace", "pattern": {"String": " "}, "content": space}
+            steps = [{"type": "Prepend", "prepend": space}, spaces]
+            settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
         else:
-            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        trainer = trainers.BpeTrainer(
-            vocab_size=90, special_tokens=["<s>", "</s>"], show_progress=False
-        )
-        tokenizer.train_from_iterator([TEXT], trainer)
-        tokenizer.post_processor = processors.TemplateProcessing(
-            "<s> $A", special_tokens=[("<s>", START)]
-        )
-        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
-        tokenizer.enable_truncation(8)
-        tokenizer.save(str(self.folder / "model/tokenizer.json"))
+            settings["pre_tokenizer"] = {
+                "type": "ByteLevel",
+                "add_prefix_space": False,
+                "trim_offsets": True,
+            }
+        loaded = Tokenizer.from_str(json.dumps(settings))
+        self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
+        settings["truncation"] = {
+            "max_length": 8,
+            "strategy": "LongestFirst",
+            "stride": 0,
+            "direction": "Right",
+        }
+        self.write("model/tokenizer.json", json.dumps(settings))
 
     def write(self, name, content):
         path = self.folder / name
@@ -98,13 +111,9 @@ class Tokenize(unittest.TestCase):
         self.assertEqual(self.ids_from("é"), self.expected("each rank", "sums"))
 
     def test_a_large_vocabulary_gets_wide_tokens(self):
-        words = {"<s>": START, "</s>": END, "a": 70000}
-        self.write(
-            "model/tokenizer.json",
-            json.dumps({"model": {"type": "WordLevel", "vocab": words, "unk_token": "a"}}),
-        )
-        self.write("a.txt", "a")
-        self.assertEqual(self.ids_from("a.txt"), [70000, END])
+        self.make_tokenizer(first_id=70000)
+        self.write("a.txt", "each rank")
+        self.assertEqual(self.ids_from("a.txt"), self.expected("each rank"))
 
     def test_prompts_are_left_out_of_the_loss(self):
         self.write("a.jsonl", '{"ask": "each rank", "text": " sums its shard"}\n' * 9)

@@ -1,10 +1,12 @@
 """Times Lockstep and PyTorch on the same work and hardware, in turns, and prints the ratios.
 
 Run it with a Python that has torch and transformers. A machine's speed drifts, so each ratio is
-taken within one round, against the fastest of PyTorch's variants in that round.
+taken within one round, against the fastest of PyTorch's variants in that round. So is the share of
+the limit: the step's memory traffic alone, or the linear layers' products alone in PyTorch.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -16,11 +18,9 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PARAMS = 32_768_000
-PRESETS = {
-    "nano": (4, 4, 128, 64, 256),
-    "mini": (6, 6, 384, 256, 256),
-    "gpt2": (12, 12, 768, 1024, 50257),
-}
+PRESETS = {"nano": (4, 4, 128, 256), "mini": (6, 6, 384, 256), "gpt2": (12, 12, 768, 50257)}
+# The first step, which is not timed, would have the check.
+UNCHECKED = ("--check-every", 0, "--checkpoint-every", 0)
 ONE_CPU_THREAD = ("--device", "cpu", "--threads", 1)
 
 # Runs once, with a scratch folder, and returns the median milliseconds of a step.
@@ -32,6 +32,7 @@ class Contest:
     name: str
     ours: Timer
     theirs: list[Timer]
+    limit: Timer | None = None
 
 
 def launch(ranks: int, *command: object) -> str:
@@ -75,80 +76,94 @@ def lockstep_training(program: Path, ranks: int, *options: object) -> Timer:
     return timer
 
 
-def step_contests(program: Path) -> list[Contest]:
-    work = ("--params", PARAMS)
+def step_contests(program: Path, dtype: str) -> list[Contest]:
+    work = ("--params", PARAMS, "--dtype", dtype)
+    ours = (*work, "--grad-dtype", dtype, "--no-check")
+
+    def limit(ranks: int, threads: int) -> Timer:
+        # The owner reads each rank's gradient, and its own once more.
+        gradient, weight = (4, 0) if dtype == "fp32" else (2, 2)
+        traffic = PARAMS * (24 + (ranks + 1) * gradient + weight)
+        return pytorch(ranks, "--traffic", traffic, "--threads", threads)
+
     alone = [
         Contest(
-            f"guarded step, 1 process of {threads} thread(s)",
-            lockstep_step(program, 1, *work, "--device", "cpu", "--threads", threads),
+            f"guarded step, {dtype}, 1 process of {threads} thread(s)",
+            lockstep_step(program, 1, *ours, "--device", "cpu", "--threads", threads),
             [pytorch(1, *work, "--threads", threads)],
+            limit(1, threads),
         )
         for threads in (1, 2)
     ]
+    peers, two_ranks = [pytorch(2, *work), pytorch(2, *work, "--zero")], limit(2, 1)
     together = [
         Contest(
-            f"guarded step, 2 ranks, transport {transport}",
-            lockstep_step(program, 2, *work, *ONE_CPU_THREAD, "--transport", transport),
-            [pytorch(2, *work), pytorch(2, *work, "--zero")],
+            f"guarded step, {dtype}, 2 ranks, transport {transport}",
+            lockstep_step(program, 2, *ours, *ONE_CPU_THREAD, "--transport", transport),
+            peers,
+            two_ranks,
         )
         for transport in ("auto", "messages")
     ]
     return alone + together
 
 
-def config_of(model: str, scratch: Path) -> Path:
+def config_of(model: str, seq_len: int, scratch: Path) -> Path:
     """Lockstep's preset, for both sides to read."""
-    sizes = zip(
-        ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size"), PRESETS[model], strict=True
-    )
+    sizes = dict(zip(("n_layer", "n_head", "n_embd", "vocab_size"), PRESETS[model], strict=True))
     no_dropout = {f"{where}_pdrop": 0 for where in ("attn", "embd", "resid")}
     config = scratch / f"{model}.json"
-    config.write_text(json.dumps({"model_type": "gpt2", **dict(sizes), **no_dropout}))
+    config.write_text(
+        json.dumps({"model_type": "gpt2", "n_positions": seq_len, **sizes, **no_dropout})
+    )
     return config
 
 
-def training_contest(program: Path, model: str, batch: int, steps: int, scratch: Path) -> Contest:
-    config = config_of(model, scratch)
-    work = ("--config", config, "--batch", batch, "--steps", steps)
-    ours = ("--model", config, "--global-batch", batch, "--steps", steps + 2)
-    return Contest(
-        f"training {model}, batch {batch}, 2 ranks",
-        lockstep_training(program, 2, *ours, *ONE_CPU_THREAD),
-        [pytorch(1, *work, "--threads", 2), pytorch(2, *work), pytorch(2, *work, "--zero")],
-    )
+def training_contests(program: Path, scratch: Path, compiled: bool) -> list[Contest]:
+    def contest(model: str, batch: int, seq_len: int, steps: int) -> Contest:
+        config = config_of(model, seq_len, scratch)
+        work = ("--config", config, "--batch", batch, "--steps", steps)
+        ours = ("--model", config, "--global-batch", batch, "--steps", steps + 2, *UNCHECKED)
+        theirs = [pytorch(1, *work, "--threads", 2), pytorch(2, *work), pytorch(2, *work, "--zero")]
+        return Contest(
+            f"training {model}, {batch} x {seq_len} tokens, 2 ranks",
+            lockstep_training(program, 2, *ours, *ONE_CPU_THREAD),
+            theirs + [pytorch(1, *work, "--threads", 2, "--compile")] * compiled,
+            pytorch(2, "--products", config, "--tokens", batch * seq_len, "--steps", steps),
+        )
 
-
-def cpu_contests(program: Path, scratch: Path) -> list[Contest]:
-    return [
-        *step_contests(program),
-        training_contest(program, "nano", 12, 60, scratch),
-        training_contest(program, "mini", 8, 4, scratch),
-    ]
+    return [contest("nano", 12, 64, 40), contest("mini", 8, 256, 3), contest("gpt2", 2, 256, 1)]
 
 
 def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]:
     """On one GPU; or in small on the CPU, which tests this script and measures nothing of note."""
-    device, params, model, batch = (
-        ("cpu", 2**20, "nano", 2) if rehearsal else ("cuda", 2**27, "gpt2", 32)
+    device, params, model, batch, seq_len = (
+        ("cpu", 2**20, "nano", 2, 64) if rehearsal else ("cuda", 2**27, "gpt2", 32, 1024)
     )
     peer = ("--device", device, "--gpu-style")
-    step = lockstep_step(program, 1, "--device", device, "--params", params, "--no-check")
-    config = config_of(model, scratch)
+    config = config_of(model, seq_len, scratch)
     ours = ("--model", config, "--global-batch", batch, "--micro-batch", batch, "--steps", 22)
     theirs = ("--config", config, "--batch", batch, "--steps", 20)
-    return [
-        Contest("guarded step", step, [pytorch(1, *peer, "--params", params)]),
-        Contest(
-            "guarded step against a copy of its traffic",
-            step,
-            [pytorch(1, *peer, "--copy", params)],
-        ),
-        Contest(
-            f"training {model} in bf16 on {batch * PRESETS[model][3]} tokens",
-            lockstep_training(
-                program, 1, *ours, "--device", device, "--dtype", "bf16", "--check-every", 0
+
+    def step(dtype: str, traffic: int) -> Contest:
+        work = ("--params", params, "--dtype", dtype)
+        return Contest(
+            f"guarded step, {dtype}",
+            lockstep_step(
+                program, 1, *work, "--grad-dtype", dtype, "--device", device, "--no-check"
             ),
+            [pytorch(1, *peer, *work)],
+            pytorch(1, *peer, "--traffic", traffic * params),
+        )
+
+    return [
+        step("fp32", 32),
+        step("bf16", 30),
+        Contest(
+            f"training {model} in bf16 on {batch * seq_len} tokens",
+            lockstep_training(program, 1, *ours, "--device", device, "--dtype", "bf16", *UNCHECKED),
             [pytorch(1, *peer, *theirs)],
+            pytorch(1, *peer, "--products", config, "--tokens", batch * seq_len, "--dtype", "bf16"),
         ),
     ]
 
@@ -167,7 +182,29 @@ def overhead_contests(program: Path) -> list[Contest]:
 
     owners = ("--buffers library", "--buffers caller")
     counts = ("--tensors 100", "--tensors 10000")
+
+    def training(reduce: str, model: str, each: int, steps: int) -> Timer:
+        work = (
+            "--model",
+            model,
+            "--global-batch",
+            2 * each,
+            "--micro-batch",
+            each,
+            "--steps",
+            steps,
+        )
+        return lockstep_training(program, 2, *work, "--reduce", reduce, *ONE_CPU_THREAD, *UNCHECKED)
+
     return [
+        *(
+            Contest(
+                f"ordered training of {work[0]}, 2 ranks",
+                training("scatter", *work),
+                [training("ordered", *work)],
+            )
+            for work in (("nano", 6, 40), ("mini", 4, 5))
+        ),
         *(contest("the caller's buffers", ranks, PARAMS, *owners) for ranks in (1, 2)),
         *(
             contest("10,000 tensors", ranks, params, *counts)
@@ -177,20 +214,26 @@ def overhead_contests(program: Path) -> list[Contest]:
     ]
 
 
-def fastest(timers: list[Timer]) -> float:
-    times = []
-    for timer in timers:
-        with tempfile.TemporaryDirectory() as scratch:
-            times.append(timer(Path(scratch)))
-    return min(times)
+def measure(contests: list[Contest]) -> dict[Timer, float]:
+    """One round, in which a timer that several contests share runs once."""
+    times = {}
+    for contest in contests:
+        for timer in (contest.ours, *contest.theirs, contest.limit):
+            if timer is not None and timer not in times:
+                with tempfile.TemporaryDirectory() as scratch:
+                    times[timer] = timer(Path(scratch))
+    return times
 
 
-def report(contest: Contest, rounds: int) -> None:
-    pairs = [(fastest([contest.ours]), fastest(contest.theirs)) for _ in range(rounds)]
+def report(contest: Contest, rounds: list[dict[Timer, float]]) -> None:
+    pairs = [(times[contest.ours], min(map(times.__getitem__, contest.theirs))) for times in rounds]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     ratios = [their_ms / our_ms for our_ms, their_ms in pairs]
     ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {contest.name} | {ours:.2f} | {theirs:.2f} | {ratio} |", flush=True)
+    row = f"| {contest.name} | {ours:.2f} | {theirs:.2f} | {ratio} |"
+    if limit := contest.limit:
+        row += f" {statistics.median(times[limit] / times[contest.ours] for times in rounds):.0%} |"
+    print(row, flush=True)
 
 
 def main() -> None:
@@ -201,29 +244,37 @@ def main() -> None:
     parser.add_argument(
         "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
     )
+    parser.add_argument("--compile", action="store_true", help="on the CPU, try torch.compile too")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="run the contests whose name contains this")
     args = parser.parse_args()
 
     if args.contests == "overheads":
-        print("| Case | Without it, ms | With it, ms | Ratio |")
+        print("| Case | Without it, ms | With it, ms | Ratio |\n|---|---|---|---|")
     else:
-        print("| Work | Lockstep, ms | PyTorch, ms | Speed-up |")
-    print("|---|---|---|---|")
+        print(
+            "| Work | Lockstep, ms | PyTorch, ms | Speed-up | Of the limit |\n|---|---|---|---|---|"
+        )
     with tempfile.TemporaryDirectory() as scratch:
         if args.contests == "cpu":
-            contests = cpu_contests(args.program, Path(scratch))
+            contests = [
+                *step_contests(args.program, "fp32"),
+                *step_contests(args.program, "bf16"),
+                *training_contests(args.program, Path(scratch), args.compile),
+            ]
         elif args.contests == "overheads":
             contests = overhead_contests(args.program)
         else:
             contests = gpu_contests(args.program, Path(scratch), args.contests == "rehearsal")
-        for contest in contests:
-            if args.only not in contest.name:
-                continue
+        chosen = (contest for contest in contests if args.only in contest.name)
+        for _, alike in itertools.groupby(chosen, lambda contest: contest.theirs):
+            group = list(alike)
             if args.warm_up:
-                fastest(contest.theirs)
-            else:
-                report(contest, args.rounds)
+                measure([Contest("", group[0].theirs[0], group[0].theirs)])
+                continue
+            rounds = [measure(group) for _ in range(args.rounds)]
+            for contest in group:
+                report(contest, rounds)
 
 
 if __name__ == "__main__":

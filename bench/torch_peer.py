@@ -32,19 +32,47 @@ def make_optimizer(parameters: Iterable[torch.Tensor], zero: bool) -> Any:
     return torch.optim.AdamW(parameters, fused=True)
 
 
-def plain_copy(params: int) -> Work:
-    """Moves the 32 bytes per parameter that a guarded fp32 step cannot do without."""
-    source, target = torch.zeros(4 * params), torch.empty(4 * params)
-    return lambda: None, lambda: target.copy_(source)
+def plain_traffic(size: int) -> Work:
+    """Moves so many bytes, half of them each way, with no arithmetic to speak of."""
+    source = torch.ones(size // 8)
+    # On a CPU, a copy would read its target too.
+    target = torch.empty_like(source) if source.is_cuda else source
+    return lambda: None, lambda: target.copy_(source) if source.is_cuda else source.neg_()
 
 
-def guarded_step(params: int, zero: bool, gpu_style: bool) -> Work:
+def products_alone(config_file: Path, tokens: int, dtype: torch.dtype) -> Work:
+    """The three products of each of a GPT-2's linear layers, and nothing between them."""
+    config = json.loads(config_file.read_text())
+    width = config["n_embd"]
+    block = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    head = (width, -(-config["vocab_size"] // 64) * 64)
+    operands = {
+        (i, o): [
+            torch.randn(shape, dtype=dtype) for shape in [(tokens, i), (i, o), (tokens, o)] * 2
+        ]
+        for i, o in [*block, head]
+    }
+
+    def step() -> None:
+        for shape in [*block * config["n_layer"], head]:
+            x, w, dy, dx, dw, y = operands[shape]
+            torch.mm(x, w, out=y)
+            torch.mm(dy, w.T, out=dx)
+            torch.mm(x.T, dy, out=dw)
+
+    return lambda: None, step
+
+
+def guarded_step(params: int, dtype: torch.dtype, zero: bool, gpu_style: bool) -> Work:
     """With 64 tensors whose gradients share one buffer, so each guard is a single call."""
     noise = LOSS_SCALE * torch.randn(params)
     gradients = torch.empty(params)
+    masters = 0.02 * torch.randn(params)
+    # In fp32 these two are the very same tensors.
+    own_gradients, weights = gradients.to(dtype), masters.to(dtype)
     tensors = []
-    for gradient in gradients.chunk(64):
-        tensors.append(torch.nn.Parameter(0.02 * torch.randn_like(gradient)))
+    for master, gradient in zip(masters.chunk(64), gradients.chunk(64), strict=True):
+        tensors.append(torch.nn.Parameter(master))
         tensors[-1].grad = gradient
     optimizer = make_optimizer(tensors, zero)
     found_inf = torch.zeros(())
@@ -54,18 +82,24 @@ def guarded_step(params: int, zero: bool, gpu_style: bool) -> Work:
 
     def step() -> None:
         if RANKS > 1:
-            dist.all_reduce(gradients)
+            dist.all_reduce(own_gradients)
+        if dtype != torch.float32:
+            gradients.copy_(own_gradients)
         # What GradScaler.unscale_ and clip_grad_norm_ do.
         torch._amp_foreach_non_finite_check_and_unscale_([gradients], found_inf, unscale)
         gradients.mul_((1e-3 / (torch.linalg.vector_norm(gradients) + 1e-6)).clamp(max=1))
         # Told of found_inf, as GradScaler does it, the fused kernel skips by itself.
         if gpu_style or not found_inf.item():
             optimizer.step()
+        if dtype != torch.float32:
+            weights.copy_(masters)
 
-    return lambda: gradients.copy_(noise), step
+    return lambda: own_gradients.copy_(noise), step
 
 
-def training_step(config_file: Path, batch: int, zero: bool, gpu_style: bool) -> Work:
+def training_step(
+    config_file: Path, batch: int, zero: bool, gpu_style: bool, compiled: bool
+) -> Work:
     from transformers import GPT2Config, GPT2LMHeadModel  # Slow to import.
 
     config = GPT2Config.from_json_file(config_file)
@@ -84,7 +118,7 @@ def training_step(config_file: Path, batch: int, zero: bool, gpu_style: bool) ->
         logits = model(inputs).logits
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    forward = torch.compile(loss_of) if gpu_style else loss_of
+    forward = torch.compile(loss_of) if gpu_style or compiled else loss_of
 
     def step() -> None:
         optimizer.zero_grad()
@@ -119,7 +153,11 @@ def main() -> None:
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("--params", type=int, help="time the guarded step on so many parameters")
     job.add_argument("--config", type=Path, help="time the training of this GPT-2")
-    job.add_argument("--copy", type=int, help="time a copy with the traffic of that step")
+    job.add_argument("--traffic", type=int, help="time the moving of so many bytes")
+    job.add_argument("--products", type=Path, help="time the matrix products of this GPT-2")
+    parser.add_argument("--tokens", type=int, default=1024, help="of those products")
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--compile", action="store_true", help="train under torch.compile")
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="cuda is for one rank"
     )
@@ -138,12 +176,15 @@ def main() -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("gloo", f"file://{args.store}", world_size=RANKS, rank=RANK)
     with torch.device(args.device):
-        if args.copy:
-            work = plain_copy(args.copy)
+        dtype = torch.float32 if args.dtype == "fp32" else torch.bfloat16
+        if args.traffic:
+            work = plain_traffic(args.traffic // RANKS)
+        elif args.products:
+            work = products_alone(args.products, args.tokens // RANKS, dtype)
         elif args.params:
-            work = guarded_step(args.params, args.zero, args.gpu_style)
+            work = guarded_step(args.params, dtype, args.zero, args.gpu_style)
         else:
-            work = training_step(args.config, args.batch, args.zero, args.gpu_style)
+            work = training_step(args.config, args.batch, args.zero, args.gpu_style, args.compile)
     synchronize = torch.cuda.synchronize if args.device == "cuda" else torch.cpu.synchronize
     result = {"median_ms": median_ms(work, args.steps, synchronize)}
     if RANK == 0:

@@ -10,7 +10,7 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(tomlplusplus 3 REQUIRED)
 find_package(hwy 1.0 REQUIRED)
 
-# For libraries that ship no CMake package, or, like Debian's oneDNN, one that demands OpenCL.
+# For libraries that ship no CMake package.
 function(lockstep_find_plain_library name header)
   find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
   find_library(${name}_LIBRARY ${name} REQUIRED)
@@ -20,5 +20,4 @@ function(lockstep_find_plain_library name header)
     INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
 endfunction()
 
-lockstep_find_plain_library(dnnl dnnl.h)
 lockstep_find_plain_library(xxhash xxhash.h)

@@ -10,7 +10,7 @@ dependencies:
   - ccache
   - openmpi
   - libhwy
-  - onednn=*=omp*
+  - benchmark
   - fmt
   - cli11
   - tomlplusplus

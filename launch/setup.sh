@@ -6,13 +6,13 @@ conda_prefix=$root/build/conda
 
 # launch/environment.yml names the same for conda-forge.
 build_packages=(
-  g++ cmake ninja-build openmpi-bin libopenmpi-dev libhwy-dev libdnnl-dev libfmt-dev libcli11-dev
+  g++ cmake ninja-build openmpi-bin libopenmpi-dev libhwy-dev libfmt-dev libcli11-dev
   libtomlplusplus-dev nlohmann-json3-dev libxxhash-dev
 )
 # shellcheck disable=SC2034  # For the scripts that run tests.
 test_packages=(
   libgtest-dev libgmock-dev libboost-context-dev zlib1g-dev dataset-fashion-mnist dpkg-dev file
-  iproute2 python3-pip
+  iproute2 libbenchmark-dev python3-pip
 )
 cudnn_frontend=nvidia-cudnn-frontend==1.19.1
 

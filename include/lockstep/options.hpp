@@ -65,6 +65,9 @@ struct Options {
   std::optional<Index> check_every{};
   /// Steps between comparisons of the ranks' copies of the weights; with 0, only before a save.
   Index compare_every = 500;
+  /// Where all ranks are CPU ranks of one host, they share one copy of the Flat weights, and need
+  /// not gather them. What one rank writes there all see, so only rank 0 may.
+  bool share_weights = false;
 };
 
 /// Of one step, on one rank.
@@ -78,6 +81,9 @@ struct StepOptions {
   bool skip = false;
   /// Changes nothing, but shows in every rank's report: a way to agree on when to save and stop.
   bool stop = false;
+  /// Changes nothing either: how long this rank worked. The reports name the rank that took
+  /// longest.
+  double busy_seconds = 0;
 };
 
 /// The fp32 state of a parameter. The master of one that has no separate copy is its value.

@@ -36,6 +36,9 @@ class StepReport {
 
   /// Whether any rank set StepOptions::stop.
   bool stop_requested() const;
+  /// Which gave the largest StepOptions::busy_seconds, and what that was.
+  int slowest_rank() const;
+  double slowest_seconds() const;
 
   /// For Lockstep's own use.
   StepReport(std::shared_ptr<const ReportSource> source, Index ticket)

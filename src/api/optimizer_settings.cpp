@@ -86,6 +86,7 @@ std::vector<std::string> facts_of(const ParamLayout& layout, const Options& opti
   list.add("bucket_size", or_default(options.bucket_size));
   list.add("overlap", options.overlap);
   list.add("defer_gather", options.defer_gather);
+  list.add("share_weights", options.share_weights);
   list.add("check_every", or_default(options.check_every));
   list.add("compare_every", options.compare_every);
   add_groups(list, options);

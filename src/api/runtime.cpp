@@ -8,6 +8,7 @@
 #include "comm/placement.hpp"
 #include "core/host.hpp"
 #include "cuda/gpu_platform.hpp"
+#include "kernels/cpu/kernels.hpp"
 
 namespace lockstep {
 
@@ -96,6 +97,20 @@ std::unique_ptr<Communicator> Runtime::make_communicator() const {
 std::string Runtime::device_choice() const {
   const std::string& kind = ranks_.front().device;
   return gpu_.obstacle.empty() ? kind : fmt::format("{}, since {}", kind, gpu_.obstacle);
+}
+
+bool Runtime::is_oversubscribed() const {
+  const std::vector<CoreSet> bound = world_.all_gather(bound_cores() | cpu::pinned_cores());
+  CoreSet cores;
+  Index threads = 0;
+  for (const int rank : world_.host_ranks()) {
+    cores |= bound[rank];
+    threads += ranks_[rank].threads;
+  }
+  const auto usable = static_cast<int>(cores.count());
+  const bool is_short =
+      on_gpu() ? gpu_.shared : threads > std::min(usable, core_quota().value_or(usable));
+  return std::ranges::max(world_.all_gather(is_short ? 1 : 0)) > 0;
 }
 
 void Runtime::enable_fast_paths(DType dtype) const {

@@ -54,6 +54,8 @@ class Runtime {
   /// "cuda", or "cpu" with the reason if it was not asked for.
   std::string device_choice() const;
   bool on_gpu() const { return gpu_.ordinal.has_value(); }
+  /// Whether ranks share a GPU, or a host has more threads than cores. Collective.
+  bool is_oversubscribed() const;
   bool uses_tf32() const { return context_.state().uses_tf32(); }
 
   /// Lets a model in `dtype` take the fast paths that prove right here, and reports the others.

@@ -17,6 +17,8 @@ double StepReport::count() const { return result().count; }
 double StepReport::loss() const { return result().loss; }
 SkipReason StepReport::skip_reason() const { return result().skip; }
 bool StepReport::stop_requested() const { return result().stop_requested; }
+int StepReport::slowest_rank() const { return result().slowest_rank; }
+double StepReport::slowest_seconds() const { return result().slowest_seconds; }
 std::uint64_t StepReport::skips_in_a_row() const { return result().skips_in_a_row; }
 
 std::string StepReport::bad_tensor() const {

@@ -8,16 +8,19 @@ add_library(lockstep_commands OBJECT
   eval.cpp
   main.cpp
   option_file.cpp
+  plan.cpp
   progress.cpp
+  report.cpp
   run_record.cpp
   sample.cpp
+  scale.cpp
   signals.cpp
   summary.cpp
   train.cpp
   training_job.cpp)
 target_compile_definitions(lockstep_commands PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_commands
-  PRIVATE lockstep_doctor lockstep_train CLI11::CLI11 tomlplusplus::tomlplusplus)
+  PRIVATE lockstep_doctor lockstep_study CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 add_executable(lockstep_cli)
 add_executable(lockstep::program ALIAS lockstep_cli)

@@ -4,6 +4,7 @@
 #include "api/optimizer_plan.hpp"
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
+#include "core/host.hpp"
 #include "core/random.hpp"
 #include "core/stopwatch.hpp"
 #include "io/json.hpp"
@@ -27,7 +28,8 @@ struct BenchSettings {
   Options options{.max_norm = 1e-3,
                   .loss_scaling = {.initial = kLossScale},
                   .check_every = std::numeric_limits<Index>::max(),
-                  .compare_every = 0};
+                  .compare_every = 0,
+                  .share_weights = true};
 };
 
 std::vector<Parameter> plan_parameters(const BenchSettings& settings, const Runtime& runtime) {
@@ -83,7 +85,7 @@ std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, 
     context.state().optimizer_ops().convert(flat_view(noise.data, DType::fp32, to.size()), to,
                                             runtime.stream());
   };
-  for (ParamId id = 0; id < tensors; ++id) fill_with_noise(optimizer.weight(id));
+  for (ParamId id = 0; id < tensors && world.is_root(); ++id) fill_with_noise(optimizer.weight(id));
   optimizer.broadcast_weights();
 
   std::vector<double> times;
@@ -138,6 +140,7 @@ void run_bench_step(const Invocation& call) {
   const std::vector<double> times = time_steps(runtime, optimizer, std::ssize(parameters),
                                                settings.steps, step.micro_batches > 0);
 
+  const Index peak = std::ranges::max(call.world.all_gather(peak_resident_bytes()));
   const double median = (times[times.size() / 2] + times[(times.size() - 1) / 2]) / 2;
   const double ns_per_param = 1e6 * median / static_cast<double>(settings.params);
   if (!json) {
@@ -151,6 +154,7 @@ void run_bench_step(const Invocation& call) {
                                      {"min_ms", times.front()},
                                      {"max_ms", times.back()},
                                      {"ns_per_param", ns_per_param},
+                                     {"peak_rss_bytes", peak},
                                      {"steps", settings.steps},
                                      {"tensors", parameters.size()},
                                      {"buffers", spelling_of(settings.callers_buffers, kOwners)},

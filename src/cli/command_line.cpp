@@ -100,6 +100,34 @@ void CommandLine::add(const std::string& name, std::vector<std::string>& paths,
   app_->add_option(name, paths, help)->type_name("PATH")->group(section_);
 }
 
+void CommandLine::add(const std::string& name, std::vector<Index>& numbers,
+                      const std::string& help) {
+  const auto set = [&numbers, name](const std::vector<std::string>& texts) {
+    numbers.clear();
+    for (const std::string& text : texts) numbers.push_back(parse_number<Index>(name, text));
+  };
+  app_->add_option_function<std::vector<std::string>>(name, set, help)
+      ->delimiter(',')
+      ->type_name("N,N")
+      ->default_str(fmt::format("{}", fmt::join(numbers, ",")))
+      ->group(section_);
+}
+
+void CommandLine::add_words(const std::string& name, std::vector<std::string>& words,
+                            const std::vector<std::string>& allowed, const std::string& help) {
+  app_->add_option(name, words, help)
+      ->delimiter(',')
+      ->check(CLI::IsMember(allowed))
+      ->type_name("")
+      ->default_str(fmt::format("{}", fmt::join(words, ",")))
+      ->group(section_);
+}
+
+void CommandLine::pass_on_others(std::vector<std::string>& others) {
+  app_->allow_extras();
+  others_ = &others;
+}
+
 void CommandLine::add_flag(const std::string& name, bool& value, const std::string& help) {
   app_->add_flag(name, value, help)->group(section_);
 }
@@ -124,6 +152,12 @@ std::vector<std::string> CommandLine::arguments_from(const std::string& path,
     std::string name = "--" + key;
     std::ranges::replace(name, '_', '-');
     const CLI::Option* option = app_->get_option_no_throw(name);
+    if (option == nullptr && others_ != nullptr) {
+      if (std::ranges::find(given, name, option_of) != given.end()) continue;
+      for (const std::string& value : values)
+        arguments.push_back(fmt::format("{}={}", name, value));
+      continue;
+    }
     require(option != nullptr && name != "--config", "{} sets '{}', which is not an option of `{}`",
             path, key, app_->get_name());
     require(!is_list || option->get_expected_max() > 1, "{}: {} takes one value, not a list", path,
@@ -146,6 +180,7 @@ std::optional<std::string> CommandLine::parse(std::span<const std::string> argum
   std::ranges::reverse(all);  // As CLI11 wants them.
   try {
     app_->parse(all);
+    if (others_ != nullptr) *others_ = app_->remaining();
     return std::nullopt;
   } catch (const CLI::CallForHelp&) {
     return app_->help();

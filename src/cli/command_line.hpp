@@ -48,6 +48,10 @@ class CommandLine {
   void add(const std::string& name, std::optional<double>& value, const std::string& help);
   void add(const std::string& name, std::string& value, const std::string& help);
   void add(const std::string& name, std::vector<std::string>& paths, const std::string& help);
+  /// Separated by commas. What is given replaces the default.
+  void add(const std::string& name, std::vector<Index>& numbers, const std::string& help);
+  void add_words(const std::string& name, std::vector<std::string>& words,
+                 const std::vector<std::string>& allowed, const std::string& help);
   void add_flag(const std::string& name, bool& value, const std::string& help);
 
   template <class T, std::size_t kCount>
@@ -61,6 +65,8 @@ class CommandLine {
   }
 
   void make_required(const std::string& name);
+  /// Takes the arguments that are not for this command, in place of refusing them.
+  void pass_on_others(std::vector<std::string>& others);
 
   /// Sets the variables, or returns the help text if that was asked for. Throws InputError.
   std::optional<std::string> parse(std::span<const std::string> arguments);
@@ -79,6 +85,7 @@ class CommandLine {
                                           std::span<const std::string> given) const;
 
   std::unique_ptr<CLI::App> app_;
+  std::vector<std::string>* others_ = nullptr;
   std::string table_;
   std::string section_ = "Options";
 };

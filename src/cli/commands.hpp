@@ -34,6 +34,22 @@ struct Invocation {
   }
 };
 
+/// A command that runs as one plain process, and never starts MPI.
+struct LoneInvocation {
+  Console& console;
+  std::span<const std::string> arguments;
+
+  bool parse(CommandLine& options) const {
+    const std::optional<std::string> help = options.parse(arguments);
+    if (help) console.result(*help);
+    return !help;
+  }
+};
+
+void run_scale(const LoneInvocation& call);
+void run_plan(const LoneInvocation& call);
+void run_report(const LoneInvocation& call);
+
 void run_train(const Invocation& call);
 void run_eval(const Invocation& call);
 void run_sample(const Invocation& call);

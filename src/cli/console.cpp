@@ -68,8 +68,7 @@ bool put(std::FILE* stream, std::string_view text) {
 
 }  // namespace
 
-Console::Console(const MpiWorld& world)
-    : speaks_(world.is_root()), columns_(speaks_ ? terminal_columns() : 0) {}
+Console::Console(bool speaks) : speaks_(speaks), columns_(speaks_ ? terminal_columns() : 0) {}
 
 void Console::reserve_stdout() {
   stdout_reserved_ = true;

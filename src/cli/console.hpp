@@ -3,15 +3,15 @@
 #include <string>
 #include <string_view>
 
-#include "comm/mpi_world.hpp"
 #include "core/error.hpp"
+#include "core/index.hpp"
 
 namespace lockstep {
 
 /// The program's voice. Only rank 0 has one.
 class Console {
  public:
-  explicit Console(const MpiWorld& world);
+  explicit Console(bool speaks);
 
   /// From now on stdout is for result() alone, and other text goes to stderr.
   void reserve_stdout();

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
@@ -61,6 +62,32 @@ Object run_timings(const Console& console, const StepContext& steps, Index bytes
   return timings;
 }
 
+/// What `lockstep plan --machine` reads.
+Object machine_figures(const Console& console, const Runtime& runtime, const StepContext& steps,
+                       const Object& transfers, Index bytes) {
+  const MpiWorld& world = runtime.world();
+  const auto ranks = static_cast<double>(world.size());
+  Object machine = {{"device", runtime.ranks().front().device},
+                    {"ranks_per_host", world.host_ranks().size()}};
+  for (const Object& timing : transfers) {
+    const double rate = timing["gb_per_s"];
+    const bool spans_hosts = std::ssize(world.host_ranks()) < world.size();
+    if (timing["transfer"] == "copy") machine["memory_gbs"] = 2 * rate;
+    if (timing["transfer"] == "reduce-scatter")
+      machine[spans_hosts ? "network_gbs" : "link_gbs"] = rate * (ranks - 1) / ranks;
+    if (timing["transfer"] == "tiny all-reduce")
+      machine["latency_us"] = 1e3 * timing["ms"].get<double>() /
+                              (runtime.on_gpu() ? std::ceil(std::log2(ranks)) : ranks - 1);
+  }
+  console.line("");
+  for (const DType dtype : doctor::kAllDTypes) {
+    const double rate = doctor::product_rate(steps, runtime.model_ops(), dtype, bytes);
+    console.line(fmt::format("products in {}: {:.1f} GFLOP/s a rank", name_of(dtype), 1e-9 * rate));
+    machine["tflops"][std::string(name_of(dtype))] = 1e-12 * rate;
+  }
+  return machine;
+}
+
 }  // namespace
 
 void run_doctor(const Invocation& call) {
@@ -96,8 +123,11 @@ void run_doctor(const Invocation& call) {
   const auto communicator = runtime.make_communicator();
   const StepContext steps = runtime.step_context(*communicator);
   show_placement(console, runtime, steps);
+  const Index idle_bytes = peak_resident_bytes();
   const Object checks = run_checks(console, runtime, steps);
   const Object transfers = run_timings(console, steps, size);
+  Object machine = machine_figures(console, runtime, steps, transfers, size);
+  machine["idle_bytes"] = idle_bytes;
   const auto failures =
       std::ranges::count_if(checks, [](const Object& check) { return check["passed"] == false; });
   if (json) {
@@ -106,7 +136,8 @@ void run_doctor(const Invocation& call) {
                                   {"transport", steps.communicator.transport()},
                                   {"hardware", hardware_of(runtime)},
                                   {"checks", checks},
-                                  {"transfers", transfers}},
+                                  {"transfers", transfers},
+                                  {"machine", machine}},
                            2));
   }
   if (failures > 0)

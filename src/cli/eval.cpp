@@ -34,7 +34,8 @@ void run_eval(const Invocation& call) {
     return windows_of("--data: " + corpus->name(), corpus, {0, corpus->size()}, length);
   });
   call.world.require_agreement({"--data of " + windows.corpus().fingerprint()});
-  const Index pass_tokens = comfortable_batch(runtime, windows.seq_len()) * windows.seq_len();
+  const Index pass_tokens =
+      comfortable_batch(runtime.backend().sizes, windows.seq_len()) * windows.seq_len();
   const auto weights = call.world.together([&] {
     require_room_to_infer(source, pass_tokens, runtime);
     return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source);

@@ -27,6 +27,9 @@ Commands:
   eval         Measure a model's loss on some data
   sample       Write text with a byte-level model
   doctor       Check this hardware, and time its transfers
+  scale        Sweep over rank counts, strongly or weakly
+  plan         Predict memory and step time at any rank count
+  report       Plot runs and sweeps on one HTML page
   bench step   Time the optimizer step
   bench save   Time a checkpoint against a plain write
 
@@ -82,9 +85,10 @@ void dispatch(MpiWorld& world, Console& console, std::span<const std::string> ar
 
   const std::string fault =
       arguments.empty() ? "no command given" : "unknown command '" + word(0) + "'";
-  throw InputError(
-      fault + "; the commands are train, eval, sample, doctor, bench step and bench save",
-      Reach::all_ranks);
+  throw InputError(fault +
+                       "; the commands are train, eval, sample, doctor, scale, plan, report, bench "
+                       "step and bench save",
+                   Reach::all_ranks);
 }
 
 /// MPI starts before the options are parsed, and must keep to the time-out too. A value that is
@@ -100,19 +104,44 @@ double early_timeout(std::span<const std::string> arguments) {
   return seconds > 0 ? seconds : kDefaultTimeout;
 }
 
+int status_for(const std::exception& error) {
+  return dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailed;
+}
+
+/// Under a launcher, every rank but the first leaves the work to that one.
+int run_alone(void (*command)(const LoneInvocation&), std::span<const std::string> arguments) {
+  for (const char* name : {"PMIX_RANK", "OMPI_COMM_WORLD_RANK"}) {
+    const char* rank = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): there is one thread
+    if (rank != nullptr && std::string_view(rank) != "0") return 0;
+  }
+  Console console(true);
+  try {
+    command({console, arguments.subspan(1)});
+    return 0;
+  } catch (const std::exception& error) {
+    console.notice(fmt::format("error: {}", in_terms_of_options(error)));
+    return status_for(error);
+  }
+}
+
 int run(std::span<const std::string> arguments) {
+  const std::string name = arguments.empty() ? "" : arguments.front();
+  if (name == "scale") return run_alone(run_scale, arguments);
+  if (name == "plan") return run_alone(run_plan, arguments);
+  if (name == "report") return run_alone(run_report, arguments);
+
   catch_signals();
   const StallPolicy policy{early_timeout(arguments)};
   MpiSession session(policy);
   MpiWorld world(MPI_COMM_WORLD, policy);
-  Console console(world);
+  Console console(world.is_root());
   if (world.is_root()) report_termination();
   try {
     dispatch(world, console, arguments);
     session.set_timeout(world.timeout());
     return 0;
   } catch (const std::exception& exception) {
-    const int status = dynamic_cast<const InputError*>(&exception) != nullptr ? kBadInput : kFailed;
+    const int status = status_for(exception);
     const auto* error = dynamic_cast<const Error*>(&exception);
     if (world.size() == 1 || (error != nullptr && error->reach() == Reach::all_ranks)) {
       console.notice(fmt::format("error: {}", in_terms_of_options(exception)));

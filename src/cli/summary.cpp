@@ -86,6 +86,7 @@ std::string summarize(const Runtime& runtime, const TrainPlan& plan, const Shard
                           {"state_hash", hash},
                           {"seconds", totals.seconds},
                           {"transport", diagnostics.transport},
+                          {"oversubscribed", runtime.is_oversubscribed()},
                           {"tf32", runtime.uses_tf32()},
                           {"settings", settings_of(plan)},
                           {"versions", versions()},

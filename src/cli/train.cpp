@@ -56,6 +56,9 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add("--compare-every", s.compare_every,
               "Steps between comparisons of the ranks' weights; 0 for before checkpoints only");
 
+  options.add("--peak-tflops", s.peak_tflops,
+              "Of a rank's device, for the utilisation in metrics.jsonl");
+
   options.section("Checkpoints");
   options.add("--checkpoint-every", s.checkpoint_every,
               "Steps between them; 0 for only when stopping early");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/optimizer_plan.hpp"
 #include "cli/progress.hpp"
 #include "cli/shared_options.hpp"
 #include "cli/signals.hpp"
@@ -9,6 +10,7 @@
 #include "comm/activity.hpp"
 #include "core/host.hpp"
 #include "train/state_export.hpp"
+#include "train/step_costs.hpp"
 
 namespace lockstep {
 namespace {
@@ -47,6 +49,22 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   console.line("");
 }
 
+StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
+                           const ShardedAdamW& optimizer) {
+  const Traffic traffic =
+      traffic_of(plan_layout(runtime, plan.parameters, plan.options), plan.options,
+                 optimizer.diagnostics().transport == "shared memory");
+  StepConstants constants{traffic.gradient_bytes + traffic.weight_bytes, std::nullopt};
+  const std::optional<double> given = plan.settings.peak_tflops;
+  if (const auto peak = given ? 1e12 * *given : peak_flops(runtime, plan.settings.dtype)) {
+    const TokenFlops flops = flops_per_token(plan.source.config(), plan.training.seq_len());
+    constants.ideal_seconds = (flops.products + flops.attention) *
+                              static_cast<double>(plan.tokens_per_step()) /
+                              (*peak * runtime.world().size());
+  }
+  return constants;
+}
+
 }  // namespace
 
 TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const Console& console,
@@ -72,9 +90,10 @@ TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const Consol
 RunTotals TrainingJob::train() {
   introduce(console_, runtime_, plan_, trainer_.optimizer());
   if (first_step_ > 0) console_.line(fmt::format("resuming after step {}", first_step_));
+  const StepConstants constants = constants_of(runtime_, plan_, trainer_.optimizer());
   Progress progress(console_, {first_step_, settings_.steps});
   const auto observe = [&](const StepRecord& record) {
-    if (folder_) folder_->log(record);
+    if (folder_) folder_->log(record, constants);
     progress.show(record);
   };
   return trainer_.run(observe,

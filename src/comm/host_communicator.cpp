@@ -44,16 +44,12 @@ class HostCommunicator final : public Communicator {
   }
 
   Buffer allocate(Index bytes) override {
-    const Index offset = stagger_of(std::ssize(windows_));
-    std::shared_ptr<SharedWindow> window;
-    if (barrier_ && bytes > 0) {
-      try_sharing([&] { window = std::make_shared<SharedWindow>(world_, group_, offset + bytes); });
-    }
-    if (!window) return allocate_host_memory(bytes);
-    std::erase_if(windows_, [](const auto& old) { return old.expired(); });
-    windows_.push_back(window);
-    return {window->segment(world_.rank()) + offset, bytes,
-            [window](void*) mutable { window.reset(); }};
+    Buffer shared = try_window(bytes, SharedWindow::Segments::one_each);
+    return shared.bytes() > 0 ? std::move(shared) : allocate_host_memory(bytes);
+  }
+
+  Buffer allocate_common(Index bytes) override {
+    return far_peers_.empty() ? try_window(bytes, SharedWindow::Segments::one_for_all) : Buffer();
   }
 
   void reduce_scatter(TensorView data, Stream& stream) override {
@@ -120,6 +116,21 @@ class HostCommunicator final : public Communicator {
     }
   }
 
+  Buffer try_window(Index bytes, SharedWindow::Segments segments) {
+    const Index offset = stagger_of(std::ssize(windows_));
+    std::shared_ptr<SharedWindow> window;
+    if (barrier_ && bytes > 0) {
+      try_sharing([&] {
+        window = std::make_shared<SharedWindow>(world_, group_, offset + bytes, segments);
+      });
+    }
+    if (!window) return {};
+    std::erase_if(windows_, [](const auto& old) { return old.expired(); });
+    windows_.push_back(window);
+    return {window->segment(world_.rank()) + offset, bytes,
+            [window](void*) mutable { window.reset(); }};
+  }
+
   Operand operand_of(TensorView data, int pieces, const Stream& stream) const {
     const Index piece_bytes = require_pieces(data, pieces) * size_of(data.dtype);
     Operand operand{data.as<std::byte>(),         data.dtype, piece_bytes, nullptr, 0,
@@ -158,6 +169,7 @@ class HostCommunicator final : public Communicator {
       if (operand.window != nullptr && barrier_) barrier_->arrive_and_wait(operation);
     };
     meet_group();  // Their data is ready.
+    if (operand.window != nullptr && operand.window->is_common()) return;
     messages_.run(message_peers(operand), operand.piece_bytes, operation, route, use);
     meet_group();  // They are done with ours.
   }

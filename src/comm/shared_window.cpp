@@ -54,31 +54,36 @@ Buffer map(const FileDescriptor& file, Index bytes, int protection) {
 
 }  // namespace
 
-SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, Index bytes)
-    : segments_(world.size()), bytes_(bytes) {
+SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, Index bytes,
+                           Segments segments)
+    : segments_(world.size()), bytes_(bytes), is_common_(segments == Segments::one_for_all) {
+  const bool has_own = !is_common_ || world.rank() == group.front();
   FileDescriptor own;
   {
     const SegmentName name;
     world.together([&] {
+      if (!has_own) return;
       own = FileDescriptor(shm_open(name.get().c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
       if (!own.is_open()) fail("create");
-      require_room(own, bytes, std::ssize(world.host_ranks()));
+      require_room(own, is_common_ ? bytes / std::ssize(group) : bytes,
+                   std::ssize(world.host_ranks()));
       segments_[world.rank()] = map(own, bytes, PROT_READ | PROT_WRITE);
     });
     const std::vector<std::string> names = world.all_gather(name.get());
     world.together([&] {
-      for (const int peer : group) {
+      for (const int peer : is_common_ ? group.first(1) : group) {
         if (peer == world.rank()) continue;
-        const FileDescriptor file(shm_open(names[peer].c_str(), O_RDONLY, 0));
+        const FileDescriptor file(shm_open(names[peer].c_str(), is_common_ ? O_RDWR : O_RDONLY, 0));
         if (!file.is_open()) fail("open another rank's");
-        segments_[peer] = map(file, bytes, PROT_READ);
+        segments_[is_common_ ? world.rank() : peer] =
+            map(file, bytes, PROT_READ | (is_common_ ? PROT_WRITE : 0));
       }
     });
   }
   // With the name gone, no kill can leak the pages. Claiming them now turns what would be a bus
   // error in mid-run into an error code.
   world.together([&] {
-    int code = EINTR;
+    int code = has_own ? EINTR : 0;
     while (code == EINTR) code = posix_fallocate(own.get(), 0, bytes);
     if (code != 0) fail("reserve", code);
   });

@@ -12,6 +12,7 @@
 namespace lockstep {
 
 class Device;
+class PhaseClock;
 
 /// Base of the abstract classes: held by reference or pointer, never copied.
 class Interface {
@@ -137,12 +138,15 @@ class Device : public Interface {
   virtual int make_current() const { return 0; }
   virtual void restore_current(int /*before*/) const noexcept {}
 
-  /// For Phase.
-  virtual void begin_phase(const char* /*name*/) noexcept {}
-  virtual void end_phase() noexcept {}
+  // For Phase.
+  PhaseClock* clock() const { return clock_; }
+  void set_clock(PhaseClock* clock) { clock_ = clock; }
+  virtual void begin_range(const char* /*name*/) noexcept {}
+  virtual void end_range() noexcept {}
 
  private:
   std::string memory_cure_;
+  PhaseClock* clock_ = nullptr;
 };
 
 /// Makes a device the calling thread's during its life, whichever GPU the caller had chosen.
@@ -156,18 +160,6 @@ class DeviceScope {
  private:
   const Device& device_;
   int before_;
-};
-
-/// Names the work that is queued during its life, for the device's profiler.
-class Phase {
- public:
-  Phase(Device& device, const char* name) : device_(device) { device.begin_phase(name); }
-  Phase(const Phase&) = delete;
-  Phase& operator=(const Phase&) = delete;
-  ~Phase() { device_.end_phase(); }
-
- private:
-  Device& device_;
 };
 
 }  // namespace lockstep

@@ -195,12 +195,7 @@ Backend make_backend(const GpuOptions& options, const Notify& notify) {
           .model_ops = std::move(model_ops),
           .kernels = fmt::format("CUDA {} on driver {}, {}", format_version(CUDART_VERSION),
                                  format_version(driver_version()), CublasLt::version()),
-          // Large enough that launching a kernel takes a small part of the time that it runs.
-          .sizes = {.bucket_elements = Index{1} << 24,
-                    .pass_tokens = 16384,
-                    .logit_elements = Index{1} << 28,
-                    .check_period = 10000,
-                    .workspace_bytes = Index{1} << 30}};
+          .sizes = kGpuWorkSizes};
 }
 
 }  // namespace lockstep::cuda

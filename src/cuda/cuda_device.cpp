@@ -137,8 +137,8 @@ std::unique_ptr<Event> CudaDevice::create_event() {
 
 std::unique_ptr<Timer> CudaDevice::create_timer() { return std::make_unique<CudaTimer>(*this); }
 
-void CudaDevice::begin_phase(const char* name) noexcept { nvtxRangePushA(name); }
-void CudaDevice::end_phase() noexcept { nvtxRangePop(); }
+void CudaDevice::begin_range(const char* name) noexcept { nvtxRangePushA(name); }
+void CudaDevice::end_range() noexcept { nvtxRangePop(); }
 
 void CudaDevice::fail(const std::string& cause) {
   const std::scoped_lock lock(failing_);

@@ -28,8 +28,8 @@ class CudaDevice final : public Device {
   std::unique_ptr<Timer> create_timer() override;
   int make_current() const override;
   void restore_current(int before) const noexcept override;
-  void begin_phase(const char* name) noexcept override;
-  void end_phase() noexcept override;
+  void begin_range(const char* name) noexcept override;
+  void end_range() noexcept override;
 
   /// An aborted collective lets its stream go on, with wrong data. So whoever aborts one calls this
   /// first, from any thread, and then no wait for the device succeeds. The first cause stays.

@@ -1,7 +1,10 @@
 #include "doctor/bandwidths.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
+
+#include "doctor/trial.hpp"
 
 namespace lockstep::doctor {
 namespace {
@@ -23,6 +26,15 @@ double median_seconds(const StepContext& context, const std::function<void()>& t
 }
 
 }  // namespace
+
+double product_rate(const StepContext& context, ModelOps& ops, DType dtype, Index bytes) {
+  const Index edge = round_up(std::llround(std::sqrt(static_cast<double>(bytes)) / 10) + 1, 48);
+  Trial trial(context.device, context.stream);
+  const TensorView operand = trial.random(dtype, edge, edge);
+  const MatmulArgs args{
+      .a = operand, .b = operand, .transpose_b = true, .c = trial.blank(dtype, edge, edge)};
+  return 2 * std::pow(edge, 3) / median_seconds(context, [&] { ops.matmul(args, context.stream); });
+}
 
 std::vector<Timing> time_transfers(const StepContext& context, Index bytes) {
   const int ranks = context.world.size();

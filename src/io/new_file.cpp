@@ -91,6 +91,12 @@ void publish(const fs::path& path) {
   rename_path(draft_of(path), path);
 }
 
+void replace_file(const fs::path& path, std::string_view bytes) {
+  remove_path(draft_of(path));
+  write_new_file(draft_of(path), bytes);
+  publish(path);
+}
+
 void retract(const fs::path& path) {
   remove_path(draft_of(path));
   if (!fs::exists(fs::symlink_status(path))) return;

@@ -39,6 +39,9 @@ void remove_path(const std::filesystem::path& path);
 std::filesystem::path draft_of(const std::filesystem::path& path);
 /// Renames the draft, whose files have been synced, to `path`, durably.
 void publish(const std::filesystem::path& path);
+/// Through a draft, so that the old file stays until the new one is whole.
+void replace_file(const std::filesystem::path& path, std::string_view bytes);
+
 /// Removes what was published, if anything, so that no part of it is ever left under its name.
 void retract(const std::filesystem::path& path);
 

@@ -3,7 +3,6 @@ add_library(lockstep_kernels STATIC
   cpu/attention.cpp
   cpu/cpu_backend.cpp
   cpu/embedding.cpp
-  cpu/gemm.cpp
   cpu/layer_norm.cpp
   cpu/losses.cpp
   cpu/matmul.cpp
@@ -14,4 +13,4 @@ add_library(lockstep_kernels STATIC
 set_target_properties(lockstep_kernels PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(lockstep_kernels
   PUBLIC lockstep_core
-  PRIVATE hwy::hwy lockstep_dnnl OpenMP::OpenMP_CXX)
+  PRIVATE hwy::hwy OpenMP::OpenMP_CXX)

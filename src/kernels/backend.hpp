@@ -21,6 +21,13 @@ struct WorkSizes {
   Index workspace_bytes = 0;
 };
 
+/// Large enough that launching a kernel takes a small part of the time that it runs.
+inline constexpr WorkSizes kGpuWorkSizes{.bucket_elements = Index{1} << 24,
+                                         .pass_tokens = 16384,
+                                         .logit_elements = Index{1} << 28,
+                                         .check_period = 10000,
+                                         .workspace_bytes = Index{1} << 30};
+
 /// A device with its kernels: all that differs between one kind of hardware and another.
 struct Backend {
   std::unique_ptr<Device> device;

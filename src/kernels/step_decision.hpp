@@ -85,6 +85,12 @@ LOCKSTEP_HOST_DEVICE StepResult open_step(const DecideArgs& args) {
                  total<Team>(args.entries, args.ranks, &RankEntry::count);
   if (result.count > 0) result.loss /= result.count;
   result.stop_requested = total<Team>(args.entries, args.ranks, &RankEntry::wants_stop) > 0;
+  for (int rank = 0; rank < args.ranks; ++rank) {
+    if (args.entries[rank].busy_seconds > result.slowest_seconds) {
+      result.slowest_rank = rank;
+      result.slowest_seconds = args.entries[rank].busy_seconds;
+    }
+  }
 
   const bool has_examples = result.count > 0 && result.count <= DBL_MAX;
   if (total<Team>(args.entries, args.ranks, &RankEntry::wants_skip) > 0) {

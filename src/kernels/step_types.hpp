@@ -75,6 +75,7 @@ struct RankEntry {
   double count = 0;
   double wants_skip = 0;
   double wants_stop = 0;
+  double busy_seconds = 0;
   /// Whole numbers, of all that can change between steps and must be the same on all ranks.
   double step_fingerprint = 0;
   double groups_fingerprint = 0;
@@ -111,6 +112,8 @@ struct StepResult {
   bool stop_requested = false;
   /// Or -1.
   std::int32_t bad_tensor = -1;
+  std::int32_t slowest_rank = 0;
+  double slowest_seconds = 0;
   std::uint64_t skips_in_a_row = 0;
 
   constexpr bool skipped() const { return skip != SkipReason::none; }

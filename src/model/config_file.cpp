@@ -8,12 +8,9 @@ namespace {
 
 /// The matrices alone, which is near enough for a limit.
 double rough_parameter_count(const ModelConfig& config) {
-  const bool is_gpt2 = config.family == Family::gpt2;
-  const Index block_rows =
-      config.qkv_width() + config.heads * config.head_size + (is_gpt2 ? 2 : 3) * config.mlp_width;
-  const Index rows = config.layers * block_rows + (config.tied_head ? 1 : 2) * config.vocabulary +
-                     (is_gpt2 ? config.context : 0);
-  return static_cast<double>(rows) * static_cast<double>(config.width);
+  const Index table_rows = (config.tied_head ? 0 : config.vocabulary) +
+                           (config.family == Family::gpt2 ? config.context : 0);
+  return config.matrix_elements() + static_cast<double>(table_rows * config.width);
 }
 
 ConfigFile config_in(Json json, const std::string& file) {

@@ -50,6 +50,12 @@ struct ModelConfig {
   Rope rope{};
 
   Index qkv_width() const { return (heads + 2 * kv_heads) * head_size; }
+  /// Of the blocks' matrices and the head: those that each token is multiplied by.
+  double matrix_elements() const {
+    const Index block_rows =
+        qkv_width() + heads * head_size + (family == Family::gpt2 ? 2 : 3) * mlp_width;
+    return static_cast<double>(layers * block_rows + vocabulary) * static_cast<double>(width);
+  }
   bool operator==(const ModelConfig&) const = default;
 };
 

@@ -77,7 +77,12 @@ void GradientReducer::release(ParamId id, bool at_once) {
   while (at_once && unlaunched_ > 0 && unfinished_in_[order_[unlaunched_ - 1]] == 0) launch_next();
 }
 
+Work GradientReducer::traffic_work() const {
+  return layout_.ranks() > 1 ? Work::communication : Work::norm;
+}
+
 void GradientReducer::launch_next() {
+  const Phase phase(context_.device, traffic_work());
   const Index bucket = order_[--unlaunched_];
   const Range whole = layout_.bucket(bucket);
   context_.stream.record(*written_);
@@ -154,6 +159,7 @@ void GradientReducer::launch_rest() {
 }
 
 void GradientReducer::join_traffic() {
+  const Phase phase(context_.device, traffic_work());
   traffic_.record(*agreed_);
   context_.stream.wait(*agreed_);
   store_.show_all_gradients();
@@ -168,6 +174,7 @@ void GradientReducer::end_round() {
 }
 
 void GradientReducer::complete() {
+  const Phase phase(context_.device, traffic_work());
   if (reduction_ != Reduction::ordered) launch_rest();
   for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
     if (!has_gradient(id)) ledger_.note_no_gradient(id);

@@ -54,6 +54,8 @@ class GradientReducer {
     return tensors_[id].finished_uses == layout_.tensors()[id].uses;
   }
   void release(ParamId id, bool at_once);
+  /// What the computing stream's waits for the traffic count as.
+  Work traffic_work() const;
   void launch_next();
   void sum(TensorView data);
   void analyse(Index bucket, const BlockArray& sums);

@@ -337,6 +337,7 @@ bool ReferenceCheck::is_due() const {
 
 void ReferenceCheck::add_round() {
   const SlowWork slow("a reference check");
+  const Phase phase(context_.device, Work::check);
   if (!ordered_) ordered_ = std::make_unique<OrderedReference>(context_, subject_.layout);
   ordered_->add_round(subject_.store, subject_.reducer);
   context_.world.barrier();  // So that no rank waits for rank 0 outside the slow work.
@@ -344,12 +345,13 @@ void ReferenceCheck::add_round() {
 
 void ReferenceCheck::take_snapshot(const StepOptions& step) {
   const SlowWork slow("a reference check");
+  const Phase phase(context_.device, Work::check);
   audit_ = std::make_unique<Audit>(context_, subject_, step, std::move(ordered_));
 }
 
 void ReferenceCheck::verify(const StepResult& result) {
   const SlowWork slow("a reference check");
-  const Phase phase(context_.device, "reference check");
+  const Phase phase(context_.device, Work::check);
   const std::string mismatch = std::exchange(audit_, nullptr)->find_mismatch(result);
   context_.world.together([&] {
     if (mismatch.empty()) return;

@@ -3,6 +3,7 @@
 #include "comm/communicator.hpp"
 #include "comm/mpi_world.hpp"
 #include "core/device.hpp"
+#include "core/phase_clock.hpp"
 #include "kernels/backend.hpp"
 
 namespace lockstep {

@@ -37,7 +37,7 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
                     std::vector<UpdateCoefficients>(layout_.tensor_count())),
       result_(context.device, context.stream, {StepResult{}}),
       results_(std::make_shared<ResultRing>(context.device)),
-      store_(context, layout_, options.sharded),
+      store_(context, layout_, options.sharded, options.share_weights),
       ledger_(context, layout_, options.tallies),
       reducer_(context, traffic_, layout_, store_, ledger_, options),
       gatherer_(context, traffic_, layout_, store_, options.sharded),
@@ -124,10 +124,11 @@ void StepEngine::end_remaining_rounds() {
 }
 
 void StepEngine::reduce_and_decide(const StepOptions& step) {
-  const Phase phase(context_.device, "reduce and decide");
+  const Phase phase(context_.device, Work::norm);
   ledger_.enter({.count = static_cast<double>(step.count.value_or(0)),
                  .wants_skip = step.skip ? 1.0 : 0.0,
                  .wants_stop = step.stop ? 1.0 : 0.0,
+                 .busy_seconds = step.busy_seconds,
                  .step_fingerprint = fingerprint_of(step)},
                 groups_.fingerprint_on_device());
   reducer_.complete();
@@ -157,7 +158,7 @@ void StepEngine::reduce_and_decide(const StepOptions& step) {
 }
 
 void StepEngine::update_and_gather() {
-  const Phase phase(context_.device, "update and gather");
+  const Phase phase(context_.device, Work::update);
   // A skipped step queues the same work, so that the host never branches on what the device found.
   for (const Index bucket : gatherer_.order()) {
     update(bucket);
@@ -227,6 +228,7 @@ void StepEngine::broadcast_weights() {
 }
 
 void StepEngine::compare_replicas() {
+  const Phase phase(context_.device, Work::check);
   lockstep::compare_replicas(context_, layout_, store_, settled_state(), options_.sharded);
 }
 

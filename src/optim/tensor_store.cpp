@@ -63,7 +63,8 @@ std::vector<void*> addresses_of(const ParamLayout& layout, void* TensorPlan::* f
 
 }  // namespace
 
-TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, bool sharded)
+TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, bool sharded,
+                         bool share_weights)
     : context_(context),
       layout_(layout),
       sharded_(sharded),
@@ -88,8 +89,11 @@ TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, 
       const auto role = static_cast<Role>(number);
       const bool is_gathered = sharded ? role == Role::weights && !segment.format.frozen
                                        : role == Role::sums && segment.format.ordered;
-      buffers_[index][number] = allocate(owned_bytes(role, segment, sharded, layout.ranks()),
-                                         is_gathered || role == Role::gradients);
+      const Index bytes = owned_bytes(role, segment, sharded, layout.ranks());
+      Buffer& buffer = buffers_[index][number];
+      if (share_weights && sharded && is_gathered)
+        buffer = context.communicator.allocate_common(bytes);
+      if (buffer.bytes() == 0) buffer = allocate(bytes, is_gathered || role == Role::gradients);
     }
   }
   staging_ = allocate(outgoing_bytes(layout), true);

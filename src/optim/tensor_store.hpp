@@ -25,7 +25,8 @@ constexpr Role role_of(Quantity quantity) {
 class TensorStore {
  public:
   /// Collective.
-  TensorStore(const StepContext& context, const ParamLayout& layout, bool sharded);
+  TensorStore(const StepContext& context, const ParamLayout& layout, bool sharded,
+              bool share_weights);
 
   // What the constructor will allocate.
   static Index bytes(const ParamLayout& layout, bool sharded);

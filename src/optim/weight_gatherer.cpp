@@ -22,13 +22,14 @@ WeightGatherer::WeightGatherer(const StepContext& context, Stream& traffic,
 }
 
 void WeightGatherer::gather(Index bucket) {
-  if (!sharded_) return;
+  if (!sharded_ || layout_.ranks() == 1) return;
+  const Phase phase(context_.device, Work::gather);
   const Range whole = layout_.bucket(bucket);
   context_.stream.record(*updated_);
   traffic_.wait(*updated_);
   if (!layout_.format_at(whole.begin).callers_weights) {
     context_.communicator.all_gather(store_.flat(Role::weights, whole), traffic_);
-  } else if (layout_.ranks() > 1) {
+  } else {
     gather_callers_weights(bucket);
   }
   const Index earlier_turns = turn_of_[bucket] - 1;
@@ -51,6 +52,7 @@ void WeightGatherer::gather_callers_weights(Index bucket) {
 
 void WeightGatherer::await_turns(Index count) {
   if (count <= awaited_turns_) return;
+  const Phase phase(context_.device, Work::gather);
   context_.stream.wait(*gathered_[count - 1]);
   awaited_turns_ = count;
 }

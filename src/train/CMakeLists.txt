@@ -6,6 +6,7 @@ add_library(lockstep_train STATIC
   run_folder.cpp
   sampler.cpp
   state_export.cpp
+  step_costs.cpp
   train_plan.cpp
   trainer.cpp
   windows.cpp)

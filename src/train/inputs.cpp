@@ -107,8 +107,8 @@ Windows windows_of(const std::string& what, std::shared_ptr<const Corpus> corpus
   return windows;
 }
 
-Index comfortable_batch(const Runtime& runtime, Index seq_len) {
-  return std::max<Index>(1, runtime.backend().sizes.pass_tokens / seq_len);
+Index comfortable_batch(const WorkSizes& sizes, Index seq_len) {
+  return std::max<Index>(1, sizes.pass_tokens / seq_len);
 }
 
 }  // namespace lockstep

@@ -36,6 +36,6 @@ Windows windows_of(const std::string& what, std::shared_ptr<const Corpus> corpus
                    Index seq_len, std::optional<Random> shuffle = std::nullopt);
 
 /// Sequences per pass: enough for full speed, and few enough to bound the activations.
-Index comfortable_batch(const Runtime& runtime, Index seq_len);
+Index comfortable_batch(const WorkSizes& sizes, Index seq_len);
 
 }  // namespace lockstep

@@ -29,17 +29,17 @@ Pass ModelRunner::pass_over(const Batch& batch, const Objective& objective) {
 }
 
 void ModelRunner::train(const Windows& windows, Range positions, const Objective& objective) {
-  const Pass pass = pass_over(feeder_.feed(windows, positions), objective);
-  {
-    const Phase phase(runtime_.device(), "forward");
-    model_.forward(pass);
-  }
-  const Phase phase(runtime_.device(), "backward");
-  model_.backward(pass);
+  const auto as = [&](Work work, const auto& part) {
+    const Phase phase(runtime_.device(), work);
+    return part();
+  };
+  const Pass pass =
+      pass_over(as(Work::data, [&] { return feeder_.feed(windows, positions); }), objective);
+  as(Work::forward, [&] { model_.forward(pass); });
+  as(Work::backward, [&] { model_.backward(pass); });
 }
 
 LossTally ModelRunner::evaluate(const Windows& windows) {
-  const Phase phase(runtime_.device(), "evaluation");
   const MpiWorld& world = runtime_.world();
   const Index batch = most_tokens_ / windows.seq_len();
   tally_.upload(runtime_.stream(), {LossTally{}});

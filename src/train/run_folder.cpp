@@ -1,5 +1,6 @@
 #include "train/run_folder.hpp"
 
+#include <cmath>
 #include <utility>
 
 #include "io/json.hpp"
@@ -73,7 +74,7 @@ RunFolder::~RunFolder() {
   if (fs::is_empty(path_ / kMetricsFile, ignored)) fs::remove(path_ / kMetricsFile, ignored);
 }
 
-void RunFolder::log(const StepRecord& record) {
+void RunFolder::log(const StepRecord& record, const StepConstants& constants) {
   if (!std::exchange(has_logged_, true)) retract(path_ / kSummaryFile);  // Of an earlier end.
   // A number that is not finite is written as null.
   const StepReport& report = record.report;
@@ -86,6 +87,13 @@ void RunFolder::log(const StepRecord& record) {
                                  {"skipped", report.skipped()},
                                  {"step_ms", 1e3 * record.seconds},
                                  {"tokens_per_s", report.count() / record.seconds}};
+  for (std::size_t work = 0; work < kWorkNames.size(); ++work)
+    line["phase_ms"][kWorkNames[work]] = std::round(1e6 * record.phases.by_work[work]) / 1e3;
+  line["bytes_sent"] = std::llround(constants.bytes_sent);
+  const bool is_timed = report.slowest_seconds() > 0;
+  line["slowest_rank"] = is_timed ? Json(report.slowest_rank()) : Json();
+  line["slowest_rank_ms"] = is_timed ? Json(1e3 * report.slowest_seconds()) : Json();
+  line["mfu"] = constants.ideal_seconds ? Json(*constants.ideal_seconds / record.seconds) : Json();
   if (report.skipped()) line["skip_cause"] = record.skip_cause;
   if (record.val_loss) line["val_loss"] = *record.val_loss;
   metrics_.write(to_text(line));
@@ -103,9 +111,7 @@ std::string RunFolder::standing_summary(Index steps, bool is_finished) const {
 
 void RunFolder::write_summary(const std::string& json) {
   sync_log();
-  remove_path(draft_of(path_ / kSummaryFile));
-  write_new_file(draft_of(path_ / kSummaryFile), json);
-  publish(path_ / kSummaryFile);
+  replace_file(path_ / kSummaryFile, json);
 }
 
 }  // namespace lockstep

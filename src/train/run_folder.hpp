@@ -8,6 +8,14 @@
 
 namespace lockstep {
 
+/// What is the same in each of a run's steps.
+struct StepConstants {
+  /// By each rank.
+  double bytes_sent = 0;
+  /// What the model's arithmetic would take at the devices' peak rate, if that is known.
+  std::optional<double> ideal_seconds;
+};
+
 /// The files of one run that rank 0 writes. The lock on its checkpoints guards them too.
 class RunFolder {
  public:
@@ -28,7 +36,7 @@ class RunFolder {
   /// Gives the folder up if no step was logged, so that the same command can be tried again.
   ~RunFolder();
 
-  void log(const StepRecord& record);
+  void log(const StepRecord& record, const StepConstants& constants);
   void sync_log() { metrics_.sync(); }
   void write_summary(const std::string& json);
   /// If an earlier job ended at this very point and its outputs are there, its summary; or nothing.

@@ -32,17 +32,20 @@ void check_counts(const TrainSettings& settings) {
   require_count("--stop-after", settings.stop_after.value_or(1), 1, kMostSteps);
   require(settings.time_limit.value_or(1) > 0, "--time-limit must be positive, not {}",
           settings.time_limit.value_or(1));
+  require(settings.peak_tflops.value_or(1) > 0, "--peak-tflops must be positive, not {}",
+          settings.peak_tflops.value_or(1));
   require(settings.val_fraction >= 0 && settings.val_fraction < 1,
           "--val-fraction must be at least 0 and below 1, not {}", settings.val_fraction);
 }
 
 /// By default, the fewest passes per rank that keep each comfortable, and those as even as can be.
-Index choose_micro_batch(const TrainSettings& settings, Index seq_len, const Runtime& runtime) {
+Index choose_micro_batch(const TrainSettings& settings, Index seq_len, int ranks,
+                         const WorkSizes& sizes) {
   if (settings.micro_batch) return std::min(*settings.micro_batch, settings.global_batch);
   // An ordered run must not follow the rank count, so it is cut for a host's worth of GPUs.
   constexpr int kUsualRanks = 8;
-  const int ranks = settings.reduce == Reduction::ordered ? kUsualRanks : runtime.world().size();
-  const Index rounds = ceil_div(settings.global_batch, ranks * comfortable_batch(runtime, seq_len));
+  if (settings.reduce == Reduction::ordered) ranks = kUsualRanks;
+  const Index rounds = ceil_div(settings.global_batch, ranks * comfortable_batch(sizes, seq_len));
   return ceil_div(settings.global_batch, ranks * rounds);
 }
 
@@ -88,7 +91,8 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                         .overlap = !settings.no_overlap,
                         .defer_gather = true,
                         .check_every = settings.check_every.value_or(sizes.check_period),
-                        .compare_every = settings.compare_every};
+                        .compare_every = settings.compare_every,
+                        .share_weights = true};
   validate(options);
   return options;
 }
@@ -135,14 +139,22 @@ std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settin
 
 }  // namespace
 
+StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
+                     const WorkSizes& sizes) {
+  check_counts(settings);
+  const Index seq_len = choose_seq_len(settings.seq_len, config);
+  const Index micro_batch = choose_micro_batch(settings, seq_len, ranks, sizes);
+  return {seq_len, micro_batch, options_of(settings, seq_len, micro_batch, sizes)};
+}
+
 TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
                         const Notify& notify) {
-  check_counts(settings);
   ModelSource source = open_model(settings.model);
-  const Index seq_len = choose_seq_len(settings.seq_len, source.config());
-  const Index micro_batch = choose_micro_batch(settings, seq_len, runtime);
   const WorkSizes& sizes = runtime.backend().sizes;
-  const Options options = options_of(settings, seq_len, micro_batch, sizes);
+  const StepShape shape = shape_step(settings, source.config(), runtime.world().size(), sizes);
+  const Index seq_len = shape.seq_len;
+  const Index micro_batch = shape.micro_batch;
+  const Options& options = shape.options;
   auto parameters =
       flat_parameters(source.model().params.specs(), settings.dtype, settings.grad_dtype);
 

@@ -10,6 +10,17 @@
 
 namespace lockstep {
 
+/// What the settings come to on so many ranks of some kind of device.
+struct StepShape {
+  Index seq_len;
+  Index micro_batch;
+  Options options;
+};
+
+/// Throws InputError for settings that cannot be.
+StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
+                     const WorkSizes& sizes);
+
 /// Settings that have been checked, with every default filled in and the inputs open.
 struct TrainPlan {
   TrainSettings settings;

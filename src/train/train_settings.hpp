@@ -56,6 +56,7 @@ struct TrainSettings {
   bool resume = false;
   std::optional<Index> stop_after;
   std::optional<double> time_limit;
+  std::optional<double> peak_tflops;
 };
 
 inline double min_lr_of(const TrainSettings& settings) {

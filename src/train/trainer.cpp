@@ -10,7 +10,8 @@ namespace lockstep {
 Trainer::Trainer(const World& world, const TrainPlan& plan)
     : runtime_(world.runtime()),
       plan_(plan),
-      timers_{runtime_.device().create_timer(), runtime_.device().create_timer()},
+      phase_clocks_{PhaseClock(runtime_.device(), runtime_.stream()),
+                    PhaseClock(runtime_.device(), runtime_.stream())},
       optimizer_(world, plan.parameters, plan.options),
       weights_(optimizer_, std::ssize(plan.parameters), plan.options.reduction),
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
@@ -66,12 +67,11 @@ void Trainer::advance(const Observer& observe, const Keeper& keeper) {
   if (keeper.save && !wants_none) keeper.save(current_totals());
 }
 
-Trainer::Launched Trainer::launch_step(const StepOptions& options) {
-  const Phase phase(runtime_.device(), "step");
+Trainer::Launched Trainer::launch_step(StepOptions options) {
   const Index step = ++totals_.steps;
   note_step(step);
-  Timer& timer = *timers_[step % 2];
-  timer.start(runtime_.stream());
+  PhaseClock& clock = phase_clocks_[step % 2];
+  const PhaseClock::Running running(clock);
   const MpiWorld& world = runtime_.world();
   const Range windows{totals_.windows, totals_.windows + plan_.settings.global_batch};
   totals_.windows = windows.end;
@@ -84,9 +84,9 @@ Trainer::Launched Trainer::launch_step(const StepOptions& options) {
                    .token_weight = static_cast<float>(1 / plan_.options.nominal_count)});
     weights_.end_micro_batch();
   }
-  const StepReport report = weights_.step(options);
-  timer.stop(runtime_.stream());
-  return {step, report, &timer};
+  // A GPU has not got this far, and the host must not wait for it.
+  options.busy_seconds = runtime_.on_gpu() ? last_busy_seconds_ : clock.read().busy();
+  return {step, weights_.step(options), &clock};
 }
 
 void Trainer::catch_up(const Observer& observe) {
@@ -122,7 +122,9 @@ void Trainer::conclude(const Launched& launched, std::optional<double> val_loss,
   }
   is_asked_to_stop_ |= report.stop_requested();
   totals_.final_skips = static_cast<Index>(report.skips_in_a_row());
-  const StepRecord record{launched.step, report, launched.timer->seconds(), val_loss, skip_cause};
+  const PhaseSeconds phases = launched.clock->read();
+  last_busy_seconds_ = phases.busy();
+  const StepRecord record{launched.step, report, phases.total(), phases, val_loss, skip_cause};
   observe(record);
   require_progress(record);
 }

@@ -19,6 +19,7 @@ struct StepRecord {
   Index step = 0;
   StepReport report;
   double seconds = 0;
+  PhaseSeconds phases;
   /// After the update, where it was measured.
   std::optional<double> val_loss;
   /// For a skipped step: why, and in which tensor.
@@ -69,11 +70,11 @@ class Trainer {
   struct Launched {
     Index step;
     StepReport report;
-    const Timer* timer;
+    const PhaseClock* clock;
   };
 
   void advance(const Observer& observe, const Keeper& keeper);
-  Launched launch_step(const StepOptions& options);
+  Launched launch_step(StepOptions options);
   void catch_up(const Observer& observe);
   double validate();
   bool is_due(Index period) const { return period > 0 && totals_.steps % period == 0; }
@@ -85,7 +86,7 @@ class Trainer {
   const Runtime& runtime_;
   const TrainPlan& plan_;
   /// Two, since one step is launched before the last is read.
-  std::array<std::unique_ptr<Timer>, 2> timers_;
+  std::array<PhaseClock, 2> phase_clocks_;
   ShardedAdamW optimizer_;
   OptimizedWeights weights_;
   ModelRunner runner_;
@@ -94,6 +95,7 @@ class Trainer {
   Stopwatch clock_;
   /// A result is read only once the next step is queued, so that the device never runs dry.
   std::optional<Launched> unread_;
+  double last_busy_seconds_ = 0;
   bool is_asked_to_stop_ = false;
 };
 

@@ -10,8 +10,8 @@ namespace {
 
 TEST(Matmul, MatchesInEveryForm) {
   on_each_target([](DType dtype) {
-    for (const auto [m, n, k] :
-         std::vector<std::array<Index, 3>>{{1, 1, 1}, {101, 197, 5}, {6, 7, 801}, {2, 1733, 3}}) {
+    for (const auto [m, n, k] : std::vector<std::array<Index, 3>>{
+             {1, 1, 1}, {101, 197, 5}, {6, 7, 801}, {2, 1733, 3}, {1039, 2, 3}}) {
       for (int form = 0; form < 16; ++form) {
         const MatmulCase shape{m,
                                n,

@@ -28,7 +28,7 @@ endif()
 
 # A .deb cannot say what it depends on if that came from conda.
 set(routes tree tarball)
-if(LOCKSTEP_DPKG_SHLIBDEPS AND dnnl_LIBRARY MATCHES "^/usr/lib/")
+if(LOCKSTEP_DPKG_SHLIBDEPS AND xxhash_LIBRARY MATCHES "^/usr/lib/")
   list(APPEND routes deb)
 endif()
 if(LOCKSTEP_INSTALL AND NOT LOCKSTEP_SANITIZE)

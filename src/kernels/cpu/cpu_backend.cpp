@@ -101,7 +101,7 @@ Backend make_cpu_backend(int threads) {
   return {.device = std::make_unique<CpuDevice>(threads),
           .optimizer_ops = std::make_unique<CpuOptimizerOps>(),
           .model_ops = std::make_unique<CpuModelOps>(),
-          .kernels = cpu::instruction_set() + ", " + cpu::gemm_library()};
+          .kernels = cpu::instruction_set()};
 }
 
 }  // namespace lockstep

@@ -13,7 +13,8 @@ namespace lockstep::cpu {
 
 /// The instruction set that the kernels chose on this processor.
 std::string instruction_set();
-std::string gemm_library();
+/// What one core's multiply-adds reach in a second, by a trial of a few milliseconds.
+double peak_flops_of_a_core();
 /// The cores that OpenMP pins its threads to, as OMP_PROC_BIND or OMP_PLACES ask; or none.
 CoreSet pinned_cores();
 

@@ -4,28 +4,14 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/nonlinearity.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/cpu/gelu-inl.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
 #include "kernels/cpu/threads.hpp"
-#include "kernels/gelu_constants.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
-
-HWY_INLINE Vec gate(Vec x) {
-  const Vec minus_z = x * hn::MulAdd(x * x, splat(-kGeluCubic), splat(-kGeluLinear));
-  return splat(1) / (splat(1) + exponential(minus_z));
-}
-
-struct Gelu {
-  static HWY_INLINE Vec forward(Vec x) { return x * gate(x); }
-  static HWY_INLINE Vec backward(Vec x, Vec grad) {
-    const Vec s = gate(x);
-    const Vec z_slope = hn::MulAdd(x * x, splat(3 * kGeluCubic), splat(kGeluLinear));
-    return grad * hn::MulAdd(s * (splat(1) - s) * x, z_slope, s);
-  }
-};
 
 struct Relu {
   static HWY_INLINE Vec forward(Vec x) { return backward(x, x); }

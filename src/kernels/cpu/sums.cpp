@@ -19,6 +19,7 @@ namespace {
 template <class T>
 void sum_range(std::span<const void* const> terms, T* sum, Range range) {
   for_each_vector(range, [=](Index i, auto lanes) HWY_ATTR {
+    for (const void* term : terms) prefetch_ahead(static_cast<const T*>(term) + i);
     Vec total = lanes.get(static_cast<const T*>(terms.front()) + i);
     for (const void* term : terms.subspan(1)) total += lanes.get(static_cast<const T*>(term) + i);
     lanes.put(total, sum + i);
@@ -60,9 +61,10 @@ void accumulate_simd(const AccumulateArgs& args, int threads) {
 
 void sum_rows_simd(TensorView input, GradientSlot sum, int threads) {
   // Split by columns, so that each sum runs over the rows in order.
-  constexpr Index kStrip = 128;
-  parallel_ranges(threads, input.cols, kStrip, [&](Range strip) HWY_ATTR {
-    HWY_ALIGN std::array<float, kStrip> totals{};
+  constexpr Index kWidestStrip = 2048;
+  const Index width = std::min(kWidestStrip, round_up(ceil_div(input.cols, threads), 64));
+  parallel_ranges(threads, input.cols, width, [&](Range strip) HWY_ATTR {
+    HWY_ALIGN std::array<float, kWidestStrip> totals{};
     with_type(input.dtype, [&]<class T>(T) HWY_ATTR {
       for (Index row = 0; row < input.rows; ++row) {
         const T* values = input.as<T>() + row * input.stride() + strip.begin;

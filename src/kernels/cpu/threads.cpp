@@ -13,17 +13,13 @@ namespace lockstep::cpu {
 void run_tasks(int threads, Index count, void (*call)(const void*, Index), const void* body) {
   std::exception_ptr failure;
   // The team is whole or absent: OpenMP would end and restart threads if its size varied.
-#pragma omp parallel num_threads(threads) if (count > 1)
-  {
-    omp_set_num_threads(1);  // For oneDNN. It lasts to the end of this region only.
-#pragma omp for schedule(guided) nowait
-    for (Index task = 0; task < count; ++task) {
-      try {
-        call(body, task);
-      } catch (...) {
+#pragma omp parallel for schedule(guided) num_threads(threads) if (count > 1)
+  for (Index task = 0; task < count; ++task) {
+    try {
+      call(body, task);
+    } catch (...) {
 #pragma omp critical(lockstep_task_failure)
-        failure = std::current_exception();
-      }
+      failure = std::current_exception();
     }
   }
   if (failure) std::rethrow_exception(failure);

@@ -9,7 +9,7 @@ namespace lockstep::cpu {
 void run_tasks(int threads, Index count, void (*call)(const void*, Index), const void* body);
 
 /// Calls body(0) to body(count - 1) on up to `threads` threads. For results that do not depend on
-/// the thread count, give each output one task. Libraries called from a task stay on its thread.
+/// the thread count, give each output one task.
 template <class Body>
 void parallel_for(int threads, Index count, const Body& body) {
   run_tasks(

@@ -1,0 +1,5 @@
+find_package(benchmark CONFIG QUIET)
+if(benchmark_FOUND)
+  add_executable(bench_kernels kernels.cpp)
+  target_link_libraries(bench_kernels PRIVATE lockstep_kernels benchmark::benchmark_main)
+endif()

@@ -1,0 +1,128 @@
+"""Measures what docs/performance.md says of Lockstep alone, on two CPU ranks. It needs no PyTorch."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from compare import HERE, ONE_CPU_THREAD, UNCHECKED, launch, train
+
+MIB = 2**20
+
+
+def run_training(program: Path, ranks: int, *options: object) -> tuple[list[Any], Any]:
+    """Its metrics and its summary."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch)
+        train(program, ranks, out, *ONE_CPU_THREAD, "--checkpoint-every", 0, *options)
+        lines = (out / "metrics.jsonl").read_text().splitlines()
+        return list(map(json.loads, lines)), json.loads((out / "summary.json").read_text())
+
+
+def growth(program: Path) -> None:
+    """The guarded step at three sizes."""
+    print("| Parameters | ns each | Resident bytes each |\n|---|---|---|")
+    for params in (33_000_000, 110_000_000, 330_000_000):
+        work = ("--params", params, "--steps", 7, "--no-check", "--json", *ONE_CPU_THREAD)
+        result = json.loads(launch(2, program, "bench", "step", *work))
+        each = result["peak_rss_bytes"] / params
+        print(f"| {params:,} | {result['ns_per_param']:.2f} | {each:.2f} |", flush=True)
+
+
+def checks(program: Path) -> None:
+    """The share of 1,000 steps that the three default checks and two comparisons take."""
+    for model, batch, steps in (("nano", 12, 1000), ("mini", 8, 9)):
+        # A short run has them more often, and stands for the long one.
+        period = 500 if steps == 1000 else 4
+        periods = ("--check-every", period, "--compare-every", period)
+        work = ("--model", model, "--global-batch", batch, "--steps", steps, *periods)
+        metrics, _ = run_training(program, 2, *work)
+        checking = sum(step["phase_ms"]["check"] for step in metrics)
+        usual = statistics.median(step["step_ms"] for step in metrics)
+        print(f"{model}: {checking:.0f} ms, or {checking / (1000 * usual):.2%}", flush=True)
+
+
+def plan(program: Path) -> None:
+    """Predictions, from doctor's figures taken just before, against runs."""
+    print("| Run | Step, ms | Predicted | Peak, MiB | Predicted |\n|---|---|---|---|---|")
+    for ranks, steps, options in (
+        (1, 30, "--model nano --global-batch 12"),
+        (2, 30, "--model nano --global-batch 12"),
+        (1, 4, "--model mini --global-batch 8"),
+        (2, 5, "--model mini --global-batch 8"),
+        (2, 5, "--model mini --global-batch 8 --dtype bf16 --recompute"),
+        (2, 5, "--model mini --global-batch 8 --reduce ordered --zero 0"),
+        (2, 3, "--model gpt2 --global-batch 2 --seq-len 256 --check-every 0"),
+    ):
+        with tempfile.NamedTemporaryFile("w") as machine:
+            machine.write(launch(2, program, "doctor", "--json", *ONE_CPU_THREAD))
+            machine.flush()
+            words = ("--machine", machine.name, "--ranks", ranks, "--json", *options.split())
+            [guess] = json.loads(launch(1, program, "plan", *words))["rows"]
+        metrics, summary = run_training(program, ranks, "--steps", steps, *options.split())
+        time, peak = (
+            statistics.median(step["step_ms"] for step in metrics[2:]),
+            summary["peak_rss_bytes"],
+        )
+        print(
+            f"| `{options}`, {ranks} rank(s) | {time:.0f} | {guess['step_ms'] / time - 1:+.0%} "
+            f"| {peak / MIB:.0f} | {guess['memory_bytes'] / peak - 1:+.0%} |",
+            flush=True,
+        )
+
+
+def overlap(program: Path) -> None:
+    """Runs `slowed_link` on two hosts that are network namespaces."""
+    command = [HERE.parent / "tests/launch/on-two-hosts", sys.executable, __file__]
+    subprocess.run([*command, "slowed_link", "--program", program], check=True)
+
+
+def slowed_link(program: Path) -> None:
+    def phases(*options: object) -> Any:
+        hosts = ["--hosts", "192.0.2.1:1,192.0.2.2:1", "--network", "192.0.2.0/24"]
+        work = ("--model", "mini", "--global-batch", 8, "--steps", 6, *UNCHECKED, *options)
+        with tempfile.TemporaryDirectory() as out:
+            data = ("--data", __file__, "--val-fraction", 0, "--out", out, *ONE_CPU_THREAD)
+            launch(
+                1, HERE.parent / "launch/run", *hosts, "--program", program, "train", *data, *work
+            )
+            steps = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))[2:]
+        names = steps[0]["phase_ms"]
+        times = {
+            name: statistics.median(step["phase_ms"][name] for step in steps) for name in names
+        }
+        return times | {"bytes": steps[0]["bytes_sent"]}
+
+    free = phases("--no-overlap")
+    bits = round(8e3 * free["bytes"] / 2 / free["backward"])  # Half of the bytes are gradients.
+    limit = f"root tbf rate {bits}bit burst 256kb latency 100ms".split()
+    second = ["nsenter", "--target", os.environ["SECOND_HOST"], "--net"]
+    subprocess.run(["tc", "qdisc", "add", "dev", "veth1", *limit], check=True)
+    subprocess.run([*second, "tc", "qdisc", "add", "dev", "veth2", *limit], check=True)
+    print(f"At {bits / 1e6:.0f} Mbit/s, in ms:")
+    for _ in range(3):
+        after, during = phases("--no-overlap"), phases()
+        saved = sum(after[name] - during[name] for name in ("backward", "communication"))
+        print(
+            f"backward {after['backward']:.0f} and communication {after['communication']:.0f} become "
+            f"{during['backward']:.0f} and {during['communication']:.0f}: {saved / after['communication']:.0%} is hidden",
+            flush=True,
+        )
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (growth, checks, plan, overlap, slowed_link)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
+    args = parser.parse_args()
+    studies[args.study](args.program.resolve())
+
+
+if __name__ == "__main__":
+    main()

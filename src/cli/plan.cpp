@@ -1,0 +1,159 @@
+#include <cmath>
+
+#include "cli/commands.hpp"
+#include "cli/shared_options.hpp"
+#include "core/host.hpp"
+#include "study/prediction.hpp"
+#include "study/run_log.hpp"
+#include "train/inputs.hpp"
+
+namespace lockstep {
+namespace {
+
+/// As the user gives them. Each overrides what the file says.
+struct MachineOptions {
+  std::string file;
+  DeviceChoice device = DeviceChoice::automatic;
+  std::optional<double> tflops, memory_gbs, link_gbs, network_gbs, latency_us;
+  std::optional<Index> ranks_per_host;
+};
+
+void add_machine_options(CommandLine& options, MachineOptions& m) {
+  options.section("The machine, per rank");
+  options.add("--machine", m.file, "What `lockstep doctor --json` printed there");
+  options.add("--device", m.device, kDevices, "auto is the file's, or else the CPU");
+  options.add("--tflops", m.tflops, "Of large matrix products");
+  options.add("--memory-gbs", m.memory_gbs, "Read plus written, in a copy");
+  options.add("--link-gbs", m.link_gbs, "Sent within a host");
+  options.add("--network-gbs", m.network_gbs, "Sent between hosts (default: the same)");
+  options.add("--latency-us", m.latency_us, "Of a tiny collective between two ranks");
+  options.add("--ranks-per-host", m.ranks_per_host, "(default: the file's, or else 8)");
+}
+
+Machine machine_of(const MachineOptions& given, DType dtype) {
+  Json measured = Json::object();
+  if (!given.file.empty()) {
+    const Json report =
+        for_option("--machine", [&] { return read_json_object(given.file, {64 << 20, 1 << 22}); });
+    require(report.contains("machine") && report["machine"].is_object(),
+            "--machine: {} is not from `lockstep doctor --json`", given.file);
+    measured = report["machine"];
+  }
+  const auto figure = [&](const char* option, std::optional<double> value, double in_file) {
+    require(!value || (*value > 0 && std::isfinite(*value)), "{} must be positive and finite",
+            option);
+    return value.value_or(in_file > 0 ? in_file : 0);
+  };
+  const auto listed = [&](const char* name) { return number_in(measured, name); };
+  const double link = figure("--link-gbs", given.link_gbs, listed("link_gbs"));
+  const double network = figure("--network-gbs", given.network_gbs, listed("network_gbs"));
+  const double in_file = listed("ranks_per_host");
+  const Index ranks_per_host = given.ranks_per_host.value_or(
+      in_file >= 1 && in_file < 1e6 ? std::llround(in_file) : Machine().ranks_per_host);
+  require(ranks_per_host > 0, "--ranks-per-host must be positive, not {}", ranks_per_host);
+  constexpr double kUsualIdleBytes = 24 << 20;
+  return {.is_gpu = given.device == DeviceChoice::automatic
+                        ? measured.value("device", Json()) == "cuda"
+                        : given.device == DeviceChoice::cuda,
+          .flops = 1e12 * figure("--tflops", given.tflops,
+                                 number_in(measured.value("tflops", Json()),
+                                           spelling_of(dtype, kDTypes).c_str())),
+          .memory_rate = 1e9 * figure("--memory-gbs", given.memory_gbs, listed("memory_gbs")),
+          .link_rate = 1e9 * (link > 0 ? link : network),
+          .network_rate = 1e9 * (network > 0 ? network : link),
+          .latency = 1e-6 * figure("--latency-us", given.latency_us, listed("latency_us")),
+          .ranks_per_host = ranks_per_host,
+          .idle_bytes = listed("idle_bytes") > 0 ? listed("idle_bytes") : kUsualIdleBytes};
+}
+
+std::string json_of(const std::vector<Prediction>& predictions) {
+  using Fields = nlohmann::ordered_json;
+  Fields rows = Fields::array();
+  for (const Prediction& p : predictions) {
+    const Prediction::Seconds seconds =
+        p.seconds.value_or(Prediction::Seconds{NAN, NAN, NAN});  // Written as null.
+    rows.push_back({{"ranks", p.ranks},
+                    {"global_batch", p.global_batch},
+                    {"micro_batch", p.micro_batch},
+                    {"memory_bytes", std::llround(p.memory_bytes)},
+                    {"state_bytes", std::llround(p.state_bytes)},
+                    {"activation_bytes", std::llround(p.activation_bytes)},
+                    {"bytes_sent", std::llround(p.bytes_sent)},
+                    {"step_ms", 1e3 * seconds.total()},
+                    {"compute_ms", 1e3 * seconds.compute},
+                    {"communication_ms", 1e3 * seconds.communication},
+                    {"update_ms", 1e3 * seconds.update},
+                    {"tokens_per_s", static_cast<double>(p.tokens) / seconds.total()}});
+  }
+  return to_text(Fields{{"prediction", true}, {"rows", rows}}, 2);
+}
+
+std::string table_of(const std::vector<Prediction>& predictions) {
+  const auto row = [](const auto&... cells) {
+    return fmt::format("{:>6}{:>9}{:>12}{:>12}{:>13}{:>11}{:>11}{:>15}\n", cells...);
+  };
+  std::string text =
+      row("ranks", "batch", "memory", "state", "activations", "step ms", "comm ms", "tokens/s");
+  bool lacks_times = false;
+  for (const Prediction& p : predictions) {
+    const Prediction::Seconds seconds = p.seconds.value_or(Prediction::Seconds{1, 0, 0});
+    const auto timed = [&](double value, int decimals) {
+      return p.seconds ? fmt::format("{:.{}f}", value, decimals) : "-";
+    };
+    text += row(p.ranks, p.global_batch, format_bytes(p.memory_bytes), format_bytes(p.state_bytes),
+                format_bytes(p.activation_bytes), timed(1e3 * seconds.total(), 1),
+                timed(1e3 * seconds.communication, 1),
+                timed(static_cast<double>(p.tokens) / seconds.total(), 0));
+    lacks_times |= !p.seconds;
+  }
+  if (lacks_times)
+    text +=
+        "For times, give --machine from `lockstep doctor --json` on two ranks or more; or "
+        "--tflops, --memory-gbs and --link-gbs.\n";
+  return text;
+}
+
+}  // namespace
+
+void run_plan(const LoneInvocation& call) {
+  constexpr Index kMostRanks = Index{1} << 20;
+  TrainSettings settings;
+  MachineOptions given;
+  std::vector<Index> ranks{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
+  std::optional<Index> global_batch;
+  Index batch_per_rank = settings.global_batch;
+  bool json = false;
+  CommandLine options("plan", "Predict a rank's memory and the time of a step, without running it");
+  options.add("--model", settings.model, "As for train");
+  options.add("--ranks", ranks, "Rank counts");
+  options.add("--global-batch", global_batch, "Sequences per step, over all ranks");
+  options.add("--batch-per-rank", batch_per_rank, "Or else so many for each rank");
+  options.add("--seq-len", settings.seq_len, "Tokens per sequence");
+  options.add("--micro-batch", settings.micro_batch, "Sequences per pass");
+  options.add("--check-every", settings.check_every, "0 leaves out the reference check's memory");
+  options.add_flag("--recompute", settings.recompute, "As for train");
+  options.add_flag("--no-overlap", settings.no_overlap, "As for train");
+  options.add_flag("--json", json, "Print the prediction as JSON");
+  add_precision_options(options, settings.dtype, settings.grad_dtype);
+  add_sharding_options(options, settings.reduce, settings.zero, settings.bucket_size);
+  add_machine_options(options, given);
+  if (!call.parse(options)) return;
+
+  const ModelSource source = open_model(settings.model);
+  const Machine machine = machine_of(given, settings.dtype);
+  require(batch_per_rank > 0 && batch_per_rank <= kMostRanks,
+          "--batch-per-rank must be from 1 to 2^20, not {}", batch_per_rank);
+  std::vector<Prediction> predictions;
+  for (const Index count : ranks) {
+    require(count > 0 && count <= kMostRanks, "--ranks must be from 1 to 2^20, not {}", count);
+    settings.global_batch = global_batch.value_or(batch_per_rank * count);
+    predictions.push_back(predict(settings, source, static_cast<int>(count), machine));
+  }
+  if (json) return call.console.result(json_of(predictions));
+  call.console.result(fmt::format(
+      "A prediction, not a measurement: {} ({} parameters) on {} ranks, {} to a host.\n{}",
+      settings.model, with_commas(source.parameter_count()), machine.is_gpu ? "GPU" : "CPU",
+      machine.ranks_per_host, table_of(predictions)));
+}
+
+}  // namespace lockstep

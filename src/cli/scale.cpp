@@ -1,0 +1,176 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <iomanip>
+#include <sstream>
+
+#include "cli/commands.hpp"
+#include "core/host.hpp"
+#include "io/input_file.hpp"
+#include "io/mapped_file.hpp"
+#include "io/new_file.hpp"
+#include "study/subprocess.hpp"
+#include "study/sweep.hpp"
+#include "train/run_folder.hpp"
+
+namespace lockstep {
+namespace {
+
+struct ScaleSettings {
+  std::vector<Index> ranks{1, 2};
+  std::vector<std::string> modes{"strong"};
+  std::vector<std::string> reductions{"scatter"};
+  std::vector<std::string> zero_stages{"1"};
+  Index global_batch = TrainSettings().global_batch;
+  Index steps = 22;
+  bool by_srun = false;
+  std::string launcher_options;
+  std::string out;
+  std::vector<std::string> for_train;
+};
+
+void add_scale_options(CommandLine& options, ScaleSettings& s) {
+  constexpr Choices<bool, 2> kLaunchers{{{"mpirun", false}, {"srun", true}}};
+  options.add("--out", s.out, "A new folder for scale.csv, scale.json and each run's logs");
+  options.add("--ranks", s.ranks, "Rank counts");
+  options.add_words("--mode", s.modes, {"strong", "weak"},
+                    "A fixed batch, or one that grows with the ranks");
+  options.add_words("--reduce", s.reductions, {"scatter", "allreduce", "ordered"}, "Reductions");
+  options.add_words("--zero", s.zero_stages, {"0", "1"}, "ZeRO stages");
+  options.add("--global-batch", s.global_batch, "Sequences per step; in a weak sweep, per rank");
+  options.add("--steps", s.steps, "Of each run. The first two are not timed");
+  options.add("--launcher", s.by_srun, kLaunchers, "What starts the ranks");
+  options.add("--launcher-options", s.launcher_options,
+              "More for it, as in --launcher-options='--hostfile H'");
+  options.make_required("--out");
+  options.pass_on_others(s.for_train);
+}
+
+std::vector<SweepRow> rows_to_run(ScaleSettings settings) {
+  constexpr Index kMost = Index{1} << 24;
+  std::ranges::sort(settings.ranks);
+  require(settings.ranks.front() > 0 && settings.ranks.back() <= kMost,
+          "--ranks must be from 1 to 2^24");
+  require(settings.global_batch > 0 && settings.global_batch <= kMost,
+          "--global-batch must be from 1 to 2^24");
+  std::vector<SweepRow> rows;
+  for (const std::string& mode : settings.modes) {
+    for (const std::string& reduce : settings.reductions) {
+      for (const std::string& zero : settings.zero_stages) {
+        for (const Index ranks : settings.ranks) {
+          const std::string run = fmt::format("{}-{}-zero{}-{}", mode, reduce, zero, ranks);
+          if (std::ranges::count(rows, run, &SweepRow::run) > 0) continue;
+          rows.push_back({mode, reduce, zero == "1" ? 1 : 0, ranks,
+                          settings.global_batch * (mode == "weak" ? ranks : 1), run});
+        }
+      }
+    }
+  }
+  return rows;
+}
+
+std::vector<std::string> command_for(const ScaleSettings& settings, const SweepRow& row,
+                                     const std::string& folder) {
+  std::vector<std::string> words{settings.by_srun ? "srun" : "mpirun", "-n",
+                                 std::to_string(row.ranks)};
+  const auto add = [&](const auto&... more) { (words.push_back(fmt::format("{}", more)), ...); };
+  if (!settings.by_srun) {
+    if (settings.launcher_options.find("bind-to") == std::string::npos) add("--bind-to", "none");
+    add("--oversubscribe");
+    if (geteuid() == 0) add("--allow-run-as-root");
+  }
+  std::istringstream extra(settings.launcher_options);
+  for (std::string word; extra >> std::quoted(word);) add(word);
+  // With a share of the cores, fewer ranks would have more threads each, and nothing would scale.
+  add(std::filesystem::read_symlink("/proc/self/exe").string(), "train", "--threads", 1,
+      "--share-gpu", "--val-fraction", 0, "--checkpoint-every", 0);
+  for (const std::string& word : settings.for_train) {
+    if (word != "--") add(word);
+  }
+  add("--steps", settings.steps, "--global-batch", row.global_batch, "--reduce", row.reduce,
+      "--zero", row.zero, "--out=" + folder);
+  return words;
+}
+
+std::string cause_in(const std::filesystem::path& log, const std::string& launcher, int status) {
+  constexpr std::string_view kMark = "lockstep: error";
+  const MappedFile file(log);
+  const std::size_t at = file.bytes().find(kMark);
+  if (at == std::string_view::npos)
+    return status == 127
+               ? "cannot find " + launcher
+               : fmt::format("{} ended with status {}; see {}", launcher, status, log.string());
+  const std::string_view rest = file.bytes().substr(file.bytes().find(' ', at + kMark.size()) + 1);
+  return std::string(rest.substr(0, rest.find('\n')));
+}
+
+void show_row(const Console& console, const Sweep& sweep, const SweepRow& row) {
+  std::string text = fmt::format("{:<26}{:>6}{:>7}", row.series(), row.ranks, row.global_batch);
+  if (!row.error.empty()) return console.line(text + "  failed: " + row.error);
+  const std::optional<double> efficiency = sweep.efficiency_of(row);
+  console.line(text +
+               fmt::format("{:>10.1f}{:>12}{:>12}{:>12}  {:.8}{}", row.step_ms,
+                           with_commas(std::llround(row.tokens_per_s)),
+                           efficiency ? fmt::format("{:.0f}%", 100 * *efficiency) : "-",
+                           format_bytes(row.peak_rss_bytes), row.state_hash,
+                           row.oversubscribed ? "  oversubscribed: no measure of speed" : ""));
+}
+
+}  // namespace
+
+void run_scale(const LoneInvocation& call) {
+  ScaleSettings settings;
+  bool json = false;
+  CommandLine options("scale",
+                      "Time `lockstep train` at several rank counts. Other options, such as --data "
+                      "and --model, go to it");
+  options.add_flag("--json", json, "Print scale.json, and nothing else, on stdout");
+  add_scale_options(options, settings);
+  if (!call.parse(options)) return;
+  if (json) call.console.reserve_stdout();
+
+  const std::filesystem::path out = settings.out;
+  std::error_code unreadable;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread
+  require(std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr,
+          "scale starts the launcher itself; run it without mpirun");
+  require(!out.empty() && (!is_there(out) || std::filesystem::is_empty(out, unreadable)),
+          "--out: choose a new or empty folder, and not '{}'", settings.out);
+  const std::vector<SweepRow> wanted = rows_to_run(settings);
+  for_option("--out", [&] { make_folder(out); });
+
+  call.console.line(fmt::format("{:<26}{:>6}{:>7}{:>10}{:>12}{:>12}{:>12}  {}", "series", "ranks",
+                                "batch", "step ms", "tokens/s", "efficiency", "memory",
+                                "state hash"));
+  Sweep sweep;
+  for (SweepRow row : wanted) {
+    const std::filesystem::path log = out / (row.run + ".log");
+    const std::vector<std::string> command = command_for(settings, row, out / row.run);
+    const int status = run_logged(command, log);
+    if (status == 0) {
+      row.take_figures(RunLog(out / row.run));
+      remove_path(RunFolder::model_folder(out / row.run));  // The hash stands for it.
+    } else {
+      row.error = cause_in(log, command.front(), status);
+    }
+    // More ranks may cure a want of memory, but no other fault of the options.
+    if (sweep.rows.empty() && (status == 2 || status == 127) &&
+        row.error.find("too large for") == std::string::npos) {
+      remove_path(log);
+      std::filesystem::remove(out, unreadable);
+      throw InputError(row.error);
+    }
+    sweep.rows.push_back(row);
+    show_row(call.console, sweep, row);
+    replace_file(out / kSweepFile, sweep.json());
+    replace_file(out / "scale.csv", sweep.csv());
+  }
+  if (json) call.console.result(sweep.json());
+  const auto failures =
+      std::ranges::count_if(sweep.rows, [](const SweepRow& row) { return !row.error.empty(); });
+  require<Error>(failures == 0, "{} of {} runs failed", failures, sweep.rows.size());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,8 @@
+add_library(lockstep_study STATIC
+  chart.cpp
+  prediction.cpp
+  report_page.cpp
+  run_log.cpp
+  subprocess.cpp
+  sweep.cpp)
+target_link_libraries(lockstep_study PUBLIC lockstep_train)

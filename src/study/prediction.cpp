@@ -1,0 +1,132 @@
+#include "study/prediction.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "api/optimizer_plan.hpp"
+#include "train/step_costs.hpp"
+
+namespace lockstep {
+namespace {
+
+// Measured on the CPU's kernels, against large products and a plain copy.
+/// Attention does 7 of the 12 counted products, at two thirds of the speed.
+constexpr double kAttentionCost = 7.0 / 12 * 1.5;
+/// How often a kept activation's bytes pass through memory outside the products.
+constexpr double kActivationPasses = 3;
+/// Packing an operand costs as much as so many more rows or columns of the product.
+constexpr double kPackingCost = 12;
+/// Of the kernels and the reference check.
+constexpr double kScratchBytes = 6 << 20;
+
+ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, int ranks,
+                      const Options& options) {
+  std::vector<TensorPlan> tensors;
+  for (const ParamSpec& spec : source.model().params.specs()) {
+    TensorPlan& tensor = tensors.emplace_back(TensorPlan{.name = spec.name, .shape = spec.shape});
+    tensor.format.weight_dtype = settings.dtype;
+    tensor.format.gradient_dtype = settings.grad_dtype;
+    tensor.format.master = settings.dtype != DType::fp32;
+    tensor.format.ordered = settings.reduce == Reduction::ordered;
+  }
+  return {std::move(tensors), ranks, options.bucket_size.value_or(1)};
+}
+
+/// Of rank 0, which has the most.
+Index sequences_of_a_rank(Index global_batch, Index micro_batch, int ranks) {
+  const Index round = micro_batch * ranks;
+  return global_batch / round * micro_batch + std::min(micro_batch, global_batch % round);
+}
+
+double seconds_per_token(const TrainSettings& settings, const ModelConfig& config, Index seq_len,
+                         Index micro_batch, const Machine& machine) {
+  const TokenFlops flops = flops_per_token(config, seq_len);
+  const double packing = 1 + kPackingCost / static_cast<double>(config.width) +
+                         kPackingCost / static_cast<double>(micro_batch * seq_len);
+  const double moved =
+      kActivationPasses * activation_bytes(config, {settings.dtype, 1, config.vocabulary, true});
+  const double once =
+      (packing * flops.products + kAttentionCost * flops.attention) / machine.flops +
+      moved / machine.memory_rate;
+  return once * (settings.recompute ? 4.0 / 3 : 1);
+}
+
+double update_seconds(const TrainSettings& settings, double parameters, int ranks,
+                      const Machine& machine) {
+  // Two reads of the gradient; m, v and the master read and written; and a 16-bit weight written.
+  const Index bytes =
+      2 * size_of(settings.grad_dtype) + 24 + (settings.dtype == DType::fp32 ? 0 : 2);
+  return parameters / (settings.zero ? ranks : 1) * static_cast<double>(bytes) /
+         machine.memory_rate;
+}
+
+double exposed_seconds(const Traffic& traffic, double pass_seconds, bool overlaps, int ranks,
+                       const Machine& machine) {
+  if (ranks == 1) return 0;
+  const bool spans_hosts = ranks > machine.ranks_per_host;
+  const double rate = spans_hosts ? machine.network_rate : machine.link_rate;
+  // NCCL takes a logarithmic number of steps; a CPU rank talks to each of the others.
+  const double latency =
+      machine.latency * (machine.is_gpu ? std::ceil(std::log2(ranks)) : ranks - 1);
+  const auto buckets = static_cast<double>(traffic.buckets);
+  const auto rounds = static_cast<double>(traffic.rounds);
+  // The cores that would move data within a host are those that compute.
+  const double cover = overlaps && (machine.is_gpu || spans_hosts) ? pass_seconds : 0;
+  const auto exposed = [&](double bytes, double hidden) {
+    const double seconds = bytes / rate + buckets * latency;
+    return std::max(seconds - hidden, seconds / buckets);
+  };
+  return rounds * exposed(traffic.gradient_bytes / rounds, 2 * cover / 3) + latency +
+         (traffic.weight_bytes > 0 ? exposed(traffic.weight_bytes, cover / 3) : 0);
+}
+
+}  // namespace
+
+Prediction predict(const TrainSettings& settings, const ModelSource& source, int ranks,
+                   const Machine& machine) {
+  const WorkSizes sizes = machine.is_gpu ? kGpuWorkSizes : WorkSizes{};
+  const auto [seq_len, micro_batch, options] = shape_step(settings, source.config(), ranks, sizes);
+  const ParamLayout layout = layout_of(settings, source, ranks, options);
+  const auto parameters = static_cast<double>(source.parameter_count());
+  const bool shares_memory = !machine.is_gpu && ranks <= machine.ranks_per_host;
+  const Traffic traffic = traffic_of(layout, options, shares_memory);
+
+  const MemoryNeed need = memory_need(layout, options);
+  const double activations = activation_bytes(
+      source.config(),
+      {settings.dtype, micro_batch * seq_len, sizes.logit_elements, true, settings.recompute});
+  double memory = need.device_bytes + activations + static_cast<double>(sizes.workspace_bytes);
+  if (!machine.is_gpu) {
+    // What a rank reads of its neighbours' gradients counts as resident too.
+    const auto neighbours = static_cast<double>(std::min<Index>(ranks, machine.ranks_per_host) - 1);
+    // Loading and the export take a whole tensor at a time.
+    const ParamSpec& largest =
+        *std::ranges::max_element(source.model().params.specs(), {}, &ParamSpec::size);
+    memory += machine.idle_bytes + kScratchBytes +
+              std::max(need.host_bytes, static_cast<double>(bytes_of<float>(largest.size()))) +
+              neighbours / ranks * parameters * static_cast<double>(size_of(settings.grad_dtype));
+  }
+  Prediction prediction{ranks,
+                        settings.global_batch,
+                        micro_batch,
+                        settings.global_batch * seq_len,
+                        need.device_bytes,
+                        activations,
+                        memory,
+                        traffic.gradient_bytes + traffic.weight_bytes};
+
+  const bool knows_links =
+      ranks == 1 || (ranks > machine.ranks_per_host ? machine.network_rate : machine.link_rate) > 0;
+  if (machine.flops <= 0 || machine.memory_rate <= 0 || !knows_links) return prediction;
+  const double each = seconds_per_token(settings, source.config(), seq_len, micro_batch, machine) *
+                      static_cast<double>(seq_len);
+  const auto compute = [each](Index sequences) { return each * static_cast<double>(sequences); };
+  prediction.seconds = {
+      compute(sequences_of_a_rank(settings.global_batch, micro_batch, ranks)),
+      exposed_seconds(traffic, compute(micro_batch), options.overlap, ranks, machine),
+      update_seconds(settings, parameters, ranks, machine)};
+  return prediction;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "train/train_plan.hpp"
+
+namespace lockstep {
+
+/// What one rank can do while all others do the same. Rates are per second.
+struct Machine {
+  bool is_gpu = false;
+  /// Of large matrix products, in the run's dtype.
+  double flops = 0;
+  /// Bytes read plus bytes written.
+  double memory_rate = 0;
+  /// Bytes sent in a reduce-scatter, within a host and between hosts.
+  double link_rate = 0;
+  double network_rate = 0;
+  /// Of a tiny collective between two ranks.
+  double latency = 0;
+  Index ranks_per_host = 8;
+  /// What a rank takes before it has a model.
+  double idle_bytes = 0;
+};
+
+struct Prediction {
+  int ranks;
+  Index global_batch;
+  Index micro_batch;
+  Index tokens;
+  double state_bytes;
+  double activation_bytes;
+  /// At the peak: resident on the CPU, and of the device on a GPU.
+  double memory_bytes;
+  double bytes_sent;
+
+  struct Seconds {
+    double compute;
+    /// The part that is not hidden.
+    double communication;
+    double update;
+
+    double total() const { return compute + communication + update; }
+  };
+  /// If the machine has the figures for it.
+  std::optional<Seconds> seconds{};
+};
+
+Prediction predict(const TrainSettings& settings, const ModelSource& source, int ranks,
+                   const Machine& machine);
+
+}  // namespace lockstep

@@ -1,0 +1,102 @@
+#include "study/sweep.hpp"
+
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "core/error.hpp"
+
+namespace lockstep {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SweepRow, mode, reduce, zero, ranks, global_batch, run, model,
+                                   step_ms, tokens_per_s, peak_rss_bytes, state_bytes_per_rank,
+                                   state_hash, oversubscribed, error)
+
+namespace {
+
+constexpr std::array kColumns{"model",
+                              "mode",
+                              "reduce",
+                              "zero",
+                              "ranks",
+                              "global_batch",
+                              "step_ms",
+                              "tokens_per_s",
+                              "efficiency",
+                              "peak_rss_bytes",
+                              "state_bytes_per_rank",
+                              "state_hash",
+                              "oversubscribed",
+                              "run",
+                              "error"};
+
+Json fields_of(const Sweep& sweep, const SweepRow& row) {
+  Json fields = row;
+  const std::optional<double> efficiency = sweep.efficiency_of(row);
+  fields["efficiency"] = efficiency ? Json(*efficiency) : Json();
+  return fields;
+}
+
+std::string csv_cell(const Json& value) {
+  if (!value.is_string()) return value.is_null() ? "" : value.dump();
+  const auto& text = value.get_ref<const std::string&>();
+  // A spreadsheet would take text that starts with one of these for a formula.
+  std::string cell = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
+  for (const char letter : text) cell.append(letter == '"' ? 2 : 1, letter);
+  return cell + '"';
+}
+
+}  // namespace
+
+void SweepRow::take_figures(const RunLog& log) {
+  model = log.summary.at("settings").at("model");
+  step_ms = log.steady_median(&RunLog::Step::step_ms);
+  tokens_per_s = log.steady_median(&RunLog::Step::tokens_per_s);
+  peak_rss_bytes = log.summary.at("peak_rss_bytes");
+  state_bytes_per_rank = log.summary.at("state_bytes_per_rank");
+  state_hash = log.summary.at("state_hash");
+  oversubscribed = log.summary.at("oversubscribed");
+}
+
+std::string SweepRow::series() const { return fmt::format("{}, {}, ZeRO-{}", mode, reduce, zero); }
+
+Sweep Sweep::read(const std::filesystem::path& file) {
+  const Json json = read_json_object(file, {.bytes = 64 << 20, .values = 1 << 22});
+  try {
+    Sweep sweep{json.at("rows")};
+    for (const SweepRow& row : sweep.rows)
+      require(row.ranks > 0, "{} has a row with no ranks", file.string());
+    return sweep;
+  } catch (const Json::exception& error) {
+    reject("{} was not written by lockstep scale: {}", file.string(), error.what());
+  }
+}
+
+std::optional<double> Sweep::efficiency_of(const SweepRow& row) const {
+  if (!row.measures_speed()) return std::nullopt;
+  const SweepRow* base = &row;
+  for (const SweepRow& other : rows) {
+    if (other.measures_speed() && other.series() == row.series() && other.ranks < base->ranks)
+      base = &other;
+  }
+  return row.tokens_per_s / static_cast<double>(row.ranks) /
+         (base->tokens_per_s / static_cast<double>(base->ranks));
+}
+
+std::string Sweep::json() const {
+  Json all = Json::array();
+  for (const SweepRow& row : rows) all.push_back(fields_of(*this, row));
+  return to_text(Json{{"rows", all}}, 2);
+}
+
+std::string Sweep::csv() const {
+  std::string text = fmt::format("{}\n", fmt::join(kColumns, ","));
+  for (const SweepRow& row : rows) {
+    const Json fields = fields_of(*this, row);
+    for (const char* column : kColumns) text += csv_cell(fields[column]) + ',';
+    text.back() = '\n';
+  }
+  return text;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "api/runtime.hpp"
+#include "model/model_config.hpp"
+#include "optim/param_layout.hpp"
+
+// How much work a step is, by counting and not by timing.
+
+namespace lockstep {
+
+/// Of forward and backward, for one token.
+struct TokenFlops {
+  double products;
+  /// Over the whole square of scores, as PaLM's utilisation counts it. Causal kernels do about
+  /// half.
+  double attention;
+};
+
+TokenFlops flops_per_token(const ModelConfig& config, Index seq_len);
+
+/// What one rank hands to the others in a step, by any transport.
+struct Traffic {
+  double gradient_bytes;
+  double weight_bytes;
+  /// Collectives: a round's, and the gather's.
+  Index buckets;
+  Index rounds;
+};
+
+Traffic traffic_of(const ParamLayout& layout, const Options& options, bool shares_weights);
+
+/// Of this rank's device: measured on the CPU, and from the data sheets for the GPUs that are
+/// known.
+std::optional<double> peak_flops(const Runtime& runtime, DType dtype);
+
+}  // namespace lockstep

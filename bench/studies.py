@@ -1,4 +1,4 @@
-"""Measures what docs/performance.md says of Lockstep alone, on two CPU ranks. It needs no PyTorch."""
+"""Measures what docs/performance.md says of Lockstep alone, on two CPU ranks."""
 
 import argparse
 import json
@@ -78,7 +78,7 @@ def plan(program: Path) -> None:
 
 def overlap(program: Path) -> None:
     """Runs `slowed_link` on two hosts that are network namespaces."""
-    command = [HERE.parent / "tests/launch/on-two-hosts", sys.executable, __file__]
+    command = [str(HERE.parent / "tests/launch/on-two-hosts"), sys.executable, __file__]
     subprocess.run([*command, "slowed_link", "--program", program], check=True)
 
 
@@ -104,15 +104,12 @@ def slowed_link(program: Path) -> None:
     second = ["nsenter", "--target", os.environ["SECOND_HOST"], "--net"]
     subprocess.run(["tc", "qdisc", "add", "dev", "veth1", *limit], check=True)
     subprocess.run([*second, "tc", "qdisc", "add", "dev", "veth2", *limit], check=True)
-    print(f"At {bits / 1e6:.0f} Mbit/s, in ms:")
+    print(f"At {bits / 1e6:.0f} Mbit/s, backward + communication in ms:")
     for _ in range(3):
         after, during = phases("--no-overlap"), phases()
         saved = sum(after[name] - during[name] for name in ("backward", "communication"))
-        print(
-            f"backward {after['backward']:.0f} and communication {after['communication']:.0f} become "
-            f"{during['backward']:.0f} and {during['communication']:.0f}: {saved / after['communication']:.0%} is hidden",
-            flush=True,
-        )
+        times = (f"{one['backward']:.0f} + {one['communication']:.0f}" for one in (after, during))
+        print(f"{' becomes '.join(times)}: {saved / after['communication']:.0%} hidden", flush=True)
 
 
 def main() -> None:

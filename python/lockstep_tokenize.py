@@ -148,7 +148,7 @@ class Encoder:
 
 
 def files_named_by(patterns: list[str]) -> list[Path]:
-    files = []
+    files: list[Path] = []
     for pattern in patterns:
         matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
         before = len(files)

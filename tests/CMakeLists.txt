@@ -101,6 +101,7 @@ add_library(api_suite OBJECT
   api/options_test.cpp
   api/ordered_test.cpp
   api/pieces_test.cpp
+  api/sharing_test.cpp
   api/stall_test.cpp
   api/support.cpp
   api/worlds_test.cpp)
@@ -124,7 +125,8 @@ add_executable(program_tests
   program/lost_rank_test.cpp
   program/program.cpp
   program/real_models_test.cpp
-  program/resume_test.cpp)
+  program/resume_test.cpp
+  program/study_test.cpp)
 add_library(fault_injector MODULE program/fault_injector.cpp)
 target_link_libraries(fault_injector PRIVATE ${CMAKE_DL_LIBS})
 # As a machine without the toolkit builds it.
@@ -145,10 +147,12 @@ lockstep_add_test(program_lost_rank program program_tests
 
 find_package(Python3 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)
-  add_test(NAME tokenize COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/python/test_tokenize.py")
-  set_tests_properties(tokenize PROPERTIES LABELS program SKIP_RETURN_CODE 77 TIMEOUT 300
-    ENVIRONMENT "${test_environment};CUDA_VISIBLE_DEVICES=;LOCKSTEP=$<TARGET_FILE:lockstep_cli>"
-    ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_append:${PROJECT_SOURCE_DIR}/build/python")
+  foreach(subject report tokenize)
+    add_test(NAME ${subject} COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/python/test_${subject}.py")
+    set_tests_properties(${subject} PROPERTIES LABELS program SKIP_RETURN_CODE 77 TIMEOUT 300
+      ENVIRONMENT "${test_environment};CUDA_VISIBLE_DEVICES=;LOCKSTEP=$<TARGET_FILE:lockstep_cli>"
+      ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_append:${PROJECT_SOURCE_DIR}/build/python")
+  endforeach()
 endif()
 
 foreach(script two-hosts slurm)

@@ -66,7 +66,8 @@ struct Options {
   /// Steps between comparisons of the ranks' copies of the weights; with 0, only before a save.
   Index compare_every = 500;
   /// Where all ranks are CPU ranks of one host, they share one copy of the Flat weights, and need
-  /// not gather them. What one rank writes there all see, so only rank 0 may.
+  /// not gather them. What one rank writes there all see, so only rank 0 may, and only while no
+  /// other uses them.
   bool share_weights = false;
 };
 

@@ -24,6 +24,8 @@ struct Diagnostics {
   std::string transport{};
   /// How many have passed.
   Index reference_checks = 0;
+  /// Whether Options::share_weights could be followed.
+  bool shares_weights = false;
 };
 
 /// What a checkpoint holds beside the optimizer's state.

@@ -249,7 +249,8 @@ Diagnostics ShardedAdamW::diagnostics() const {
           .staging_bytes =
               TensorStore::staging_bytes(engine.layout()) + impl_->communicator->staging_bytes(),
           .transport = impl_->communicator->transport(),
-          .reference_checks = engine.reference_checks()};
+          .reference_checks = engine.reference_checks(),
+          .shares_weights = engine.store().shares_weights()};
 }
 
 }  // namespace lockstep

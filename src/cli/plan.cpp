@@ -26,7 +26,7 @@ void add_machine_options(CommandLine& options, MachineOptions& m) {
   options.add("--memory-gbs", m.memory_gbs, "Read plus written, in a copy");
   options.add("--link-gbs", m.link_gbs, "Sent within a host");
   options.add("--network-gbs", m.network_gbs, "Sent between hosts (default: the same)");
-  options.add("--latency-us", m.latency_us, "Of a tiny collective between two ranks");
+  options.add("--latency-us", m.latency_us, "Of a tiny collective between two ranks (default: 10)");
   options.add("--ranks-per-host", m.ranks_per_host, "(default: the file's, or else 8)");
 }
 
@@ -51,6 +51,7 @@ Machine machine_of(const MachineOptions& given, DType dtype) {
   const Index ranks_per_host = given.ranks_per_host.value_or(
       in_file >= 1 && in_file < 1e6 ? std::llround(in_file) : Machine().ranks_per_host);
   require(ranks_per_host > 0, "--ranks-per-host must be positive, not {}", ranks_per_host);
+  constexpr double kUsualLatency = 10;
   constexpr double kUsualIdleBytes = 24 << 20;
   return {.is_gpu = given.device == DeviceChoice::automatic
                         ? measured.value("device", Json()) == "cuda"
@@ -61,7 +62,9 @@ Machine machine_of(const MachineOptions& given, DType dtype) {
           .memory_rate = 1e9 * figure("--memory-gbs", given.memory_gbs, listed("memory_gbs")),
           .link_rate = 1e9 * (link > 0 ? link : network),
           .network_rate = 1e9 * (network > 0 ? network : link),
-          .latency = 1e-6 * figure("--latency-us", given.latency_us, listed("latency_us")),
+          .latency =
+              1e-6 * figure("--latency-us", given.latency_us,
+                            measured.contains("latency_us") ? listed("latency_us") : kUsualLatency),
           .ranks_per_host = ranks_per_host,
           .idle_bytes = listed("idle_bytes") > 0 ? listed("idle_bytes") : kUsualIdleBytes};
 }

@@ -26,10 +26,11 @@ void run_report(const LoneInvocation& call) {
   }
   for_option("--out", [&] {
     require(!out.empty(), "it must name a file");
-    if (is_there(out)) {
-      const MappedFile old(out);
+    for (const std::filesystem::path& path : {std::filesystem::path(out), draft_of(out)}) {
+      if (!is_there(path)) continue;
+      const MappedFile old(path);
       require(old.size() == 0 || old.bytes().starts_with(kReportOpening),
-              "{} exists, and is no report", out);
+              "{} exists, and is no report", path.string());
     }
     make_folder(std::filesystem::absolute(out).parent_path());
   });

@@ -86,6 +86,9 @@ std::vector<std::string> command_for(const ScaleSettings& settings, const SweepR
   // With a share of the cores, fewer ranks would have more threads each, and nothing would scale.
   add(std::filesystem::read_symlink("/proc/self/exe").string(), "train", "--threads", 1,
       "--share-gpu", "--val-fraction", 0, "--checkpoint-every", 0);
+  // An ordered run's own default follows the global batch, and would change each rank's work.
+  if (row.mode == "weak" && row.reduce == "ordered")
+    add("--micro-batch", ceil_div(settings.global_batch, 8));
   for (const std::string& word : settings.for_train) {
     if (word != "--") add(word);
   }
@@ -94,28 +97,51 @@ std::vector<std::string> command_for(const ScaleSettings& settings, const SweepR
   return words;
 }
 
-std::string cause_in(const std::filesystem::path& log, const std::string& launcher, int status) {
+/// What the program said of its failure, if anything.
+std::string complaint_in(const std::filesystem::path& log) {
   constexpr std::string_view kMark = "lockstep: error";
   const MappedFile file(log);
   const std::size_t at = file.bytes().find(kMark);
-  if (at == std::string_view::npos)
-    return status == 127
-               ? "cannot find " + launcher
-               : fmt::format("{} ended with status {}; see {}", launcher, status, log.string());
+  if (at == std::string_view::npos) return {};
   const std::string_view rest = file.bytes().substr(file.bytes().find(' ', at + kMark.size()) + 1);
   return std::string(rest.substr(0, rest.find('\n')));
+}
+
+/// Returns whether it has failed in a way that every other row would too.
+bool run_row(const ScaleSettings& settings, SweepRow& row, const std::filesystem::path& log) {
+  const std::filesystem::path folder = std::filesystem::path(settings.out) / row.run;
+  const std::vector<std::string> command = command_for(settings, row, folder);
+  const int status = run_logged(command, log);
+  if (status == 0) {
+    try {
+      row.take_figures(RunLog(folder));
+      remove_path(RunFolder::model_folder(folder));  // The hash stands for it.
+    } catch (const std::exception& error) {
+      row.error = error.what();
+    }
+    return false;
+  }
+  if (status == 127 && std::filesystem::is_empty(log)) {
+    row.error = "cannot find " + command.front();
+    return true;
+  }
+  row.error = complaint_in(log);
+  // More ranks may cure a want of memory, but no other fault of the options.
+  if (!row.error.empty())
+    return status == 2 && row.error.find("too large for") == std::string::npos;
+  row.error = fmt::format("{} ended with status {}; see {}", command.front(), status, log.string());
+  return false;
 }
 
 void show_row(const Console& console, const Sweep& sweep, const SweepRow& row) {
   std::string text = fmt::format("{:<26}{:>6}{:>7}", row.series(), row.ranks, row.global_batch);
   if (!row.error.empty()) return console.line(text + "  failed: " + row.error);
   const std::optional<double> efficiency = sweep.efficiency_of(row);
-  console.line(text +
-               fmt::format("{:>10.1f}{:>12}{:>12}{:>12}  {:.8}{}", row.step_ms,
-                           with_commas(std::llround(row.tokens_per_s)),
-                           efficiency ? fmt::format("{:.0f}%", 100 * *efficiency) : "-",
-                           format_bytes(row.peak_rss_bytes), row.state_hash,
-                           row.oversubscribed ? "  oversubscribed: no measure of speed" : ""));
+  console.line(text + fmt::format("{:>10.1f}{:>12}{:>12}{:>12}  {:.8}{}", row.step_ms,
+                                  with_commas(std::llround(row.tokens_per_s)),
+                                  efficiency ? fmt::format("{:.0f}%", 100 * *efficiency) : "-",
+                                  format_bytes(row.peak_rss_bytes), row.state_hash,
+                                  row.caveat().empty() ? "" : "  " + row.caveat()));
 }
 
 }  // namespace
@@ -139,27 +165,18 @@ void run_scale(const LoneInvocation& call) {
   require(!out.empty() && (!is_there(out) || std::filesystem::is_empty(out, unreadable)),
           "--out: choose a new or empty folder, and not '{}'", settings.out);
   const std::vector<SweepRow> wanted = rows_to_run(settings);
+  const bool is_new = !is_there(out);
   for_option("--out", [&] { make_folder(out); });
 
   call.console.line(fmt::format("{:<26}{:>6}{:>7}{:>10}{:>12}{:>12}{:>12}  {}", "series", "ranks",
-                                "batch", "step ms", "tokens/s", "efficiency", "memory",
+                                "batch", "step ms", "tokens/s", "efficiency", "host memory",
                                 "state hash"));
   Sweep sweep;
   for (SweepRow row : wanted) {
     const std::filesystem::path log = out / (row.run + ".log");
-    const std::vector<std::string> command = command_for(settings, row, out / row.run);
-    const int status = run_logged(command, log);
-    if (status == 0) {
-      row.take_figures(RunLog(out / row.run));
-      remove_path(RunFolder::model_folder(out / row.run));  // The hash stands for it.
-    } else {
-      row.error = cause_in(log, command.front(), status);
-    }
-    // More ranks may cure a want of memory, but no other fault of the options.
-    if (sweep.rows.empty() && (status == 2 || status == 127) &&
-        row.error.find("too large for") == std::string::npos) {
+    if (run_row(settings, row, log) && sweep.rows.empty()) {
       remove_path(log);
-      std::filesystem::remove(out, unreadable);
+      if (is_new) std::filesystem::remove(out, unreadable);
       throw InputError(row.error);
     }
     sweep.rows.push_back(row);

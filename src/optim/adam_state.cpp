@@ -64,6 +64,13 @@ void AdamState::write(Quantity quantity, ParamId id, std::span<const float> valu
     if (store_.holds(world.rank(), piece)) put_in(role_of(quantity));
     if (quantity == Quantity::master) put_in(Role::weights);
   }
+  meet_if_weights_are_shared();
+}
+
+void AdamState::meet_if_weights_are_shared() const {
+  if (!store_.shares_weights()) return;
+  context_.stream.synchronize();
+  context_.world.barrier();
 }
 
 std::vector<float> AdamState::download_floats(TensorView from) const {
@@ -106,6 +113,7 @@ void AdamState::take_masters_from_weights() {
                    store_.view(Role::master, id, piece.elements));
     }
   }
+  meet_if_weights_are_shared();
 }
 
 void AdamState::take_changed(TensorView weights, TensorView masters) {

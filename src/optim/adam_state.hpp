@@ -19,7 +19,7 @@ class AdamState {
   void write(Quantity quantity, ParamId id, std::span<const float> values);
   /// Collective. Empty on any rank but 0.
   std::vector<float> read(Quantity quantity, ParamId id) const;
-  /// A master that still rounds to its weight keeps its finer digits.
+  /// Collective. A master that still rounds to its weight keeps its finer digits.
   void take_masters_from_weights();
   /// To before the first step, but for weights and masters.
   void reset();
@@ -33,6 +33,8 @@ class AdamState {
   void reserve_update();
 
  private:
+  /// Afterwards no rank is still at work on them, and rank 0 may change them.
+  void meet_if_weights_are_shared() const;
   void require_quantity(Quantity quantity, ParamId id) const;
   std::vector<float> download_floats(TensorView from) const;
   void take_changed(TensorView weights, TensorView masters);

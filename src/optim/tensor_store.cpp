@@ -74,7 +74,8 @@ TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, 
                           addresses_of(layout, &TensorPlan::gradients)),
       shown_gradients_(context.device, context.stream,
                        addresses_of(layout, &TensorPlan::gradients)),
-      buffers_(layout.segments().size()) {
+      buffers_(layout.segments().size()),
+      is_common_(buffers_.size()) {
   const auto allocate = [&](Index bytes, bool travels) {
     if (bytes == 0) return Buffer();
     Buffer buffer = travels
@@ -91,8 +92,10 @@ TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, 
                                        : role == Role::sums && segment.format.ordered;
       const Index bytes = owned_bytes(role, segment, sharded, layout.ranks());
       Buffer& buffer = buffers_[index][number];
-      if (share_weights && sharded && is_gathered)
+      if (share_weights && sharded && is_gathered) {
         buffer = context.communicator.allocate_common(bytes);
+        is_common_[index] = buffer.bytes() > 0;
+      }
       if (buffer.bytes() == 0) buffer = allocate(bytes, is_gathered || role == Role::gradients);
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <vector>
@@ -33,6 +34,11 @@ class TensorStore {
   static Index staging_bytes(const ParamLayout& layout);
   /// What it did, apart from staging.
   Index bytes() const;
+  /// Whether all ranks have one and the same copy of that bucket's weights, or of any.
+  bool shares_weights_of(Index bucket) const {
+    return is_common_[layout_.segment_at(layout_.bucket(bucket).begin)];
+  }
+  bool shares_weights() const { return std::ranges::count(is_common_, true) > 0; }
 
   /// The elements of a bucket whose state this rank holds.
   Range held(Index bucket) const;
@@ -88,6 +94,8 @@ class TensorStore {
   bool any_hidden_ = false;
   /// By segment and role.
   std::vector<std::array<Buffer, kRoles>> buffers_;
+  /// By segment.
+  std::vector<bool> is_common_;
   Buffer staging_;
   Buffer terms_;
   StreamGuard guard_{context_.stream};

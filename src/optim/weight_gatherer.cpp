@@ -23,6 +23,8 @@ WeightGatherer::WeightGatherer(const StepContext& context, Stream& traffic,
 
 void WeightGatherer::gather(Index bucket) {
   if (!sharded_ || layout_.ranks() == 1) return;
+  // Of a shared copy there is nothing to move, and the last gather finds all ranks done with it.
+  if (store_.shares_weights_of(bucket) && bucket != order_.back()) return;
   const Phase phase(context_.device, Work::gather);
   const Range whole = layout_.bucket(bucket);
   context_.stream.record(*updated_);
@@ -59,6 +61,7 @@ void WeightGatherer::await_turns(Index count) {
 
 void WeightGatherer::await(ParamId id) {
   const Range buckets = layout_.buckets_of(id);
+  if (store_.shares_weights()) return await_all();
   if (!buckets.empty()) await_turns(turn_of_[buckets.end - 1]);
 }
 

@@ -63,7 +63,7 @@ std::string figure(std::string_view title, std::string_view note, const std::str
 
 std::string run_table(const std::vector<RunLog>& runs) {
   std::vector<std::vector<std::string>> rows{{"Run", "Ranks", "Steps", "Skipped", "Last loss",
-                                              "Validation", "Tokens/s", "MFU", "Peak memory"}};
+                                              "Validation", "Tokens/s", "MFU", "Host memory"}};
   for (Index number = 0; const RunLog& run : runs) {
     rows.push_back({swatch(number++) + escaped(run.name), shown(number_in(run.summary, "ranks"), 0),
                     shown(run.steps.back().step, 0),
@@ -144,7 +144,7 @@ std::string run_section(const std::vector<RunLog>& runs) {
 std::string sweep_section(const NamedSweep& named) {
   const Sweep& sweep = named.sweep;
   std::vector<std::vector<std::string>> rows{{"Series", "Ranks", "Batch", "Step, ms", "Tokens/s",
-                                              "Efficiency", "Peak memory", "State hash"}};
+                                              "Efficiency", "Host memory", "State hash"}};
   Chart speed{"ranks", Chart::Scale::log2, Chart::Scale::log2};
   Chart efficiency{.x_label = "ranks", .x_scale = Chart::Scale::log2};
   std::map<std::string, Index> numbers;
@@ -157,10 +157,9 @@ std::string sweep_section(const NamedSweep& named) {
         efficiency.series.push_back(speed.series.back());
       }
     }
-    std::string verdict =
-        row.error.empty() ? "oversubscribed: no measure of speed" : escaped(row.error);
+    std::string verdict = row.error.empty() ? row.caveat() : escaped(row.error);
     if (const std::optional<double> share = sweep.efficiency_of(row)) {
-      verdict = shown(100 * *share, 0, "%");
+      verdict = shown(100 * *share, 0, "%") + (row.caveat().empty() ? "" : "; " + row.caveat());
       for (Index part = 0; part < 3; ++part) {
         const auto ranks = static_cast<double>(row.ranks);
         const double of_measured = part == 2 ? 1 / *share : 1;

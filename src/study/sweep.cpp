@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 
 #include "core/error.hpp"
@@ -10,7 +11,7 @@ namespace lockstep {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SweepRow, mode, reduce, zero, ranks, global_batch, run, model,
                                    step_ms, tokens_per_s, peak_rss_bytes, state_bytes_per_rank,
-                                   state_hash, oversubscribed, error)
+                                   state_hash, oversubscribed, idle_ranks, error)
 
 namespace {
 
@@ -27,13 +28,20 @@ constexpr std::array kColumns{"model",
                               "state_bytes_per_rank",
                               "state_hash",
                               "oversubscribed",
+                              "idle_ranks",
                               "run",
                               "error"};
+
+/// A failed row has none of these.
+constexpr std::array kFigures{"step_ms", "tokens_per_s", "peak_rss_bytes", "state_bytes_per_rank"};
 
 Json fields_of(const Sweep& sweep, const SweepRow& row) {
   Json fields = row;
   const std::optional<double> efficiency = sweep.efficiency_of(row);
   fields["efficiency"] = efficiency ? Json(*efficiency) : Json();
+  for (const char* figure : kFigures) {
+    if (!row.error.empty()) fields[figure] = nullptr;
+  }
   return fields;
 }
 
@@ -56,13 +64,25 @@ void SweepRow::take_figures(const RunLog& log) {
   state_bytes_per_rank = log.summary.at("state_bytes_per_rank");
   state_hash = log.summary.at("state_hash");
   oversubscribed = log.summary.at("oversubscribed");
+  idle_ranks = std::max<Index>(
+      0, ranks - ceil_div(global_batch, log.summary.at("settings").at("micro_batch")));
+}
+
+std::string SweepRow::caveat() const {
+  if (oversubscribed) return "oversubscribed: no measure of speed";
+  return idle_ranks > 0 ? fmt::format("{} rank(s) had no micro-batch", idle_ranks) : "";
 }
 
 std::string SweepRow::series() const { return fmt::format("{}, {}, ZeRO-{}", mode, reduce, zero); }
 
 Sweep Sweep::read(const std::filesystem::path& file) {
-  const Json json = read_json_object(file, {.bytes = 64 << 20, .values = 1 << 22});
+  Json json = read_json_object(file, {.bytes = 64 << 20, .values = 1 << 22});
   try {
+    for (Json& row : json.at("rows")) {
+      for (const char* figure : kFigures) {
+        if (row.at(figure).is_null()) row[figure] = 0;
+      }
+    }
     Sweep sweep{json.at("rows")};
     for (const SweepRow& row : sweep.rows)
       require(row.ranks > 0, "{} has a row with no ranks", file.string());

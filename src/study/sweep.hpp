@@ -29,11 +29,15 @@ struct SweepRow {
   std::string state_hash{};
   /// It had more ranks than GPUs, or more threads than cores, and so is no measure of speed.
   bool oversubscribed = false;
+  /// How many had no micro-batch.
+  Index idle_ranks = 0;
   /// Why it failed, or nothing.
   std::string error{};
 
   void take_figures(const RunLog& log);
   bool measures_speed() const { return error.empty() && !oversubscribed && tokens_per_s > 0; }
+  /// What to know of its figures, if anything.
+  std::string caveat() const;
   /// Rows with the same differ only in their ranks.
   std::string series() const;
 };

@@ -108,7 +108,7 @@ HWY_INLINE void store(Vec v, Float16* to) {
 /// The processor's own prefetcher starts anew on each page; this one does not.
 template <class T>
 HWY_INLINE void prefetch_ahead(const T* position) {
-  constexpr std::uintptr_t kDistance = 512;
+  constexpr std::uintptr_t kDistance = 320;
   // Through an integer, since the address may lie past the array.
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(position) + kDistance;
   hwy::Prefetch(reinterpret_cast<const T*>(address));  // NOLINT(performance-no-int-to-ptr)

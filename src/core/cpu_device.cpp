@@ -25,10 +25,8 @@ class CpuTimer final : public Timer {
     stream.record(*stopped_);
   }
 
-  double seconds() const override {
-    stopped_->synchronize();
-    return seconds_;
-  }
+  void await() const override { stopped_->synchronize(); }
+  double seconds() const override { return seconds_; }
 
  private:
   Stopwatch clock_;

@@ -102,6 +102,8 @@ class Timer : public Interface {
   virtual void start(Stream& stream) = 0;
   virtual void stop(Stream& stream) = 0;
   /// Blocks the host until the stream has reached the stop.
+  virtual void await() const = 0;
+  /// Once it has.
   virtual double seconds() const = 0;
 };
 

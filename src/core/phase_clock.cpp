@@ -52,7 +52,8 @@ Work PhaseClock::switch_to(Work work) {
 
 PhaseSeconds PhaseClock::read() const {
   PhaseSeconds seconds;
-  for (std::size_t lap = ended_; lap-- > 0;)
+  if (ended_ > 0) laps_[ended_ - 1].timer->await();
+  for (std::size_t lap = 0; lap < ended_; ++lap)
     seconds[laps_[lap].work] += laps_[lap].timer->seconds();
   return seconds;
 }

@@ -39,8 +39,9 @@ class CudaTimer final : public Timer {
   void start(Stream& stream) override { stream.record(started_); }
   void stop(Stream& stream) override { stream.record(stopped_); }
 
+  void await() const override { stopped_.synchronize(); }
+
   double seconds() const override {
-    stopped_.synchronize();
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, started_.handle(), stopped_.handle()),
           "reading a timer");

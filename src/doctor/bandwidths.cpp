@@ -19,6 +19,7 @@ double median_seconds(const StepContext& context, const std::function<void()>& t
     timer->start(context.stream);
     transfer();
     timer->stop(context.stream);
+    timer->await();
     times.push_back(std::ranges::max(context.world.all_gather(timer->seconds())));
   }
   std::ranges::sort(times);

@@ -49,6 +49,7 @@ TEST(Sharing, AllRanksOfAHostSeeWhatRankZeroWrites) {
 
 TEST(Sharing, EveryReportNamesTheSlowestRank) {
   ShardedAdamW optimizer(shared_world(), {{"w", Flat{{2}}, Flat{{2}}}});
+  optimizer.broadcast_weights();
   for (int slow = 0; slow < ranks(); ++slow) {
     const StepReport report = optimizer.step({.busy_seconds = rank() == slow ? 2.5 : 1});
     EXPECT_FALSE(report.skipped());

@@ -128,7 +128,7 @@ TEST_F(OnHost, DoctorNamesWhatFailsOnOneRankAndGoesOn) {
 TEST_F(OnHost, DoctorAndTheBenchmarkRun) {
   const Outcome doctor = run_on(2, kTwoGpus, "doctor --bytes 1000 --json");
   ASSERT_EQ(doctor.status, 0) << doctor.err;
-  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 19);
+  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 24);
   EXPECT_EQ(Json::parse(doctor.out)["transfers"].size(), 9);
   const Outcome bench =
       run_on(2, kTwoGpus, "bench step --params 30000 --steps 1 --dtype bf16 --json");

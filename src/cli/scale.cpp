@@ -48,6 +48,15 @@ void add_scale_options(CommandLine& options, ScaleSettings& s) {
   options.pass_on_others(s.for_train);
 }
 
+void add_series(std::vector<SweepRow>& rows, SweepRow row, const ScaleSettings& settings) {
+  for (const Index ranks : settings.ranks) {
+    row.ranks = ranks;
+    row.global_batch = settings.global_batch * (row.mode == "weak" ? ranks : 1);
+    row.run = fmt::format("{}-{}-zero{}-{}", row.mode, row.reduce, row.zero, ranks);
+    if (std::ranges::count(rows, row.run, &SweepRow::run) == 0) rows.push_back(row);
+  }
+}
+
 std::vector<SweepRow> rows_to_run(ScaleSettings settings) {
   constexpr Index kMost = Index{1} << 24;
   std::ranges::sort(settings.ranks);
@@ -59,12 +68,7 @@ std::vector<SweepRow> rows_to_run(ScaleSettings settings) {
   for (const std::string& mode : settings.modes) {
     for (const std::string& reduce : settings.reductions) {
       for (const std::string& zero : settings.zero_stages) {
-        for (const Index ranks : settings.ranks) {
-          const std::string run = fmt::format("{}-{}-zero{}-{}", mode, reduce, zero, ranks);
-          if (std::ranges::count(rows, run, &SweepRow::run) > 0) continue;
-          rows.push_back({mode, reduce, zero == "1" ? 1 : 0, ranks,
-                          settings.global_batch * (mode == "weak" ? ranks : 1), run});
-        }
+        add_series(rows, {mode, reduce, zero == "1" ? 1 : 0}, settings);
       }
     }
   }
@@ -134,7 +138,8 @@ bool run_row(const ScaleSettings& settings, SweepRow& row, const std::filesystem
 }
 
 void show_row(const Console& console, const Sweep& sweep, const SweepRow& row) {
-  std::string text = fmt::format("{:<26}{:>6}{:>7}", row.series(), row.ranks, row.global_batch);
+  const std::string text =
+      fmt::format("{:<26}{:>6}{:>7}", row.series(), row.ranks, row.global_batch);
   if (!row.error.empty()) return console.line(text + "  failed: " + row.error);
   const std::optional<double> efficiency = sweep.efficiency_of(row);
   console.line(text + fmt::format("{:>10.1f}{:>12}{:>12}{:>12}  {:.8}{}", row.step_ms,

@@ -52,6 +52,12 @@ Buffer map(const FileDescriptor& file, Index bytes, int protection) {
   return {data, bytes, [bytes](void* memory) { munmap(memory, bytes); }};
 }
 
+Buffer map_anothers(const std::string& name, Index bytes, bool writable) {
+  const FileDescriptor file(shm_open(name.c_str(), writable ? O_RDWR : O_RDONLY, 0));
+  if (!file.is_open()) fail("open another rank's");
+  return map(file, bytes, writable ? PROT_READ | PROT_WRITE : PROT_READ);
+}
+
 }  // namespace
 
 SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, Index bytes,
@@ -73,10 +79,7 @@ SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, In
     world.together([&] {
       for (const int peer : is_common_ ? group.first(1) : group) {
         if (peer == world.rank()) continue;
-        const FileDescriptor file(shm_open(names[peer].c_str(), is_common_ ? O_RDWR : O_RDONLY, 0));
-        if (!file.is_open()) fail("open another rank's");
-        segments_[is_common_ ? world.rank() : peer] =
-            map(file, bytes, PROT_READ | (is_common_ ? PROT_WRITE : 0));
+        segments_[is_common_ ? world.rank() : peer] = map_anothers(names[peer], bytes, is_common_);
       }
     });
   }

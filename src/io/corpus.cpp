@@ -28,12 +28,14 @@ Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary, RawForma
 }
 
 void Corpus::check_ends() const {
-  constexpr Index kTokensInAll = Index{1} << 24;
+  constexpr Index kLargestCheckedWhole = Index{1} << 24;
+  constexpr Index kTokensInAll = Index{1} << 20;
   constexpr Index kAtOnce = 4096;
   std::array<std::int32_t, kAtOnce> tokens{};
   for (const TokenFile& file : files_) {
-    const Index each_end =
-        size() <= kTokensInAll ? file.size() : ceil_div(kTokensInAll / 2, std::ssize(files_));
+    const Index each_end = size() <= kLargestCheckedWhole
+                               ? file.size()
+                               : ceil_div(kTokensInAll / 2, std::ssize(files_));
     const Range head{0, std::min(each_end, file.size())};
     for (const Range end : {head, Range{std::max(head.end, file.size() - each_end), file.size()}}) {
       for (Index first = end.begin; first < end.end; first += kAtOnce)

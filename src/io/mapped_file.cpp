@@ -24,4 +24,10 @@ MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
   mapping_ = {data, size, [size](void* memory) { munmap(memory, size); }};
 }
 
+void MappedFile::expect_scattered_reads() const {
+  // A smaller file is soon in memory anyway.
+  constexpr Index kLarge = Index{64} << 20;
+  if (size() >= kLarge) madvise(mapping_.data(), size(), MADV_RANDOM);  // Only a hint.
+}
+
 }  // namespace lockstep

@@ -17,6 +17,9 @@ class MappedFile {
   Index size() const { return mapping_.bytes(); }
   std::string_view bytes() const { return {mapping_.as<char>(), static_cast<std::size_t>(size())}; }
 
+  /// Keeps the kernel from reading far ahead of each place that is touched.
+  void expect_scattered_reads() const;
+
  private:
   std::filesystem::path path_;
   Buffer mapping_;

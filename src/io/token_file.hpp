@@ -12,7 +12,9 @@ namespace lockstep {
 class TokenFile {
  public:
   TokenFile(const std::filesystem::path& path, RawFormat raw)
-      : file_(path), layout_(token_layout_of(file_.bytes(), path, raw)) {}
+      : file_(path), layout_(token_layout_of(file_.bytes(), path, raw)) {
+    file_.expect_scattered_reads();
+  }
 
   const std::filesystem::path& path() const { return file_.path(); }
   const TokenLayout& layout() const { return layout_; }

@@ -23,7 +23,7 @@ constexpr std::string_view kHead = R"(
 body { font: 15px/1.4 system-ui, sans-serif; color: #222; background: #fff; max-width: 1180px; margin: 2em auto; padding: 0 1em }
 h3, p { margin: 0; overflow-wrap: anywhere } h2 { overflow-wrap: anywhere } p { color: #666; font-size: 13px }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr)); gap: 1.5em; margin: 1.5em 0 }
-.scrolls { overflow-x: auto }
+.scrolls { overflow-x: auto } label { white-space: nowrap }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .6em; border-bottom: 1px solid #ddd; text-align: right }
 th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere; min-width: 12em }
@@ -100,7 +100,7 @@ std::string phase_figure(const std::vector<RunLog>& runs) {
   for (const RunLog& run : runs) longest = std::max(longest, run.steady_mean_phases().total());
   std::string legend;
   for (Index work = 0; work < std::ssize(kWorkNames); ++work)
-    legend += fmt::format("{}{} ", swatch(work), kWorkNames[work]);
+    legend += fmt::format("<label>{}{}</label> ", swatch(work), kWorkNames[work]);
   std::string bars = fmt::format("<p>{}</p><br>", legend);
   for (const RunLog& run : runs) {
     const PhaseSeconds phases = run.steady_mean_phases();

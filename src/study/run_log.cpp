@@ -27,6 +27,7 @@ RunLog::Step step_in(const Json& line) {
                     number("mfu"),
                     line.value("skipped", Json()) == true,
                     {}};
+  if (step.skipped) step.clip_factor = kAbsent;
   const Json phases = line.value("phase_ms", Json());
   for (std::size_t work = 0; work < kWorkNames.size(); ++work)
     step.phases.by_work[work] = std::fmax(number_in(phases, kWorkNames[work]), 0) / 1e3;

@@ -26,7 +26,7 @@ int run_logged(const std::vector<std::string>& command, const std::filesystem::p
   const pid_t child = fork();
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
-    dup2(input.get(), STDIN_FILENO);
+    if (input.is_open()) dup2(input.get(), STDIN_FILENO);
     dup2(output.get(), STDOUT_FILENO);
     dup2(output.get(), STDERR_FILENO);
     execvp(pointers[0], pointers.data());

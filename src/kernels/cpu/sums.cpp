@@ -62,7 +62,8 @@ void accumulate_simd(const AccumulateArgs& args, int threads) {
 void sum_rows_simd(TensorView input, GradientSlot sum, int threads) {
   // Split by columns, so that each sum runs over the rows in order.
   constexpr Index kWidestStrip = 2048;
-  const Index width = std::min(kWidestStrip, round_up(ceil_div(input.cols, threads), 64));
+  const Index width =
+      std::clamp<Index>(round_up(ceil_div(input.cols, threads), 64), 64, kWidestStrip);
   parallel_ranges(threads, input.cols, width, [&](Range strip) HWY_ATTR {
     HWY_ALIGN std::array<float, kWidestStrip> totals{};
     with_type(input.dtype, [&]<class T>(T) HWY_ATTR {

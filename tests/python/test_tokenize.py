@@ -34,7 +34,9 @@ class Tokenize(unittest.TestCase):
         """A byte-level one like GPT-2's, or one that marks the start of a text like Llama 2's."""
         space, newline = ("▁", "\n") if marks_the_start else ("Ġ", "Ċ")
         merges = [[space, "s"], ["e", "a"], ["ea", "c"], ["a", "n"], [space, "r"]]
-        letters = {*TEXT, *TEXT.encode().decode("latin-1").replace("\xa0", "ł"), space, newline}
+        # A byte-level vocabulary must spell each byte in one way only.
+        spelled = TEXT if marks_the_start else TEXT.encode().decode("latin-1").replace("\xa0", "ł")
+        letters = set(spelled.replace(" ", space).replace("\n", newline))
         words = sorted(letters) + ["".join(pair) for pair in merges]
         vocabulary = {"<s>": START, "</s>": END} | {w: i for i, w in enumerate(words, first_id)}
         text = [{"Sequence": {"id": "A", "type_id": 0}}]

@@ -36,11 +36,19 @@ endif()
 # Where the compiler fuses a multiply and an add by itself, two copies of one loop can round apart.
 lockstep_add_cxx_options(-ffp-contract=off)
 
+set(LOCKSTEP_SANITIZER_OPTIONS "")
 if(LOCKSTEP_SANITIZE)
-  lockstep_add_cxx_options(-fsanitize=address,undefined -fno-sanitize-recover=all
-                           -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  set(options -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+              -D_GLIBCXX_ASSERTIONS)
+  list(TRANSFORM options REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:\\0>" OUTPUT_VARIABLE LOCKSTEP_SANITIZER_OPTIONS)
+  add_compile_options(${LOCKSTEP_SANITIZER_OPTIONS})
   add_link_options(-fsanitize=address,undefined)
 endif()
 if(LOCKSTEP_FUZZ)
   lockstep_add_cxx_options(-fsanitize=fuzzer-no-link)
 endif()
+
+# For code that spends more time being compiled than being run.
+function(lockstep_optimize_lightly target scope)
+  target_compile_options(${target} ${scope} $<$<CONFIG:Release>:-O1>)
+endfunction()

@@ -66,6 +66,9 @@ endif()
 
 # NVIDIA's wheels, which PyTorch brings along, hold these too.
 set(python_packages "")
+if(SKBUILD)
+  set(LOCKSTEP_PYTHON "${Python_EXECUTABLE}")
+endif()
 find_program(LOCKSTEP_PYTHON NAMES python3)
 if(LOCKSTEP_PYTHON)
   execute_process(COMMAND "${LOCKSTEP_PYTHON}" -c "import sysconfig; print(sysconfig.get_path('platlib'))"

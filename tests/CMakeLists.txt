@@ -1,14 +1,15 @@
+# The sanitizers are for the product's code. Without them the suites compile as in a release build,
+# and come out of ccache.
+get_directory_property(options COMPILE_OPTIONS)
+list(REMOVE_ITEM options "" ${LOCKSTEP_SANITIZER_OPTIONS})
+set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
+
 add_library(lockstep_test_support STATIC support/device.cpp support/files.cpp support/values.cpp)
 target_include_directories(lockstep_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_definitions(lockstep_test_support
   PRIVATE LOCKSTEP_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(lockstep_test_support PUBLIC lockstep_doctor lockstep_train GTest::gmock)
-# Tests spend more time being compiled than being run.
-target_compile_options(lockstep_test_support PUBLIC $<$<CONFIG:Release>:-O1>)
-if(LOCKSTEP_SANITIZE)
-  # It more than doubles that time, and is there for the product's code.
-  target_compile_options(lockstep_test_support PUBLIC -fno-sanitize=undefined)
-endif()
+lockstep_optimize_lightly(lockstep_test_support PUBLIC)
 
 find_package(Boost CONFIG QUIET COMPONENTS context)
 set(LOCKSTEP_EMULATES_CUDA OFF)
@@ -76,6 +77,10 @@ lockstep_add_test(kernels unit kernel_tests ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu
 add_library(rank_support STATIC ranks/main.cpp ranks/rig.cpp)
 target_link_libraries(rank_support PUBLIC lockstep_test_support)
 
+add_library(allocation_counter STATIC ranks/allocation_counter.cpp)
+target_include_directories(allocation_counter PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_options(allocation_counter PRIVATE ${LOCKSTEP_SANITIZER_OPTIONS})
+
 add_library(rank_suite OBJECT
   ranks/communicator_test.cpp
   ranks/overlap_test.cpp
@@ -83,7 +88,7 @@ add_library(rank_suite OBJECT
   ranks/same_bits_test.cpp
   ranks/step_test.cpp
   ranks/trainer_test.cpp)
-target_link_libraries(rank_suite PUBLIC rank_support)
+target_link_libraries(rank_suite PUBLIC rank_support allocation_counter)
 add_executable(rank_tests)
 target_link_libraries(rank_tests PRIVATE rank_suite ${cuda_back_end})
 foreach(ranks 1 2 3 4 5 8)
@@ -186,7 +191,9 @@ target_link_libraries(rank_tests_on_host PRIVATE rank_suite lockstep_cuda_on_hos
 add_executable(api_tests_on_host)
 target_link_libraries(api_tests_on_host PRIVATE api_suite lockstep_cuda_on_host)
 
-# The rank suite has up to three streams at work, and so three orders.
+# The rank suite has up to three streams at work, and so three orders. Its longest tests, which
+# use no stream that the others do not, run in one order at each rank count.
+set(quick "--gtest_filter=-Step.S7Any*:Step.S10*:*RaisesNoFalseAlarm*:PyTorchParity.InSixteen*:PyTorchParity.R13*:PyTorchParity.WithIdle*")
 set(gpus LOCKSTEP_TEST_DEVICE=cuda CUDA_VISIBLE_DEVICES=0,1,2,3)
 foreach(order 0 1 2)
   set(emulated ${gpus} LOCKSTEP_STREAM_ORDER=${order})
@@ -194,14 +201,17 @@ foreach(order 0 1 2)
     lockstep_add_test(on_host_kernels_order_${order} cuda-on-host kernel_tests_on_host ENVIRONMENT ${emulated})
   endif()
   foreach(ranks 1 2 3 4)
+    math(EXPR leaves_out "(${ranks} + ${order}) % 3")
     lockstep_add_test(on_host_ranks_${ranks}_order_${order} cuda-on-host rank_tests_on_host
-      RANKS ${ranks} ENVIRONMENT ${emulated})
+      RANKS ${ranks} ARGUMENTS $<$<BOOL:${leaves_out}>:${quick}> ENVIRONMENT ${emulated})
   endforeach()
   math(EXPR ranks "${order} + 1")
   lockstep_add_test(on_host_api_${ranks} cuda-on-host api_tests_on_host RANKS ${ranks} ENVIRONMENT ${emulated})
 endforeach()
+lockstep_add_test(on_host_api_4_on_one_gpu cuda-on-host api_tests_on_host RANKS 4 ARGUMENTS --gtest_filter=Worlds.*
+  ENVIRONMENT LOCKSTEP_TEST_DEVICE=cuda CUDA_VISIBLE_DEVICES=0 LOCKSTEP_TEST_PLAIN_MPI_INIT=1)
 lockstep_add_test(on_host_ranks_2_eager cuda-on-host rank_tests_on_host
-  RANKS 2 ENVIRONMENT ${gpus} LOCKSTEP_STREAM_ORDER=-1)
+  RANKS 2 ARGUMENTS ${quick} ENVIRONMENT ${gpus} LOCKSTEP_STREAM_ORDER=-1)
 
 add_executable(own_kernel_on_host usage/own_kernel_on_host.cpp)
 target_include_directories(own_kernel_on_host PRIVATE "${PROJECT_SOURCE_DIR}/examples")

@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <string_view>
-#include <vector>
 
 #include "lockstep/sharded_adamw.hpp"
 
@@ -32,11 +31,8 @@ class Checkpoints {
   /// theirs. Old ones are removed only once this one is whole, and damaged ones never.
   void save(const ShardedAdamW& optimizer, Index step, std::string_view extra = {});
 
-  /// For the saves that follow.
+  /// For the saves that follow: with 0, a run that may have diverged pushes out no sound state.
   void set_keep(Index keep);
-
-  /// Of the checkpoints in a folder, whole or not, in ascending order. Not collective.
-  static std::vector<Index> steps_in(const std::filesystem::path& folder);
 
  private:
   class Impl;

@@ -11,8 +11,6 @@ struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name
 
 namespace lockstep {
 
-class ContextState;
-
 /// A cudaStream_t.
 using GpuStream = CUstream_st*;
 
@@ -29,6 +27,8 @@ class Context {
 
   /// Its number, or nothing for the CPU.
   std::optional<int> gpu() const;
+  /// How many a call uses on the CPU.
+  Index threads() const;
   GpuStream stream() const;
   /// Moves all later work to the caller's stream, behind the work so far. The stream must last for
   /// as long as it is in use, and outlive the optimizers that use it.
@@ -50,12 +50,11 @@ class Context {
 
   bool operator==(const Context&) const = default;
 
-  // For Lockstep's own use.
-  explicit Context(std::shared_ptr<ContextState> state) : state_(std::move(state)) {}
-  ContextState& state() const { return *state_; }
-
  private:
-  std::shared_ptr<ContextState> state_;
+  friend struct detail::Access;
+  explicit Context(std::shared_ptr<detail::ContextState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::ContextState> state_;
 };
 
 }  // namespace lockstep

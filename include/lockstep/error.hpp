@@ -1,12 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 
 namespace lockstep {
 
 /// Who else is throwing the same error. After a local one, the other ranks may still be waiting.
-enum class Reach : bool { this_rank, all_ranks };
+enum class Reach : std::uint8_t { this_rank, all_ranks };
 
 /// The base of all errors. One of just this type is a failure of the machine, of another rank, or
 /// of the reference check.

@@ -15,9 +15,10 @@
 
 namespace lockstep::nn {
 
-enum class Mode : bool { inference, training };
+enum class Mode : std::uint8_t { inference, training };
 
-/// A layer of your own overrides forward() and backward(), and parameters() if it has any.
+/// A layer or loss of your own overrides forward() and backward(), and parameters() if it has any.
+/// It must not write to its arguments, which a Residual uses again.
 class Layer {
  public:
   explicit Layer(Context context) : context_(std::move(context)) {}
@@ -25,11 +26,14 @@ class Layer {
   Layer& operator=(const Layer&) = delete;
   virtual ~Layer() = default;
 
-  /// After a training pass, its input and output must stay as they are until backward().
+  /// After a training pass, its input and output must stay as they are until backward(). An
+  /// inference pass in between must not disturb that.
   virtual Tensor forward(const Tensor& input, Mode mode) = 0;
-  /// Once after each training pass. Adds to the parameters' gradients, and returns the input's.
+  /// Once after each training pass. Adds to the parameters' gradients, and returns the input's,
+  /// or Tensor{} if that can have none.
   virtual Tensor backward(const Tensor& output_grad) = 0;
-  /// Their memory lasts as long as the layer. That of the layers below has fp32 gradients.
+  /// Their memory lasts as long as the layer. They are Tensors, which the layer uses without asking
+  /// the optimizer, so Options::defer_gather must be off. The layers below have fp32 gradients.
   virtual std::vector<Parameter> parameters() const { return {}; }
 
   void zero_gradients() const;
@@ -85,11 +89,16 @@ class BuiltInLayer : public Layer {
   Tensor backward(const Tensor& output_grad) override;
   std::vector<Parameter> parameters() const override;
 
- protected:
+ private:
+  friend class CausalAttention;
+  friend class Embedding;
+  friend class GELU;
+  friend class LayerNorm;
+  friend class Linear;
+  friend class ReLU;
   explicit BuiltInLayer(const Context& context);
   LayerCore& core() const { return *core_; }
 
- private:
   std::unique_ptr<LayerCore> core_;
 };
 

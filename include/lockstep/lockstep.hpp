@@ -7,6 +7,7 @@
 #include "lockstep/context.hpp"
 #include "lockstep/error.hpp"
 #include "lockstep/layers.hpp"
+#include "lockstep/loaded.hpp"
 #include "lockstep/losses.hpp"
 #include "lockstep/options.hpp"
 #include "lockstep/parameter.hpp"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "lockstep/layers.hpp"
@@ -7,9 +8,9 @@
 namespace lockstep::nn {
 
 /// A sum suits steps that are weighted by a count.
-enum class Total : bool { mean, sum };
+enum class Total : std::uint8_t { mean, sum };
 
-/// A layer from a prediction to an fp32 scalar on the device.
+/// The base of the losses below: a layer from a prediction to an fp32 scalar on the device.
 class Loss : public Layer {
  public:
   Loss(Loss&&) noexcept;
@@ -21,11 +22,12 @@ class Loss : public Layer {
   /// The gradient of the loss times `scale`, such as ShardedAdamW::loss_scale().
   Tensor backward(const Tensor& scale) final;
 
- protected:
+ private:
+  friend class CrossEntropy;
+  friend class MeanSquaredError;
   enum class Kind : bool { squared_error, cross_entropy };
   Loss(const Context& context, Kind kind, Total total);
 
- private:
   class Impl;
   std::unique_ptr<Impl> impl_;
 };

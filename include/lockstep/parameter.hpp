@@ -14,12 +14,18 @@ struct Flat {
   DType dtype = DType::fp32;
 };
 
+/// A gradient that may lie elsewhere in each step, as an autograd's does. It is shown to the
+/// optimizer by ShardedAdamW::lend_gradient(), and needs Reduction::scatter.
+struct Lent {
+  DType dtype = DType::fp32;
+};
+
 /// A tensor to train. Memory that the caller owns must stay where it is while an optimizer has it.
 struct Parameter {
   std::string name{};
   std::variant<Tensor, Flat> value{};
   /// Of the same shape, in any of fp32, bf16 and fp16.
-  std::variant<Tensor, Flat> grad{};
+  std::variant<Tensor, Flat, Lent> grad{};
   /// The name of one of the optimizer's groups, or empty for none.
   std::string group{};
   bool decay = true;

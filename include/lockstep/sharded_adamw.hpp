@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "lockstep/loaded.hpp"
 #include "lockstep/options.hpp"
 #include "lockstep/parameter.hpp"
 #include "lockstep/step_report.hpp"
@@ -28,13 +29,6 @@ struct Diagnostics {
   bool shares_weights = false;
 };
 
-/// What a checkpoint holds beside the optimizer's state.
-struct Loaded {
-  std::string extra{};
-  /// Each setting that bears on the result and is not as it was saved, in words. The new ones hold.
-  std::vector<std::string> changes{};
-};
-
 /// Data-parallel AdamW: reduce, check, clip, update this rank's shard, gather.
 ///
 /// All work is in the order of the world's context. Every rank must make the calls marked
@@ -51,7 +45,7 @@ class ShardedAdamW {
   ~ShardedAdamW();
 
   /// Collective. It zeroes no gradient. The caller's own keep their values; Flat ones are undefined
-  /// afterwards.
+  /// afterwards. Under Reduction::allreduce, both hold the sum.
   StepReport step(const StepOptions& options = {});
 
   ParamId id_of(std::string_view name) const;
@@ -63,13 +57,16 @@ class ShardedAdamW {
   /// Optional, and for the last micro-batch only: ends one of the gradient's uses. After the last,
   /// its reduction may start, and it must be left alone until step().
   void finish_gradient(ParamId id);
+  /// For a Lent gradient, in place of finish_gradient(); without it, this rank has none in this
+  /// step. It is only read, until the end of step(), and must overlap no weight.
+  void lend_gradient(ParamId id, const Tensor& gradient);
   /// Says that this rank has none in this step, whatever the buffer holds. A parameter that has
   /// none on any rank is left untouched, without decay.
   void no_gradient(ParamId id);
   /// With Reduction::ordered, after each of this rank's micro-batches, whose gradients must hold it
-  /// alone. The two calls above are then for any micro-batch, and last until this one. It waits for
-  /// the other ranks, of which one with no micro-batch joins in step(): such a rank must make no
-  /// collective call of its own before that.
+  /// alone. finish_gradient() and no_gradient() are then for any micro-batch, and last until this.
+  /// It waits for the other ranks, of which one with no micro-batch joins in step(): such a rank
+  /// must make no collective call of its own before that.
   void end_micro_batch();
   void zero_gradients();
 
@@ -102,6 +99,8 @@ class ShardedAdamW {
   /// Collective, after the caller has changed weights: gives every rank rank 0's, and takes the
   /// masters of the changed elements from them.
   void broadcast_weights();
+  /// Not collective, after all ranks have changed a weight alike: takes those masters, and no more.
+  void adopt_weight(ParamId id);
 
   /// Collective, between steps. Writes a folder that any number of ranks can load, with rank 0's
   /// `extra` bytes in it. All ranks must see `path`, where nothing may be yet, and where it appears

@@ -5,11 +5,9 @@
 #include <string>
 
 #include "lockstep/adamw.hpp"
+#include "lockstep/detail.hpp"
 
 namespace lockstep {
-
-struct ReportSource;
-struct StepResult;
 
 /// What a step found, which is the same on all ranks. The first read waits for the step's decision,
 /// and must come within 16 steps; a report that nobody reads costs no wait.
@@ -40,16 +38,16 @@ class StepReport {
   int slowest_rank() const;
   double slowest_seconds() const;
 
-  /// For Lockstep's own use.
-  StepReport(std::shared_ptr<const ReportSource> source, Index ticket)
+ private:
+  friend struct detail::Access;
+  StepReport(std::shared_ptr<const detail::ReportSource> source, Index ticket)
       : source_(std::move(source)), ticket_(ticket) {}
 
- private:
-  const StepResult& result() const;
+  const detail::StepResult& result() const;
 
-  std::shared_ptr<const ReportSource> source_;
+  std::shared_ptr<const detail::ReportSource> source_;
   Index ticket_;
-  mutable std::shared_ptr<const StepResult> result_;
+  mutable std::shared_ptr<const detail::StepResult> result_;
 };
 
 }  // namespace lockstep

@@ -1,17 +1,18 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <ranges>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail.hpp"
 #include "lockstep/types.hpp"
 
 namespace lockstep {
-
-class Buffer;
 
 using Shape = std::vector<Index>;
 
@@ -29,7 +30,12 @@ struct Tensor {
   bool read_only = false;
 
   /// Set if Lockstep made the memory, which then lasts until the last copy of this is gone.
-  std::shared_ptr<const Buffer> memory{};
+  std::shared_ptr<const detail::Buffer> memory{};
+
+  /// The number of elements.
+  Index size() const {
+    return std::reduce(shape.begin(), shape.end(), Index{1}, std::multiplies());
+  }
 };
 
 /// Specialize it to view() arrays of another type, such as CUDA's __half.

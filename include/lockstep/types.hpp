@@ -7,7 +7,8 @@ namespace lockstep {
 /// Every size, count and offset. Signed, so that differences and loops hold no surprises.
 using Index = std::int64_t;
 
-/// Weights, gradients and activations use the first three; int32 is for tokens and labels.
+/// Weights, gradients and activations use the first three; int32 is for tokens and labels; fp64 is
+/// reserved.
 enum class DType : std::uint8_t { fp32, bf16, fp16, fp64, int32 };
 
 // Storage only: all arithmetic happens in fp32.

@@ -12,8 +12,6 @@
 
 namespace lockstep {
 
-class Runtime;
-
 enum class DeviceChoice : std::uint8_t {
   cpu,
   /// A GPU of its own for each rank.
@@ -61,11 +59,13 @@ class World {
   int size() const;
   const Context& context() const;
 
-  /// For Lockstep's own use.
-  Runtime& runtime() const { return *runtime_; }
+  /// Collective. Returns rank 0's bytes.
+  std::string broadcast(std::string bytes) const;
 
  private:
-  std::shared_ptr<Runtime> runtime_;
+  friend struct detail::Access;
+
+  std::shared_ptr<detail::Runtime> runtime_;
 };
 
 }  // namespace lockstep

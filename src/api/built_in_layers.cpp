@@ -74,7 +74,7 @@ Linear::Linear(const Context& context, const Parameter& tied) : BuiltInLayer(con
   const Tensor* value = std::get_if<Tensor>(&tied.value);
   const Tensor* grad = std::get_if<Tensor>(&tied.grad);
   if (value == nullptr || grad == nullptr)
-    reject<TensorError>("a layer cannot be tied to {}, which is Flat", tied.name);
+    reject<TensorError>("a layer cannot be tied to {}, which is Flat or Lent", tied.name);
   TensorChecker checker(context);
   const TensorView matrix = checker.admit(*value, "the value of " + tied.name, Access::read);
   checker.admit(*grad, "the gradient of " + tied.name, Access::write);

@@ -1,43 +1,15 @@
 #include "lockstep/checkpoints.hpp"
 
-#include <algorithm>
-#include <charconv>
-
 #include "api/runtime.hpp"
 #include "checkpoint/shared_folder.hpp"
+#include "checkpoint/step_names.hpp"
 #include "comm/activity.hpp"
 #include "io/file_lock.hpp"
 #include "io/new_file.hpp"
 
 namespace lockstep {
-namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view kStepPrefix = "step-";
-
-std::string name_for(Index step) { return fmt::format("{}{:08}", kStepPrefix, step); }
-
-/// Of the folder's entries that are named for a step, and end in `suffix`.
-std::vector<Index> steps_ending_in(const fs::path& folder, std::string_view suffix) {
-  std::error_code error;
-  const fs::directory_iterator entries(folder, error);
-  const bool is_absent =
-      error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory;
-  require(!error || is_absent, "cannot read {}: {}", folder.string(), error.message());
-  std::vector<Index> steps;
-  for (const fs::directory_entry& entry : entries) {
-    const std::string name = entry.path().filename().string();
-    if (!name.starts_with(kStepPrefix)) continue;
-    Index step = -1;
-    std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
-    if (step >= 0 && name == name_for(step).append(suffix)) steps.push_back(step);
-  }
-  std::ranges::sort(steps);
-  return steps;
-}
-
-}  // namespace
 
 class Checkpoints::Impl {
  public:
@@ -50,7 +22,7 @@ class Checkpoints::Impl {
     on_root([&] {
       if (!lock_.emplace(folder_ / ".lock").is_held())
         notify(fmt::format("{} cannot be locked, so keep other jobs out of it", folder_.string()));
-      steps_ = steps_in(folder_);
+      steps_ = checkpoint::steps_in(folder_);
     });
     steps_.resize(ranks().all_gather(steps_.size()).front());
     ranks().broadcast(steps_.data(), bytes_of<Index>(std::ssize(steps_)));
@@ -106,9 +78,9 @@ class Checkpoints::Impl {
   }
 
  private:
-  const MpiWorld& ranks() const { return world_.runtime().world(); }
-  void notify(const std::string& text) const { world_.runtime().notifier()(text); }
-  fs::path path_of(Index step) const { return folder_ / name_for(step); }
+  const MpiWorld& ranks() const { return runtime_of(world_).world(); }
+  void notify(const std::string& text) const { runtime_of(world_).notifier()(text); }
+  fs::path path_of(Index step) const { return folder_ / checkpoint::name_for(step); }
 
   template <class Work>
   void on_root(const Work& work) const {
@@ -126,7 +98,7 @@ class Checkpoints::Impl {
         aside = fmt::format("{}.damaged-{}", path.string(), copy);
       if (fs::exists(fs::symlink_status(path))) rename_path(path, aside);
     }
-    for (const Index step : steps_ending_in(folder_, draft_of("").string()))
+    for (const Index step : checkpoint::steps_in(folder_, draft_of("").string()))
       remove_path(draft_of(path_of(step)));
   }
 
@@ -163,9 +135,5 @@ void Checkpoints::save(const ShardedAdamW& optimizer, Index step, std::string_vi
 }
 
 void Checkpoints::set_keep(Index keep) { impl_->set_keep(keep); }
-
-std::vector<Index> Checkpoints::steps_in(const fs::path& folder) {
-  return steps_ending_in(folder, "");
-}
 
 }  // namespace lockstep

@@ -52,12 +52,12 @@ void ContextState::enable_fast_paths(DType dtype) const {
 }
 
 Context make_cpu_context(int threads) {
-  return Context(
+  return detail::Access::context(
       std::make_shared<ContextState>(make_cpu_backend(threads), threads, false, print_notice));
 }
 
 Context make_gpu_context(int ordinal, bool tf32, const Notify& notify) {
-  return Context(std::make_shared<ContextState>(
+  return detail::Access::context(std::make_shared<ContextState>(
       cuda::make_backend({.ordinal = ordinal, .tf32 = tf32}, notify), 1, tf32, notify));
 }
 
@@ -76,6 +76,7 @@ Context Context::cuda(int gpu) {
 }
 
 std::optional<int> Context::gpu() const { return state_->device().ordinal(); }
+Index Context::threads() const { return state_->threads(); }
 
 GpuStream Context::stream() const {
   require<DeviceError>(gpu().has_value(), "a context on the CPU has no CUDA stream");

@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "api/access.hpp"
 #include "core/error.hpp"
 #include "kernels/backend.hpp"
 #include "lockstep/context.hpp"
@@ -10,8 +11,10 @@
 
 namespace lockstep {
 
+using detail::ContextState;
+
 /// What the copies of a Context share.
-class ContextState {
+class detail::ContextState {
  public:
   ContextState(Backend backend, int threads, bool tf32, Notify notify)
       : backend_(std::move(backend)), threads_(threads), tf32_(tf32), notify_(std::move(notify)) {}

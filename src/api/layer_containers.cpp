@@ -18,7 +18,7 @@ Tensor sum_of(const Context& context, const Tensor& skipped, const Tensor& branc
                           format_shape(branch.shape));
   }
   Tensor sum = context.empty(branch.shape, branch.dtype);
-  const ContextState& state = context.state();
+  const ContextState& state = internals_of(context);
   state.stream().copy(sum.data, result.data, result.bytes());
   state.model_ops().add(addend, matrix_view(sum), state.stream());
   return sum;
@@ -33,12 +33,12 @@ void Layer::zero_gradients() const {
     const Tensor* grad = std::get_if<Tensor>(&parameter.grad);
     if (parameter.frozen && (grad == nullptr || grad->data == nullptr)) continue;
     if (grad == nullptr)
-      reject<TensorError>("the gradient of {} is Flat, and so for the optimizer to zero",
+      reject<TensorError>("the gradient of {} is Flat or Lent, and so not the layer's to zero",
                           parameter.name);
     gradients.push_back(checker.check(*grad, "the gradient of " + parameter.name, Access::write));
   }
   for (const TensorView& gradient : gradients)
-    context_.state().stream().zero(gradient.data, gradient.bytes());
+    internals_of(context_).stream().zero(gradient.data, gradient.bytes());
 }
 
 Layer& Sequential::add(std::unique_ptr<Layer> layer) {

@@ -52,7 +52,7 @@ void reject_early_backward() {
 LayerCore::~LayerCore() {
   for (const Parameter& parameter : parameters_) {
     if (const Tensor* value = std::get_if<Tensor>(&parameter.value))
-      context_.state().layer_weights().extract(value->data);
+      internals_of(context_).layer_weights().extract(value->data);
   }
 }
 
@@ -68,7 +68,7 @@ ParamId LayerCore::add_parameter(std::string name, const Shape& shape, DType dty
 }
 
 ParamId LayerCore::add_parameter(Parameter parameter) {
-  context_.state().layer_weights().insert(std::get<Tensor>(parameter.value).data);
+  internals_of(context_).layer_weights().insert(std::get<Tensor>(parameter.value).data);
   parameters_.push_back(std::move(parameter));
   return static_cast<ParamId>(parameters_.size() - 1);
 }
@@ -79,7 +79,7 @@ void LayerCore::set_layer(std::unique_ptr<lockstep::Layer> layer, const InputRul
 }
 
 Pass LayerCore::pass_of(const Trip& trip, Mode mode) {
-  ContextState& state = context_.state();
+  ContextState& state = internals_of(context_);
   return {.stream = state.stream(),
           .ops = state.model_ops(),
           .parameters = *this,
@@ -108,24 +108,24 @@ Tensor LayerCore::forward(const Tensor& input, Mode mode) {
   }
   const auto rows = std::span(input.shape).first(input.shape.empty() ? 0 : input.shape.size() - 1);
   return run_forward({batch_of(rows), input.dtype, input.shape, input.shape},
-                     aligned(context_.state(), view, input.memory), mode);
+                     aligned(internals_of(context_), view, input.memory), mode);
 }
 
 Tensor LayerCore::forward(const Shape& shape, const std::vector<Token>& tokens, Mode mode) {
-  const DeviceScope scope(context_.state().device());
+  const DeviceScope scope(internals_of(context_).device());
   require_elements(shape);
   Trip trip{batch_of(shape),
             rule_.dtype.value_or(DType::fp32),
             {},
             shape,
-            upload_ids(context_.state(), tokens)};
+            upload_ids(internals_of(context_), tokens)};
   trip.batch.tokens = trip.tokens->as<Token>();
   trip.output_shape.push_back(0);
   return run_forward(std::move(trip), {}, mode);
 }
 
 Tensor LayerCore::run_forward(Trip trip, Activation input, Mode mode) {
-  context_.state().enable_fast_paths(trip.dtype);
+  internals_of(context_).enable_fast_paths(trip.dtype);
   const Activation output = layer_->forward(pass_of(trip, mode), std::move(input));
   if (!trip.output_shape.empty()) trip.output_shape.back() = output.view.cols;
   Tensor result = tensor_of(output, trip.output_shape);
@@ -145,7 +145,7 @@ Tensor LayerCore::backward(const Tensor& output_grad) {
   }
   awaiting_backward_.reset();
   return tensor_of(layer_->backward(pass_of(trip, Mode::training),
-                                    aligned(context_.state(), view, output_grad.memory)),
+                                    aligned(internals_of(context_), view, output_grad.memory)),
                    trip.input_shape);
 }
 

@@ -20,7 +20,7 @@ class Loss::Impl {
       return;
     }
     const std::vector<Token> labels = read_ids(target, "the target");
-    auto memory = upload_ids(context_.state(), labels);
+    auto memory = upload_ids(internals_of(context_), labels);
     void* data = memory->data();
     target_ = Target{
         {.data = data, .dtype = DType::int32, .shape = target.shape, .memory = std::move(memory)},
@@ -79,14 +79,14 @@ class Loss::Impl {
   }
 
   std::shared_ptr<const Buffer> new_tally() const {
-    auto tally = context_.state().borrow<LossTally>(1);
-    context_.state().stream().zero(tally->data(), sizeof(LossTally));
+    auto tally = internals_of(context_).borrow<LossTally>(1);
+    internals_of(context_).stream().zero(tally->data(), sizeof(LossTally));
     return tally;
   }
 
   /// With a `seed`, it writes the gradient too.
   void run(const Trip& trip, const float* seed, TensorView grad) const {
-    const ContextState& state = context_.state();
+    const ContextState& state = internals_of(context_);
     TensorView prediction = matrix_view(trip.prediction);
     auto* tally = trip.tally->as<LossTally>();
     if (prediction.size() == 0) return;
@@ -105,10 +105,10 @@ class Loss::Impl {
   /// `value`, or else the loss, as it counts toward the total.
   Tensor share_of(const Trip& trip, const float* value) const {
     Tensor share = context_.empty({});
-    context_.state().model_ops().tally_share(
+    internals_of(context_).model_ops().tally_share(
         {trip.tally->as<LossTally>(), value, total_ == Total::mean,
          static_cast<float*>(share.data)},
-        context_.state().stream());
+        internals_of(context_).stream());
     return share;
   }
 

@@ -19,15 +19,30 @@ struct Array {
   void* data;
 };
 
-Array admit_array(const std::variant<Tensor, Flat>& array, std::string name,
-                  TensorChecker& checker) {
-  if (const Flat* flat = std::get_if<Flat>(&array)) {
-    check_shape_and_dtype(flat->shape, flat->dtype, name);
-    return {flat->shape, flat->dtype, false, nullptr};
-  }
-  const auto& tensor = std::get<Tensor>(array);
-  checker.admit(tensor, std::move(name), Access::write);
+Array admit_array(const Flat& flat, const std::string& name, TensorChecker& /*checker*/) {
+  check_shape_and_dtype(flat.shape, flat.dtype, name);
+  return {flat.shape, flat.dtype, false, nullptr};
+}
+
+Array admit_array(const Tensor& tensor, const std::string& name, TensorChecker& checker) {
+  checker.admit(tensor, name, Access::write);
   return {tensor.shape, tensor.dtype, true, tensor.data};
+}
+
+Array admit_gradient(const Parameter& parameter, const Shape& shape, const Options& options,
+                     TensorChecker& checker) {
+  const std::string name = "the gradient of " + parameter.name;
+  if (const auto* own = std::get_if<Tensor>(&parameter.grad))
+    return admit_array(*own, name, checker);
+  if (const auto* flat = std::get_if<Flat>(&parameter.grad))
+    return admit_array(*flat, name, checker);
+
+  const DType dtype = std::get<Lent>(parameter.grad).dtype;
+  check_shape_and_dtype(shape, dtype, name);
+  require<TensorError>(parameter.uses == 1, "{} is Lent, and so has one use", name);
+  require<OptionError>(options.reduction == Reduction::scatter,
+                       "`reduction` must be scatter, since {} is Lent", name);
+  return {shape, dtype, true, nullptr};
 }
 
 TensorPlan plan_tensor(const Parameter& parameter, const Options& options, TensorChecker& checker) {
@@ -37,7 +52,9 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
   if (!group)
     reject<OptionError>("`groups` has none named {}, which {} asks for", parameter.group, name);
 
-  const Array value = admit_array(parameter.value, "the value of " + name, checker);
+  const Array value = std::visit(
+      [&](const auto& array) { return admit_array(array, "the value of " + name, checker); },
+      parameter.value);
   TensorPlan plan{.name = name,
                   .shape = value.shape,
                   .format = {.frozen = parameter.frozen,
@@ -48,7 +65,7 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
                   .weights = value.data};
   if (parameter.frozen) return plan;
 
-  const Array grad = admit_array(parameter.grad, "the gradient of " + name, checker);
+  const Array grad = admit_gradient(parameter, value.shape, options, checker);
   if (grad.shape != value.shape) {
     reject<MismatchError>("{} has the shape {}, and its gradient {}", name,
                           format_shape(value.shape), format_shape(grad.shape));
@@ -56,6 +73,7 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
   plan.gradients = grad.data;
   plan.format.gradient_dtype = grad.dtype;
   plan.format.callers_gradients = grad.is_callers;
+  plan.format.lent_gradients = std::holds_alternative<Lent>(parameter.grad);
   plan.format.ordered = options.reduction == Reduction::ordered;
   plan.format.master = parameter.master && value.dtype != DType::fp32;
   plan.format.amsgrad =
@@ -81,7 +99,7 @@ ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& pa
     tensors.push_back(plan_tensor(parameter, options, checker));
     require<OptionError>(
         !options.defer_gather ||
-            !runtime.context().state().layer_weights().contains(tensors.back().weights),
+            !internals_of(runtime.context()).layer_weights().contains(tensors.back().weights),
         "`defer_gather` cannot be used with the layer of {}, which would not wait for its weight",
         parameter.name);
   }

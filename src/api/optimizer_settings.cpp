@@ -69,7 +69,8 @@ std::string describe(const TensorPlan& tensor) {
   const std::string value = fmt::format("{} {} in {}", tensor.name, format_shape(tensor.shape),
                                         array(format.weight_dtype, format.callers_weights));
   if (format.frozen) return value + " (frozen)";
-  return fmt::format("{} ({} gradient, group {}, {}decay, {}master, {} use(s))", value,
+  return fmt::format("{} ({}{} gradient, group {}, {}decay, {}master, {} use(s))", value,
+                     format.lent_gradients ? "Lent " : "",
                      array(format.gradient_dtype, format.callers_gradients), tensor.rule.group,
                      tensor.rule.decays ? "" : "no ", format.master ? "" : "no ", tensor.uses);
 }

@@ -119,14 +119,14 @@ void require_apart(const ReferenceTensors& tensors) {
 
 GradientStatistics measure_gradients(const Context& context, const std::vector<Tensor>& gradients) {
   TensorChecker checker(context);
-  return measure(context.state(), admit_gradients(checker, gradients, Access::read));
+  return measure(internals_of(context), admit_gradients(checker, gradients, Access::read));
 }
 
 GradientStatistics unscale_gradients(const Context& context, const std::vector<Tensor>& gradients,
                                      double gradient_scale) {
   validate_gradient_scale(gradient_scale);
   TensorChecker checker(context);
-  ContextState& state = context.state();
+  ContextState& state = internals_of(context);
   const std::vector<TensorView> views = admit_gradients(checker, gradients, Access::write);
   // What was not finite stays so, since the divisor is: one look afterwards covers both values.
   for (const TensorView& view : views)
@@ -151,7 +151,7 @@ std::uint64_t adamw_update(const Context& context, const std::vector<UpdateTenso
   checker.require_apart();
   if (step.skip) return step.updates;
 
-  ContextState& state = context.state();
+  ContextState& state = internals_of(context);
   const auto space = state.borrow<UpdateCoefficients>(1);
   state.optimizer_ops().store({coefficients, space->as<UpdateCoefficients>()}, state.stream());
   for (UpdateArgs& args : updates) {

@@ -9,8 +9,10 @@
 
 namespace lockstep {
 
+using detail::ReportSource;
+
 /// What a StepReport needs, and keeps when its optimizer is gone.
-struct ReportSource {
+struct detail::ReportSource {
   Context context;
   std::shared_ptr<const ResultRing> results;
   std::vector<std::string> names;

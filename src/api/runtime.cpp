@@ -31,7 +31,7 @@ Runtime::Runtime(MPI_Comm comm, const WorldOptions& options)
   const auto hosts = world_.all_gather(world_.host_name());
   const auto processors = world_.all_gather(device().name());
   const auto kernels = world_.all_gather(backend().kernels);
-  const auto threads = world_.all_gather(context_.state().threads());
+  const auto threads = world_.all_gather(internals_of(context_).threads());
   for (int rank = 0; rank < world_.size(); ++rank) {
     ranks_.push_back(
         {hosts[rank], on_gpu() ? "cuda" : "cpu", processors[rank], kernels[rank], threads[rank]});

@@ -29,8 +29,10 @@ inline StallPolicy stall_policy_of(const WorldOptions& options) {
   return {options.timeout > 0 ? options.timeout : kDefaultTimeout, options.on_stall};
 }
 
+using detail::Runtime;
+
 /// What the copies of a World share: the one place that chooses a back end and a transport.
-class Runtime {
+class detail::Runtime {
  public:
   /// Collective.
   Runtime(MPI_Comm comm, const WorldOptions& options);
@@ -39,10 +41,10 @@ class Runtime {
   void set_timeout(double seconds) { world_.set_timeout(seconds); }
   const Notify& notifier() const { return notify_; }
   const Context& context() const { return context_; }
-  const Backend& backend() const { return context_.state().backend(); }
-  Device& device() const { return context_.state().device(); }
-  Stream& stream() const { return context_.state().stream(); }
-  ModelOps& model_ops() const { return context_.state().model_ops(); }
+  const Backend& backend() const { return internals_of(context_).backend(); }
+  Device& device() const { return internals_of(context_).device(); }
+  Stream& stream() const { return internals_of(context_).stream(); }
+  ModelOps& model_ops() const { return internals_of(context_).model_ops(); }
 
   /// Collective. Each optimizer has its own, so that two need no common order of their buckets.
   std::unique_ptr<Communicator> make_communicator() const;
@@ -56,7 +58,7 @@ class Runtime {
   bool on_gpu() const { return gpu_.ordinal.has_value(); }
   /// Whether ranks share a GPU, or a host has more threads than cores. Collective.
   bool is_oversubscribed() const;
-  bool uses_tf32() const { return context_.state().uses_tf32(); }
+  bool uses_tf32() const { return internals_of(context_).uses_tf32(); }
 
   /// Lets a model in `dtype` take the fast paths that prove right here, and reports the others.
   /// Collective.

@@ -6,6 +6,7 @@
 #include "api/optimizer_plan.hpp"
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
+#include "api/tensor_checker.hpp"
 #include "checkpoint/checkpoint.hpp"
 #include "optim/step_engine.hpp"
 
@@ -13,7 +14,7 @@ namespace lockstep {
 namespace {
 
 /// The caller's description if there is one, which keeps that memory alive if Lockstep made it.
-Tensor tensor_at(const std::variant<Tensor, Flat>& given, TensorView place, const Shape& shape) {
+Tensor tensor_at(const auto& given, TensorView place, const Shape& shape) {
   if (const Tensor* own = std::get_if<Tensor>(&given)) return *own;
   return {.data = place.data, .dtype = place.dtype, .shape = shape, .capacity = place.size()};
 }
@@ -37,8 +38,8 @@ class ShardedAdamW::Impl {
   Impl(World in, std::vector<Parameter> given, ParamLayout layout, const Options& options)
       : world(std::move(in)),
         parameters(std::move(given)),
-        communicator(world.runtime().make_communicator()),
-        engine(world.runtime().step_context(*communicator), std::move(layout), options),
+        communicator(runtime_of(world).make_communicator()),
+        engine(runtime_of(world).step_context(*communicator), std::move(layout), options),
         loss_scale(
             view(static_cast<const float*>(&engine.state().counters().data()->loss_scale), {})) {
     ReportSource source{world.context(), engine.results(), {}};
@@ -47,7 +48,8 @@ class ShardedAdamW::Impl {
       Parameter& parameter = parameters[id];
       const TensorPlan& plan = engine.layout().tensors()[id];
       parameter.value = tensor_at(parameter.value, engine.view(Role::weights, id), plan.shape);
-      parameter.grad = tensor_at(parameter.grad, engine.view(Role::gradients, id), plan.shape);
+      if (!plan.format.lent_gradients)
+        parameter.grad = tensor_at(parameter.grad, engine.view(Role::gradients, id), plan.shape);
       ids.emplace(parameter.name, id);
       source.names.push_back(parameter.name);
       any_is_callers |= plan.format.callers_weights;
@@ -57,13 +59,19 @@ class ShardedAdamW::Impl {
     if (any_is_callers) engine.broadcast_weights();
   }
 
-  DeviceScope enter() const { return DeviceScope(world.runtime().device()); }
-  const MpiWorld& ranks() const { return world.runtime().world(); }
+  DeviceScope enter() const { return DeviceScope(runtime_of(world).device()); }
+  const MpiWorld& ranks() const { return runtime_of(world).world(); }
 
   const Parameter& parameter(ParamId id) const {
     require<MismatchError>(id >= 0 && id < std::ssize(parameters),
                            "there is no parameter {} among {}", id, parameters.size());
     return parameters[id];
+  }
+
+  void require_not_lent(ParamId id) const {
+    require<UsageError>(!std::holds_alternative<Lent>(parameter(id).grad),
+                        "the gradient of {} is Lent, and is for lend_gradient()",
+                        parameter(id).name);
   }
 
   /// Collective, so that ranks which name different state never trade it.
@@ -86,7 +94,8 @@ class ShardedAdamW::Impl {
   }
 
   World world;
-  /// All are Tensors here. They come before the engine, which waits for its work as it ends.
+  /// All but Lent gradients are Tensors here. They come before the engine, which waits for its work
+  /// as it ends.
   std::vector<Parameter> parameters;
   std::unique_ptr<Communicator> communicator;
   StepEngine engine;
@@ -98,9 +107,9 @@ class ShardedAdamW::Impl {
 
 ShardedAdamW::ShardedAdamW(const World& world, const std::vector<Parameter>& parameters,
                            const Options& options) {
-  const DeviceScope scope(world.runtime().device());
+  const DeviceScope scope(runtime_of(world).device());
   impl_ = std::make_unique<Impl>(world, parameters,
-                                 agreed_layout(world.runtime(), parameters, options), options);
+                                 agreed_layout(runtime_of(world), parameters, options), options);
 }
 
 ShardedAdamW::ShardedAdamW(ShardedAdamW&&) noexcept = default;
@@ -110,7 +119,7 @@ ShardedAdamW::~ShardedAdamW() = default;
 StepReport ShardedAdamW::step(const StepOptions& options) {
   const DeviceScope scope = impl_->enter();
   impl_->require_values();
-  return {impl_->reports, impl_->engine.step(options)};
+  return detail::Access::report(impl_->reports, impl_->engine.step(options));
 }
 
 void ShardedAdamW::capture_step() {
@@ -123,7 +132,7 @@ void ShardedAdamW::capture_step() {
 
 StepReport ShardedAdamW::count_replay() {
   const DeviceScope scope = impl_->enter();
-  return {impl_->reports, impl_->engine.count_replay()};
+  return detail::Access::report(impl_->reports, impl_->engine.count_replay());
 }
 
 ParamId ShardedAdamW::id_of(std::string_view name) const {
@@ -142,13 +151,29 @@ const Tensor& ShardedAdamW::weight(ParamId id) {
 const Tensor& ShardedAdamW::gradient(ParamId id) const {
   const Parameter& parameter = impl_->parameter(id);
   require<UsageError>(!parameter.frozen, "{} is frozen, and has no gradient", parameter.name);
+  impl_->require_not_lent(id);
   impl_->engine.require_unfinished(id);
   return std::get<Tensor>(parameter.grad);
 }
 
 void ShardedAdamW::finish_gradient(ParamId id) {
   const DeviceScope scope = impl_->enter();
+  impl_->require_not_lent(id);
   if (!impl_->parameter(id).frozen) impl_->engine.finish_gradient(id);
+}
+
+void ShardedAdamW::lend_gradient(ParamId id, const Tensor& gradient) {
+  const DeviceScope scope = impl_->enter();
+  const std::string name = "the gradient of " + impl_->parameter(id).name;
+  const TensorPlan& plan = impl_->engine.layout().tensors()[id];
+  require<UsageError>(plan.format.lent_gradients, "{} is not Lent", name);
+  TensorChecker(impl_->world.context()).check(gradient, name, Access::read);
+  if (gradient.shape != plan.shape || gradient.dtype != plan.format.gradient_dtype) {
+    reject<MismatchError>("{} must be {} {}, not {} {}", name, name_of(plan.format.gradient_dtype),
+                          format_shape(plan.shape), name_of(gradient.dtype),
+                          format_shape(gradient.shape));
+  }
+  impl_->engine.lend_gradient(id, gradient.data);
 }
 
 void ShardedAdamW::no_gradient(ParamId id) {
@@ -178,12 +203,16 @@ void ShardedAdamW::set(const Group& changes) {
 
 std::uint64_t ShardedAdamW::step_count() const {
   const DeviceScope scope = impl_->enter();
-  return impl_->engine.state().counters().download(impl_->world.runtime().stream()).front().updates;
+  return impl_->engine.state()
+      .counters()
+      .download(runtime_of(impl_->world).stream())
+      .front()
+      .updates;
 }
 
 std::vector<std::uint64_t> ShardedAdamW::update_counts() const {
   const DeviceScope scope = impl_->enter();
-  return impl_->engine.state().update_counts().download(impl_->world.runtime().stream());
+  return impl_->engine.state().update_counts().download(runtime_of(impl_->world).stream());
 }
 
 void ShardedAdamW::set_counts(std::uint64_t step_count,
@@ -226,6 +255,15 @@ void ShardedAdamW::broadcast_weights() {
   const DeviceScope scope = impl_->enter();
   impl_->engine.broadcast_weights();
   impl_->without_values.clear();
+}
+
+void ShardedAdamW::adopt_weight(ParamId id) {
+  const DeviceScope scope = impl_->enter();
+  require<UsageError>(!impl_->engine.store().shares_weights(),
+                      "with `share_weights`, a change to {} needs broadcast_weights()",
+                      impl_->parameter(id).name);
+  impl_->engine.settled_state().take_masters_from_weight(id);
+  impl_->without_values.erase(id);
 }
 
 void ShardedAdamW::save(const std::filesystem::path& path, std::string_view extra) const {

@@ -15,7 +15,7 @@ enum class Access : bool { read, write };
 class TensorChecker {
  public:
   explicit TensorChecker(const Context& context)
-      : device_(context.state().device()), scope_(device_) {}
+      : device_(internals_of(context).device()), scope_(device_) {}
 
   /// For fp32, bf16 or fp16 on the device. Throws TensorError or DeviceError.
   TensorView check(const Tensor& tensor, const std::string& name, Access access) const;

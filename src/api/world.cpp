@@ -13,4 +13,8 @@ int World::rank() const { return runtime_->world().rank(); }
 int World::size() const { return runtime_->world().size(); }
 const Context& World::context() const { return runtime_->context(); }
 
+std::string World::broadcast(std::string bytes) const {
+  return runtime_->world().broadcast(std::move(bytes));
+}
+
 }  // namespace lockstep

@@ -4,6 +4,7 @@ add_library(lockstep_checkpoint STATIC
   manifest.cpp
   save.cpp
   shared_folder.cpp
+  step_names.cpp
   tensor_writer.cpp
   verify.cpp)
 target_link_libraries(lockstep_checkpoint PUBLIC lockstep_io lockstep_optim)

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "checkpoint/manifest.hpp"
-#include "lockstep/sharded_adamw.hpp"
+#include "lockstep/loaded.hpp"
 #include "optim/step_engine.hpp"
 
 // What is behind ShardedAdamW's save() and load(). `settings` are those that the engine has now.

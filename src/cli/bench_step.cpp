@@ -82,8 +82,8 @@ std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, 
       normal_values(context, optimizer.weight(0).shape, Random(1).fork(world.rank()), kLossScale);
   const auto fill_with_noise = [&](const Tensor& tensor) {
     const TensorView to = matrix_view(tensor);
-    context.state().optimizer_ops().convert(flat_view(noise.data, DType::fp32, to.size()), to,
-                                            runtime.stream());
+    internals_of(context).optimizer_ops().convert(flat_view(noise.data, DType::fp32, to.size()), to,
+                                                  runtime.stream());
   };
   for (ParamId id = 0; id < tensors && world.is_root(); ++id) fill_with_noise(optimizer.weight(id));
   optimizer.broadcast_weights();
@@ -132,7 +132,7 @@ void run_bench_step(const Invocation& call) {
   if (!call.parse(options)) return;
 
   const World ranks = call.start(hardware);
-  const Runtime& runtime = ranks.runtime();
+  const Runtime& runtime = runtime_of(ranks);
   if (no_check) step.check_every = 0;
   if (step.reduction == Reduction::ordered) step.micro_batches = ranks.size();
   const auto parameters = call.world.together([&] { return plan_parameters(settings, runtime); });

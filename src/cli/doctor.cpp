@@ -111,7 +111,7 @@ void run_doctor(const Invocation& call) {
                            __VERSION__, mpi_library(), call.world.size()));
   hardware.tf32 = false;  // The checks' bounds are those of fp32.
   const World ranks = call.start(hardware);
-  const Runtime& runtime = ranks.runtime();
+  const Runtime& runtime = runtime_of(ranks);
   const bool on_gpu = runtime.on_gpu();
   const Index size = bytes.value_or(Index{on_gpu ? 512 : 64} << 20);
   call.world.together([&] {

@@ -26,7 +26,7 @@ void run_eval(const Invocation& call) {
   if (!call.parse(options)) return;
 
   const World ranks = call.start(hardware);
-  const Runtime& runtime = ranks.runtime();
+  const Runtime& runtime = runtime_of(ranks);
   const ModelSource source = call.world.together([&] { return open_trained_model(model); });
   const Windows windows = call.world.together([&] {
     const Index length = choose_seq_len(seq_len, source.config());

@@ -1,10 +1,12 @@
 #include "cli/run_record.hpp"
 
 #include <algorithm>
+#include <set>
 
-#include "cli/summary.hpp"
+#include "cli/shared_options.hpp"
 #include "core/hasher.hpp"
 #include "io/json.hpp"
+#include "optim/option_checks.hpp"
 
 namespace lockstep {
 namespace {
@@ -20,7 +22,7 @@ Json model_of(const ModelSource& source) {
   return model;
 }
 
-/// By the names that a user knows them under.
+/// By the names that a user knows them under, which are part of the checkpoint's format.
 Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
   const nlohmann::ordered_json all = settings_of(plan);
   Json settings = {{"--data", plan.training.corpus().fingerprint()},
@@ -30,16 +32,16 @@ Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
                    {"the release of Lockstep", LOCKSTEP_VERSION}};
   const std::string& processor = runtime.ranks().front().processor;
   if (runtime.on_gpu()) settings["the GPU"] = processor.substr(0, processor.find(" at "));
-  std::vector<std::string> names{
-      "val_fraction", "steps",  "seq_len", "global_batch", "micro_batch", "seed",  "no_shuffle",
-      "lr",           "min_lr", "warmup",  "schedule",     "beta1",       "beta2", "eps",
-      "weight_decay", "clip",   "dtype",   "grad_dtype",   "loss_scale",  "reduce"};
-  if (plan.settings.reduce != Reduction::ordered) {
-    settings["the number of ranks"] = runtime.world().size();
-    // NCCL's order of adding follows the size of a message.
-    if (runtime.on_gpu()) names.insert(names.end(), {"zero", "bucket_size"});
+  std::set<std::string> idle{"data",       "val_data",      "data_format",     "model",
+                             "recompute",  "max_skips",     "no_overlap",      "check_every",
+                             "eval_every", "compare_every", "checkpoint_every"};
+  const bool is_ordered = plan.settings.reduce == Reduction::ordered;
+  if (!is_ordered) settings["the number of ranks"] = runtime.world().size();
+  // NCCL's order of adding follows the size of a message.
+  if (is_ordered || !runtime.on_gpu()) idle.insert({"zero", "bucket_size"});
+  for (const auto& [name, value] : all.items()) {
+    if (!idle.contains(name)) settings[option_named(name)] = value;
   }
-  for (const std::string& name : names) settings[option_named(name)] = all.at(name);
   return settings;
 }
 
@@ -56,6 +58,43 @@ void for_each_change(const Json& before, const Json& now, const Tell& tell) {
 }
 
 }  // namespace
+
+nlohmann::ordered_json settings_of(const TrainPlan& plan) {
+  const TrainSettings& settings = plan.settings;
+  return {{"data", settings.data},
+          {"val_data", settings.val_data},
+          {"data_format", spelling_of(settings.data_format, kRawFormats)},
+          {"val_fraction", settings.val_data.empty() ? settings.val_fraction : 0},
+          {"model", settings.model},
+          {"steps", settings.steps},
+          {"seq_len", plan.training.seq_len()},
+          {"global_batch", settings.global_batch},
+          {"micro_batch", plan.micro_batch},
+          {"recompute", settings.recompute},
+          {"seed", settings.seed},
+          {"no_shuffle", settings.no_shuffle},
+          {"lr", settings.lr},
+          {"min_lr", min_lr_of(settings)},
+          {"warmup", settings.warmup},
+          {"schedule", spelling_of(settings.schedule, kSchedules)},
+          {"beta1", settings.beta1},
+          {"beta2", settings.beta2},
+          {"eps", settings.eps},
+          {"weight_decay", settings.weight_decay},
+          {"clip", settings.clip},
+          {"dtype", spelling_of(settings.dtype, kDTypes)},
+          {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
+          {"loss_scale", first_scale(plan.options.loss_scaling)},
+          {"max_skips", settings.max_skips},
+          {"reduce", spelling_of(settings.reduce, kReductions)},
+          {"zero", settings.zero ? 1 : 0},
+          {"bucket_size", plan.options.bucket_size.value_or(0)},
+          {"no_overlap", settings.no_overlap},
+          {"check_every", plan.options.check_every.value_or(0)},
+          {"eval_every", settings.eval_every},
+          {"compare_every", settings.compare_every},
+          {"checkpoint_every", settings.checkpoint_every}};
+}
 
 std::vector<std::string> facts_of(const TrainPlan& plan) {
   const TrainSettings& settings = plan.settings;

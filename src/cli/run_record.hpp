@@ -1,11 +1,15 @@
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "lockstep/checkpoints.hpp"
 #include "train/trainer.hpp"
 
 namespace lockstep {
+
+/// Under the options' own names, with the defaults filled in.
+nlohmann::ordered_json settings_of(const TrainPlan& plan);
 
 /// All that the ranks must agree on. They can differ where each host has files of its own.
 std::vector<std::string> facts_of(const TrainPlan& plan);

@@ -79,7 +79,7 @@ void run_sample(const Invocation& call) {
   if (!call.parse(options)) return;
 
   const World ranks = call.start(hardware);
-  const Runtime& runtime = ranks.runtime();
+  const Runtime& runtime = runtime_of(ranks);
   const MpiWorld& world = call.world;
   world.together([&] { check(settings); });
   const ModelSource source = world.together([&] { return open_byte_model(settings.model); });

@@ -7,8 +7,6 @@
 
 namespace lockstep {
 
-/// Under the options' own names, with the defaults filled in.
-nlohmann::ordered_json settings_of(const TrainPlan& plan);
 nlohmann::ordered_json versions();
 /// An entry for each rank.
 nlohmann::ordered_json hardware_of(const Runtime& runtime);

@@ -87,7 +87,7 @@ void run_train(const Invocation& call) {
   const World ranks = call.start(hardware);
   const TrainPlan plan = call.world.together([&] {
     if (call.world.is_root()) RunFolder::require_usable(settings.out, settings.resume);
-    return plan_training(settings, ranks.runtime(), console.notifier());
+    return plan_training(settings, runtime_of(ranks), console.notifier());
   });
   call.world.require_agreement(facts_of(plan));
   TrainingJob job(ranks, plan, console, clock);

@@ -68,7 +68,7 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
 
 TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const Console& console,
                          Stopwatch clock)
-    : runtime_(ranks.runtime()),
+    : runtime_(runtime_of(ranks)),
       world_(runtime_.world()),
       plan_(plan),
       settings_(plan.settings),

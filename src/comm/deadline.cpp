@@ -29,7 +29,7 @@ double Deadline::check() {
 std::optional<std::string> Deadline::find_late_ranks() const {
   using Status = RollCall::Status;
   const std::string awaited = peer_ ? name_ranks({*peer_}) : "the other ranks";
-  if (world_.roll_call() == nullptr) {
+  if (world_.roll_call() == nullptr || mpi_is_finalized()) {
     const bool may_be_slow =
         current_activity().slow_work != nullptr && extensions_ < SlowWork::kPatience;
     return may_be_slow ? std::nullopt : std::optional(awaited);

@@ -1,5 +1,7 @@
 #include "comm/mpi.hpp"
 
+#include <unistd.h>
+
 #include <array>
 #include <cstdlib>
 #include <exception>
@@ -66,12 +68,16 @@ void start_mpi_until_exit(const StallPolicy& policy) {
   require<UsageError>(!mpi_is_finalized(), "MPI has been finalized, and cannot start again");
   if (!start_mpi(policy)) return;
   // MPI_Finalize waits for the other ranks. A rank that fails leaves without it, which ends the
-  // job.
-  const auto finalize = [](int status, void* kept) {
-    const std::unique_ptr<const StallPolicy> own(static_cast<const StallPolicy*>(kept));
-    if (status == 0) end_mpi(*own);
+  // job. A forked child inherits this handler, and is no rank.
+  struct Starter {
+    StallPolicy policy;
+    pid_t process;
   };
-  if (on_exit(finalize, new StallPolicy(policy)) != 0)
+  const auto finalize = [](int status, void* kept) {
+    const std::unique_ptr<const Starter> starter(static_cast<const Starter*>(kept));
+    if (status == 0 && starter->process == getpid()) end_mpi(starter->policy);
+  };
+  if (on_exit(finalize, new Starter{policy, getpid()}) != 0)
     throw Error("cannot arrange for MPI to be finalized");
 }
 

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "comm/activity.hpp"
+#include "comm/mpi.hpp"
 #include "core/nap.hpp"
 
 namespace lockstep {
@@ -32,7 +33,8 @@ std::string describe_stall(double timeout, std::string_view late, std::string_vi
 
 Watchdog::Watchdog(const StallPolicy& policy, const char* operation, Mpi mpi) {
   int threading = MPI_THREAD_SINGLE;
-  const bool can_abort = mpi == Mpi::running && MPI_Query_thread(&threading) == MPI_SUCCESS &&
+  const bool can_abort = mpi == Mpi::running && !mpi_is_finalized() &&
+                         MPI_Query_thread(&threading) == MPI_SUCCESS &&
                          threading == MPI_THREAD_MULTIPLE;
   thread_ = std::jthread([=](const std::stop_token& stop) {
     if (!outlast(stop, policy.timeout)) return;

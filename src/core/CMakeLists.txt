@@ -4,8 +4,8 @@ add_library(lockstep_core STATIC
   error.cpp
   hasher.cpp
   host.cpp
-  parameters.cpp
   phase_clock.cpp
-  random.cpp)
+  random.cpp
+  shape.cpp)
 target_include_directories(lockstep_core PUBLIC "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(lockstep_core PUBLIC fmt::fmt Threads::Threads PRIVATE lockstep_xxhash)

@@ -8,6 +8,7 @@
 
 #include "core/index.hpp"
 #include "core/tensor_view.hpp"
+#include "lockstep/detail.hpp"
 
 namespace lockstep {
 
@@ -23,8 +24,10 @@ class Interface {
   virtual ~Interface() = default;
 };
 
+using detail::Buffer;
+
 /// Owns memory whose address never changes. Its contents start undefined.
-class Buffer {
+class detail::Buffer {
  public:
   using Release = std::function<void(void*)>;
 

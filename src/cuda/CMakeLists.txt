@@ -18,7 +18,7 @@ target_include_directories(lockstep_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUD
 target_compile_definitions(lockstep_cuda_host PUBLIC LOCKSTEP_CUDA_LIBRARY_DIR="${LOCKSTEP_CUDA_LIBRARY_DIR}")
 target_link_libraries(lockstep_cuda_host PUBLIC lockstep_comm lockstep_kernels ${CMAKE_DL_LIBS})
 if(NCCL_LIBRARY_DIR)
-  target_sources(lockstep_cuda_host PRIVATE nccl_communicator.cpp nccl_session.cpp)
+  target_sources(lockstep_cuda_host PRIVATE collective_order.cpp nccl_communicator.cpp nccl_session.cpp)
   lockstep_use_headers(lockstep_cuda_host PUBLIC "${NCCL_INCLUDE_DIR}")
   target_compile_definitions(lockstep_cuda_host PUBLIC LOCKSTEP_NCCL_LIBRARY_DIR="${NCCL_LIBRARY_DIR}")
 else()

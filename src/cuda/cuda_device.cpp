@@ -1,12 +1,13 @@
 #include "cuda/cuda_device.hpp"
 
+#include <cuda.h>
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "core/error.hpp"
 #include "core/host.hpp"
+#include "cuda/shared_library.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -59,6 +60,19 @@ bool is_being_captured(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+/// The runtime cannot tell: it says that a new thread is on GPU 0.
+bool has_this_thread_a_gpu() {
+  struct Driver {
+    SharedLibrary library{"libcuda.so.1", LOCKSTEP_CUDA_LIBRARY_DIR, "cuCtxGetCurrent"};
+    LOCKSTEP_IMPORT(cuCtxGetCurrent);
+  };
+  static const Driver driver;
+  CUcontext context = nullptr;
+  if (const CUresult status = driver.cuCtxGetCurrent(&context); status != CUDA_SUCCESS)
+    throw Error(fmt::format("CUDA failed in choosing the GPU: error {}", static_cast<int>(status)));
+  return context != nullptr;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* operation) {
@@ -69,7 +83,10 @@ void check(cudaError_t status, const char* operation) {
 CudaDevice::CudaDevice(int ordinal) : ordinal_(ordinal) {
   check(cudaSetDevice(ordinal), "choosing the GPU");
   // A host that spins while it waits would starve NCCL's threads, where they share its core.
-  check(cudaSetDeviceFlags(cudaDeviceScheduleYield), "choosing the GPU");
+  unsigned flags = 0;
+  check(cudaGetDeviceFlags(&flags), "choosing the GPU");
+  if ((flags & cudaDeviceScheduleMask) == cudaDeviceScheduleAuto)
+    check(cudaSetDeviceFlags(flags | cudaDeviceScheduleYield), "choosing the GPU");
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU");
   name_ =
@@ -89,6 +106,11 @@ std::string CudaDevice::foreign_home_of(const void* address) const {
 }
 
 int CudaDevice::make_current() const {
+  if (!has_this_thread_a_gpu()) {
+    // It stays on this one, since going back to GPU 0 would take memory for a context there.
+    check(cudaSetDevice(ordinal_), "choosing the GPU");
+    return ordinal_;
+  }
   int before = 0;
   check(cudaGetDevice(&before), "choosing the GPU");
   if (before != ordinal_) check(cudaSetDevice(ordinal_), "choosing the GPU");
@@ -206,10 +228,9 @@ void CudaStream::drain() noexcept { static_cast<void>(cudaStreamSynchronize(hand
 
 void* CudaStream::scratch_bytes(Index bytes) {
   if (scratch_.empty() || scratch_.back().bytes() < bytes) {
-    // In powers of two, so that the outgrown ones together stay smaller than the last.
-    constexpr Index kLeast = Index{64} << 10;
-    const auto rounded = std::bit_ceil(static_cast<std::uint64_t>(std::max(bytes, kLeast)));
-    scratch_.push_back(device_.allocate(static_cast<Index>(rounded)));
+    // It at least doubles, so that the outgrown ones together stay smaller than the last.
+    const Index least = scratch_.empty() ? Index{64} << 10 : 2 * scratch_.back().bytes();
+    scratch_.push_back(device_.allocate(std::max(bytes, least)));
   }
   return scratch_.back().data();
 }

@@ -35,6 +35,8 @@ class CudaDevice final : public Device {
   /// first, from any thread, and then no wait for the device succeeds. The first cause stays.
   void fail(const std::string& cause);
   bool has_failed() const { return failed_; }
+  /// Once it has.
+  const std::string& failure() const { return cause_; }
   void throw_if_failed() const override;
 
  private:

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -14,7 +16,7 @@ void pose_as_separate_hosts(const MpiWorld& world) {
   const auto set = [](const char* name, const std::string& value) {
     setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
   };
-  set("NCCL_HOSTID", fmt::format("{}-rank-{}", world.host_name(), world.rank()));
+  set("NCCL_HOSTID", fmt::format("{}-process-{}", world.host_name(), getpid()));
   set("NCCL_NET", "Socket");
   if (std::ssize(world.host_ranks()) == world.size()) set("NCCL_SOCKET_IFNAME", "lo");
   for (const char* name : {"NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"})

@@ -1,6 +1,7 @@
 #include "cuda/nccl_session.hpp"
 
 #include <chrono>
+#include <cstdlib>
 #include <exception>
 
 #include "core/error.hpp"
@@ -29,10 +30,30 @@ std::string describe_failure(NcclOperation operation, ncclResult_t result) {
                      nccl().ncclGetErrorString(result), detail.empty() ? "" : ": ", detail);
 }
 
+void require_recent(const NcclApi& api) {
+  // In old ones, an abort from another thread does not stop a call that is under way.
+  constexpr int kOldest = NCCL_VERSION(2, 21, 0);
+  int version = 0;
+  if (api.ncclGetVersion(&version) != ncclSuccess || version < kOldest)
+    throw Error(fmt::format("NCCL 2.21 or later is needed, and this is {}", version));
+}
+
+/// CUDA's exit handlers free the beacon, under the watchdog of any session that is still alive.
+/// This handler is registered after them, and so runs first.
+const std::atomic<bool>& process_is_exiting() {
+  static std::atomic<bool> exiting = false;
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    exiting = true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));  // For a poll that has begun.
+  });
+  return exiting;
+}
+
 ncclUniqueId share_unique_id(const MpiWorld& world) {
   // Loading NCCL can fail on any rank, so all do it here.
   const ncclUniqueId own = world.together([&] {
     const NcclApi& api = nccl();
+    require_recent(api);
     ncclUniqueId id{};
     const ncclResult_t result = world.is_root() ? api.ncclGetUniqueId(&id) : ncclSuccess;
     if (result != ncclSuccess) throw Error(describe_failure(NcclOperation::start_up, result));
@@ -44,7 +65,10 @@ ncclUniqueId share_unique_id(const MpiWorld& world) {
 }  // namespace
 
 NcclSession::NcclSession(const MpiWorld& world, CudaDevice& device)
-    : world_(world), device_(device), beacon_(device.allocate_pinned(sizeof(Beacon))) {
+    : world_(world),
+      device_(device),
+      order_(CollectiveOrder::of_gpu(device.ordinal().value_or(0))),
+      beacon_(device.allocate_pinned(sizeof(Beacon))) {
   *beacon_.as<Beacon>() = 0;
   const ncclUniqueId id = share_unique_id(world);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -56,7 +80,7 @@ NcclSession::NcclSession(const MpiWorld& world, CudaDevice& device)
   try {
     settle(NcclOperation::start_up, result);
   } catch (const Error&) {
-    abort();
+    end(false);
     throw;
   }
   // An abort waits until all captured graphs are gone, so it is not for the thread that owns them.
@@ -68,16 +92,29 @@ NcclSession::NcclSession(const MpiWorld& world, CudaDevice& device)
 
 NcclSession::~NcclSession() {
   // After an error the other ranks may never come to an orderly end.
-  if (std::uncaught_exceptions() > 0) abort();
+  end(std::uncaught_exceptions() == 0 && try_to_finalize());
+}
+
+bool NcclSession::try_to_finalize() noexcept {
   try {
-    if (comm_ == nullptr) return;
     settle(NcclOperation::shutdown, with_communicator(nccl().ncclCommFinalize));
-    watchdog_ = {};
-    const Watchdog blocking(world_.stall_policy(), describe(NcclOperation::shutdown));
-    if (ncclComm_t comm = comm_.exchange(nullptr)) static_cast<void>(nccl().ncclCommDestroy(comm));
+    return true;
   } catch (const std::exception&) {
-    abort();
+    return false;
   }
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): for want of a thread, the process may as well end
+void NcclSession::end(bool finalized) noexcept {
+  std::string operation = describe(NcclOperation::shutdown);
+  if (device_.has_failed()) operation += fmt::format(" (after: {})", device_.failure());
+  constexpr double kGraceSeconds = 3;
+  StallPolicy policy = world_.stall_policy();
+  policy.timeout += kGraceSeconds;
+  const Watchdog blocking(policy, operation.c_str());
+  if (!finalized) abort();
+  watchdog_ = {};
+  if (ncclComm_t comm = comm_.exchange(nullptr)) static_cast<void>(nccl().ncclCommDestroy(comm));
 }
 
 std::unique_lock<std::timed_mutex> NcclSession::take_turn() {
@@ -130,7 +167,9 @@ bool NcclSession::keeps_to(Deadline& deadline) {
 void NcclSession::watch(const std::stop_token& stop) {
   Beacon last = 0;
   std::optional<Deadline> deadline;
-  while (nap(stop, std::chrono::milliseconds(20)) && comm_ != nullptr && !device_.has_failed()) {
+  const std::atomic<bool>& exiting = process_is_exiting();
+  while (nap(stop, std::chrono::milliseconds(20)) && !exiting && comm_ != nullptr &&
+         !device_.has_failed()) {
     const Beacon beacon = std::atomic_ref(*beacon_.as<Beacon>()).load();
     const auto operation = static_cast<NcclOperation>(beacon % kBeaconCodes);
     if (std::exchange(last, beacon) != beacon) deadline.reset();

@@ -2,12 +2,14 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <stop_token>
 #include <string>
 #include <thread>
 
 #include "comm/deadline.hpp"
+#include "cuda/collective_order.hpp"
 #include "cuda/cuda_device.hpp"
 #include "cuda/nccl_api.hpp"
 
@@ -41,9 +43,11 @@ class NcclSession {
   /// `call` takes the communicator, queues a collective on `stream`, and returns NCCL's result.
   template <class Call>
   void run(NcclOperation operation, CudaStream& stream, const Call& call) {
+    order_->begin(this, stream);
     light_beacon(operation, stream);
     settle(operation, with_communicator(call));
     light_beacon(NcclOperation::none, stream);
+    order_->end(this, stream);
   }
 
  private:
@@ -62,10 +66,14 @@ class NcclSession {
   /// Or else it fails the device.
   bool keeps_to(Deadline& deadline);
   void watch(const std::stop_token& stop);
+  bool try_to_finalize() noexcept;
   void abort() noexcept;
+  /// Aborts unless it was `finalized`. Either can block inside NCCL, and then ends the process.
+  void end(bool finalized) noexcept;
 
   const MpiWorld& world_;
   CudaDevice& device_;
+  std::shared_ptr<CollectiveOrder> order_;
   Buffer beacon_;
   std::timed_mutex calling_;
   std::atomic<ncclComm_t> comm_ = nullptr;

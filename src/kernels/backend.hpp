@@ -19,6 +19,9 @@ struct WorkSizes {
   Index check_period = 500;
   /// What to leave free for the workspaces of a model's kernels.
   Index workspace_bytes = 0;
+  /// And for each of a layer's attention scores in a 16-bit pass. cuDNN's deterministic backward
+  /// keeps all their gradients.
+  Index bytes_per_score = 0;
 };
 
 /// Large enough that launching a kernel takes a small part of the time that it runs.
@@ -26,7 +29,8 @@ inline constexpr WorkSizes kGpuWorkSizes{.bucket_elements = Index{1} << 24,
                                          .pass_tokens = 16384,
                                          .logit_elements = Index{1} << 28,
                                          .check_period = 10000,
-                                         .workspace_bytes = Index{1} << 30};
+                                         .workspace_bytes = Index{1} << 30,
+                                         .bytes_per_score = 2};
 
 /// A device with its kernels: all that differs between one kind of hardware and another.
 struct Backend {

@@ -93,7 +93,7 @@ struct StoreArgs {
   StoreArgs(const T& value, T* target)
       : to(reinterpret_cast<std::byte*>(target)), size(sizeof value) {
     static_assert(sizeof value <= sizeof bytes);
-    std::memcpy(bytes.data(), &value, sizeof value);
+    std::memcpy(bytes.data(), static_cast<const void*>(&value), sizeof value);
   }
 
   std::array<std::byte, 64> bytes{};

@@ -6,6 +6,7 @@
 #include "core/index.hpp"
 #include "core/tensor_view.hpp"
 #include "lockstep/adamw.hpp"
+#include "lockstep/detail.hpp"
 
 // The plain data of a step. It lives in device memory, so that the host need not wait for it.
 
@@ -100,8 +101,10 @@ struct StepCounters {
   float loss_scale = 1;
 };
 
+using detail::StepResult;
+
 /// StepReport says what each means.
-struct StepResult {
+struct detail::StepResult {
   double loss = 0;
   double count = 0;
   double grad_norm = 0;

@@ -104,15 +104,17 @@ std::vector<float> AdamState::read(Quantity quantity, ParamId id) const {
   return values;
 }
 
-void AdamState::take_masters_from_weights() {
-  for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
-    if (!layout_.tensors()[id].format.master) continue;
-    for (const Piece& piece : layout_.pieces_of(id, kLongestPiece)) {
-      if (!store_.holds(context_.world.rank(), piece)) continue;
-      take_changed(store_.view(Role::weights, id, piece.elements),
-                   store_.view(Role::master, id, piece.elements));
-    }
+void AdamState::take_masters_from_weight(ParamId id) {
+  if (!layout_.tensors()[id].format.master) return;
+  for (const Piece& piece : layout_.pieces_of(id, kLongestPiece)) {
+    if (!store_.holds(context_.world.rank(), piece)) continue;
+    take_changed(store_.view(Role::weights, id, piece.elements),
+                 store_.view(Role::master, id, piece.elements));
   }
+}
+
+void AdamState::take_masters_from_weights() {
+  for (ParamId id = 0; id < layout_.tensor_count(); ++id) take_masters_from_weight(id);
   meet_if_weights_are_shared();
 }
 

@@ -19,7 +19,9 @@ class AdamState {
   void write(Quantity quantity, ParamId id, std::span<const float> values);
   /// Collective. Empty on any rank but 0.
   std::vector<float> read(Quantity quantity, ParamId id) const;
-  /// Collective. A master that still rounds to its weight keeps its finer digits.
+  /// A master that still rounds to its weight keeps its finer digits.
+  void take_masters_from_weight(ParamId id);
+  /// Collective. The same for all.
   void take_masters_from_weights();
   /// To before the first step, but for weights and masters.
   void reset();

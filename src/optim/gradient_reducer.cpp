@@ -71,6 +71,13 @@ void GradientReducer::withdraw(ParamId id, bool at_once) {
   release(id, at_once);
 }
 
+void GradientReducer::withdraw_unlent() {
+  if (!store_.has_lent_gradients()) return;
+  for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
+    if (layout_.tensors()[id].format.lent_gradients && !is_finished(id)) withdraw(id, false);
+  }
+}
+
 void GradientReducer::release(ParamId id, bool at_once) {
   const Range buckets = layout_.buckets_of(id);
   for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) --unfinished_in_[bucket];

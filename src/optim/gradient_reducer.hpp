@@ -38,6 +38,8 @@ class GradientReducer {
   // If `at_once`, a bucket that these complete is sent off.
   void finish_use(ParamId id, bool at_once);
   void withdraw(ParamId id, bool at_once);
+  /// Each Lent gradient that has not been given in this step.
+  void withdraw_unlent();
 
   /// For Reduction::ordered. The computing stream may then write the next gradients.
   void end_round();

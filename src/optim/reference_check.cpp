@@ -258,7 +258,8 @@ class ReferenceCheck::Audit {
     const reference::Update update(settings_of(tensor.rule),
                                    before_.update_counts[piece.tensor] + 1);
     const double factor = updated ? unscale() * result.clip_factor : 0;
-    const Values sum = fetch_live(rank, Role::sums, piece);
+    // A Lent gradient that no rank has lies nowhere.
+    const Values sum = has_gradient(piece.tensor) ? fetch_live(rank, Role::sums, piece) : Values();
     const Values m = check("the first moment m", Role::m, part.m, [&](double old, std::size_t i) {
       return update.m(old, sum[i] * factor);
     });
@@ -331,8 +332,8 @@ Index ReferenceCheck::snapshot_bytes(const ParamLayout& layout, const Options& o
   return StepSnapshot::bytes(layout, options.sharded) + OrderedReference::bytes(layout);
 }
 
-bool ReferenceCheck::is_due() const {
-  return period_ > 0 && (owed_ || (steps_ + 1) % period_ == 0);
+bool ReferenceCheck::is_due(Index step) const {
+  return period_ > 0 && (owed_ || step % period_ == 0);
 }
 
 void ReferenceCheck::add_round() {
@@ -349,13 +350,13 @@ void ReferenceCheck::take_snapshot(const StepOptions& step) {
   audit_ = std::make_unique<Audit>(context_, subject_, step, std::move(ordered_));
 }
 
-void ReferenceCheck::verify(const StepResult& result) {
+void ReferenceCheck::verify(Index step, const StepResult& result) {
   const SlowWork slow("a reference check");
   const Phase phase(context_.device, Work::check);
   const std::string mismatch = std::exchange(audit_, nullptr)->find_mismatch(result);
   context_.world.together([&] {
     if (mismatch.empty()) return;
-    throw Error(fmt::format("the reference check failed at step {}: {}", steps_ + 1, mismatch));
+    throw Error(fmt::format("the reference check failed at step {}: {}", step, mismatch));
   });
   owed_ = result.skipped();
   ++passed_;

@@ -54,8 +54,9 @@ Index StepEngine::step(const StepOptions& step) {
   state_.reserve_update();
   note_step(current_step());
   end_remaining_rounds();
+  reducer_.withdraw_unlent();
   if (is_comparison_due()) compare_replicas();
-  const bool checked = check_.is_due();
+  const bool checked = is_check_due();
   if (checked) check_.take_snapshot(step);
 
   reduce_and_decide(step);
@@ -63,13 +64,14 @@ Index StepEngine::step(const StepOptions& step) {
   update_and_gather();
   if (checked || !options_.defer_gather) gatherer_.await_all();
 
-  if (checked) check_.verify(results_->read(ticket));
-  check_.count_step();
+  if (checked) check_.verify(current_step(), results_->read(ticket));
+  ++steps_;
   return ticket;
 }
 
 void StepEngine::capture_step() {
   require<UsageError>(!options_.defer_gather, "a captured step cannot defer its gather");
+  require<UsageError>(!store_.has_lent_gradients(), "a captured step cannot have Lent gradients");
   require<UsageError>(context_.stream.is_capturing(), "the stream is not being captured");
   validate(StepOptions{}, options_);
   require_micro_batches_ended();
@@ -88,13 +90,21 @@ Index StepEngine::count_replay() {
   context_.device.throw_if_failed();
   state_.reserve_update();
   note_step(current_step());
-  check_.count_unchecked_step();
+  if (is_check_due()) check_.owe();
+  ++steps_;
   return results_->push(result_.data(), context_.stream);
 }
 
 void StepEngine::finish_gradient(ParamId id) {
   note_step(current_step());
   reducer_.finish_use(id, may_reduce_early());
+}
+
+void StepEngine::lend_gradient(ParamId id, void* address) {
+  require<UsageError>(!context_.stream.is_capturing(), "a gradient cannot be lent in a capture");
+  reducer_.require_unfinished(id);
+  store_.lend_gradient(id, address);
+  finish_gradient(id);
 }
 
 void StepEngine::end_micro_batch() {
@@ -107,7 +117,7 @@ void StepEngine::end_micro_batch() {
 }
 
 void StepEngine::end_round() {
-  if (check_.is_due() && !context_.stream.is_capturing()) check_.add_round();
+  if (is_check_due() && !context_.stream.is_capturing()) check_.add_round();
   reducer_.end_round();
 }
 
@@ -185,7 +195,7 @@ bool StepEngine::may_reduce_early() const {
   // Without a stream of its own, it would block until the other ranks came. And the check needs
   // each rank's gradients as they were before any reduction. A comparison is a collective, and
   // must not find the ranks at different buckets.
-  return options_.overlap && (side_stream_ || layout_.ranks() == 1) && !check_.is_due() &&
+  return options_.overlap && (side_stream_ || layout_.ranks() == 1) && !is_check_due() &&
          !is_comparison_due();
 }
 
@@ -235,8 +245,9 @@ void StepEngine::compare_replicas() {
 void StepEngine::resume(const StepCounters& counters,
                         const std::vector<std::uint64_t>& update_counts) {
   state_.restore(counters, update_counts);
-  check_.resume_after(static_cast<Index>((counters.updates + counters.skips) % (1ULL << 62)));
-  note_step(check_.steps());
+  steps_ = static_cast<Index>((counters.updates + counters.skips) % (1ULL << 62));
+  check_.owe();
+  note_step(steps_);
   for (const Index bucket : gatherer_.order()) gatherer_.gather(bucket);
   if (!layout_.segments().empty() && layout_.segments().back().format.frozen) gatherer_.broadcast();
   gatherer_.await_all();

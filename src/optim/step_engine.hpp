@@ -27,6 +27,7 @@ class StepEngine {
   const std::shared_ptr<ResultRing>& results() const { return results_; }
 
   void finish_gradient(ParamId id);
+  void lend_gradient(ParamId id, void* address);
   void no_gradient(ParamId id) { reducer_.withdraw(id, may_reduce_early()); }
   void require_unfinished(ParamId id) const { reducer_.require_unfinished(id); }
   void end_micro_batch();
@@ -54,7 +55,8 @@ class StepEngine {
   Index reference_checks() const { return check_.passed(); }
 
  private:
-  Index current_step() const { return check_.steps() + 1; }
+  Index current_step() const { return steps_ + 1; }
+  bool is_check_due() const { return check_.is_due(current_step()); }
   bool may_reduce_early() const;
   bool is_comparison_due() const;
   void end_round();
@@ -82,6 +84,8 @@ class StepEngine {
   WeightGatherer gatherer_;
   AdamState state_;
   ReferenceCheck check_;
+  /// Skipped ones too.
+  Index steps_ = 0;
   bool was_captured_ = false;
 
   StreamGuard traffic_guard_{traffic_};

@@ -19,6 +19,8 @@ struct Format {
   bool amsgrad = false;
   bool callers_weights = false;
   bool callers_gradients = false;
+  /// They are the caller's, and their addresses are given anew in each step.
+  bool lent_gradients = false;
   /// For Reduction::ordered.
   bool ordered = false;
 

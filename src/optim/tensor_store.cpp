@@ -74,6 +74,10 @@ TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, 
                           addresses_of(layout, &TensorPlan::gradients)),
       shown_gradients_(context.device, context.stream,
                        addresses_of(layout, &TensorPlan::gradients)),
+      has_lent_gradients_(std::ranges::any_of(
+          layout.tensors(), [](const TensorPlan& plan) { return plan.format.lent_gradients; })),
+      lent_(layout.tensor_count()),
+      lent_addresses_(context.device, context.stream, lent_),
       buffers_(layout.segments().size()),
       is_common_(buffers_.size()) {
   const auto allocate = [&](Index bytes, bool travels) {
@@ -136,6 +140,12 @@ Role TensorStore::source_of(Role role, const Format& format) const {
   return role == Role::master ? Role::weights : role;
 }
 
+void* TensorStore::callers_address(Role role, ParamId id) const {
+  const TensorPlan& tensor = layout_.tensors()[id];
+  if (role == Role::weights) return tensor.weights;
+  return tensor.format.lent_gradients ? lent_[id] : tensor.gradients;
+}
+
 TensorView TensorStore::view(Role role, ParamId id, Range elements) const {
   const TensorPlan& tensor = layout_.tensors()[id];
   role = source_of(role, tensor.format);
@@ -144,7 +154,8 @@ TensorView TensorStore::view(Role role, ParamId id, Range elements) const {
   if (extent == Extent::none || elements.empty()) return {.dtype = dtype};
   if (extent != Extent::callers) return flat(role, elements);
   const Index begin = layout_.elements_of(id).begin;
-  const TensorView whole{role == Role::weights ? tensor.weights : tensor.gradients, dtype};
+  const TensorView whole{callers_address(role, id), dtype};
+  if (whole.data == nullptr) return {.dtype = dtype};
   return whole.elements({elements.begin - begin, elements.end - begin});
 }
 
@@ -163,9 +174,11 @@ BlockArray TensorStore::array(Role role, Range elements) const {
   const Format& format = layout_.format_at(elements.begin);
   switch (extent_of(role, format, sharded_, layout_.ranks())) {
     case Extent::none: return {};
-    case Extent::callers:
+    case Extent::callers: {
+      const auto& gradients = format.lent_gradients ? lent_addresses_ : shown_gradients_;
       return {.dtype = dtype_of(role, format),
-              .by_tensor = (role == Role::weights ? weight_addresses_ : shown_gradients_).data()};
+              .by_tensor = (role == Role::weights ? weight_addresses_ : gradients).data()};
+    }
     default: return block_array(flat(role, elements), elements.begin);
   }
 }
@@ -175,8 +188,17 @@ Blocks TensorStore::blocks(Range elements) const {
   return {blocks_.data() + numbers.begin, numbers.size()};
 }
 
+void TensorStore::lend_gradient(ParamId id, void* address) {
+  // A caching allocator tends to give the last step's address again, which spares a launch.
+  if (std::exchange(lent_[id], address) != address)
+    context_.ops.store({address, lent_addresses_.data() + id}, context_.stream);
+}
+
 void TensorStore::hide_gradient(ParamId id) {
-  if (layout_.tensors()[id].format.callers_gradients) {
+  const Format& format = layout_.tensors()[id].format;
+  if (format.lent_gradients) {
+    lend_gradient(id, nullptr);
+  } else if (format.callers_gradients) {
     context_.stream.zero(static_cast<void*>(shown_gradients_.data() + id), sizeof(void*));
     any_hidden_ = true;
   } else {
@@ -196,7 +218,7 @@ void TensorStore::zero(Role role) {
   for (Index index = 0; index < std::ssize(buffers_); ++index) {
     const auto& [format, elements, buckets] = layout_.segments()[index];
     context_.stream.zero(buffer(role, index).data(), buffer(role, index).bytes());
-    if (role == Role::gradients && format.callers_gradients) {
+    if (role == Role::gradients && format.callers_gradients && !format.lent_gradients) {
       context_.ops.copy_blocks({blocks(elements), {}, callers_gradients(format.gradient_dtype)},
                                context_.stream);
     }

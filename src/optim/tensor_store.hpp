@@ -65,6 +65,9 @@ class TensorStore {
     return flat_view(terms_.data(), dtype, bucket.size());
   }
 
+  bool has_lent_gradients() const { return has_lent_gradients_; }
+  /// Where it lies from now on. At null, it counts as zeros.
+  void lend_gradient(ParamId id, void* address);
   /// Makes a gradient count as zeros, without writing the caller's memory.
   void hide_gradient(ParamId id);
   /// The caller's gradients, with none hidden.
@@ -83,6 +86,8 @@ class TensorStore {
     return buffers_[segment][static_cast<int>(role)];
   }
 
+  void* callers_address(Role role, ParamId id) const;
+
   StepContext context_;
   const ParamLayout& layout_;
   bool sharded_;
@@ -92,6 +97,10 @@ class TensorStore {
   /// The same, but null for those that are hidden.
   DeviceArray<void*> shown_gradients_;
   bool any_hidden_ = false;
+  bool has_lent_gradients_;
+  /// By tensor, on the host and on the device.
+  std::vector<void*> lent_;
+  DeviceArray<void*> lent_addresses_;
   /// By segment and role.
   std::vector<std::array<Buffer, kRoles>> buffers_;
   /// By segment.

@@ -6,3 +6,4 @@ add_library(lockstep_study STATIC
   subprocess.cpp
   sweep.cpp)
 target_link_libraries(lockstep_study PUBLIC lockstep_train)
+lockstep_optimize_lightly(lockstep_study PRIVATE)

@@ -86,7 +86,8 @@ double exposed_seconds(const Traffic& traffic, double pass_seconds, bool overlap
 Prediction predict(const TrainSettings& settings, const ModelSource& source, int ranks,
                    const Machine& machine) {
   const WorkSizes sizes = machine.is_gpu ? kGpuWorkSizes : WorkSizes{};
-  const auto [seq_len, micro_batch, options] = shape_step(settings, source.config(), ranks, sizes);
+  const StepShape shape = shape_step(settings, source.config(), ranks, sizes);
+  const auto& [seq_len, micro_batch, options] = shape;
   const ParamLayout layout = layout_of(settings, source, ranks, options);
   const auto parameters = static_cast<double>(source.parameter_count());
   const bool shares_memory = !machine.is_gpu && ranks <= machine.ranks_per_host;
@@ -96,7 +97,8 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
   const double activations = activation_bytes(
       source.config(),
       {settings.dtype, micro_batch * seq_len, sizes.logit_elements, true, settings.recompute});
-  double memory = need.device_bytes + activations + static_cast<double>(sizes.workspace_bytes);
+  double memory = need.device_bytes + activations +
+                  workspace_bytes(shape, source.config(), settings.dtype, sizes);
   if (!machine.is_gpu) {
     // What a rank reads of its neighbours' gradients counts as resident too.
     const auto neighbours = static_cast<double>(std::min<Index>(ranks, machine.ranks_per_host) - 1);

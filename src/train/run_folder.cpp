@@ -3,9 +3,9 @@
 #include <cmath>
 #include <utility>
 
+#include "checkpoint/step_names.hpp"
 #include "io/json.hpp"
 #include "io/mapped_file.hpp"
-#include "lockstep/checkpoints.hpp"
 
 namespace lockstep {
 namespace {
@@ -48,7 +48,7 @@ void RunFolder::require_usable(const fs::path& path, bool resume) {
   require(!fs::exists(path, unreadable) || fs::is_directory(path, unreadable),
           "--out: {} is not a folder", path.string());
   const bool has_checkpoints =
-      !for_option("--out", [&] { return Checkpoints::steps_in(checkpoint_folder(path)); }).empty();
+      !for_option("--out", [&] { return checkpoint::steps_in(checkpoint_folder(path)); }).empty();
   if (resume && has_checkpoints) return;
   require(!has_checkpoints,
           "--out: {} already holds a run; go on with it by --resume, or choose another folder",

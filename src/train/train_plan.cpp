@@ -147,6 +147,15 @@ StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, i
   return {seq_len, micro_batch, options_of(settings, seq_len, micro_batch, sizes)};
 }
 
+double workspace_bytes(const StepShape& shape, const ModelConfig& config, DType dtype,
+                       const WorkSizes& sizes) {
+  constexpr Index kTile = 64;
+  const auto side = static_cast<double>(round_up(shape.seq_len, kTile));
+  const double scores = static_cast<double>(shape.micro_batch * config.heads) * side * side;
+  return static_cast<double>(sizes.workspace_bytes) +
+         (dtype == DType::fp32 ? 0 : scores * static_cast<double>(sizes.bytes_per_score));
+}
+
 TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
                         const Notify& notify) {
   ModelSource source = open_model(settings.model);
@@ -161,7 +170,7 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
   MemoryNeed memory = memory_need(
       for_option("--model", [&] { return plan_layout(runtime, parameters, options); }), options);
   memory.device_bytes +=
-      static_cast<double>(sizes.workspace_bytes) +
+      workspace_bytes(shape, source.config(), settings.dtype, sizes) +
       activation_bytes(source.config(), {settings.dtype, micro_batch * seq_len,
                                          sizes.logit_elements, true, settings.recompute});
   runtime.require_memory(

@@ -21,6 +21,10 @@ struct StepShape {
 StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
                      const WorkSizes& sizes);
 
+/// What the kernels of a training pass take for themselves.
+double workspace_bytes(const StepShape& shape, const ModelConfig& config, DType dtype,
+                       const WorkSizes& sizes);
+
 /// Settings that have been checked, with every default filled in and the inputs open.
 struct TrainPlan {
   TrainSettings settings;
@@ -33,6 +37,8 @@ struct TrainPlan {
   /// The most that a rank will need.
   MemoryNeed memory;
 
+  /// Of a step, over all ranks.
+  Index micro_batches() const { return ceil_div(settings.global_batch, micro_batch); }
   Index tokens_per_step() const { return settings.global_batch * training.seq_len(); }
 };
 

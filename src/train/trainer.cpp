@@ -8,7 +8,7 @@
 namespace lockstep {
 
 Trainer::Trainer(const World& world, const TrainPlan& plan)
-    : runtime_(world.runtime()),
+    : runtime_(runtime_of(world)),
       plan_(plan),
       phase_clocks_{PhaseClock(runtime_.device(), runtime_.stream()),
                     PhaseClock(runtime_.device(), runtime_.stream())},
@@ -55,7 +55,7 @@ void Trainer::advance(const Observer& observe, const Keeper& keeper) {
   totals_.val_loss.reset();
   if (plan_.validation && (is_last || is_due(settings.eval_every))) {
     totals_.val_loss = validate();
-    conclude(launched, totals_.val_loss, observe);
+    read_step(launched, totals_.val_loss, observe);
   } else {
     unread_ = launched;
   }
@@ -75,7 +75,7 @@ Trainer::Launched Trainer::launch_step(StepOptions options) {
   const MpiWorld& world = runtime_.world();
   const Range windows{totals_.windows, totals_.windows + plan_.settings.global_batch};
   totals_.windows = windows.end;
-  const Index micro_batches = plan_.options.tallies;
+  const Index micro_batches = plan_.micro_batches();
   for (Index index = world.rank(); index < micro_batches; index += world.size()) {
     weights_.begin_micro_batch(index + world.size() >= micro_batches);
     runner_.train(plan_.training, piece_of(windows, plan_.micro_batch, index),
@@ -91,7 +91,7 @@ Trainer::Launched Trainer::launch_step(StepOptions options) {
 
 void Trainer::catch_up(const Observer& observe) {
   if (const auto last = std::exchange(unread_, std::nullopt))
-    conclude(*last, std::nullopt, observe);
+    read_step(*last, std::nullopt, observe);
 }
 
 double Trainer::validate() {
@@ -111,8 +111,8 @@ const RunTotals& Trainer::current_totals() {
   return totals_;
 }
 
-void Trainer::conclude(const Launched& launched, std::optional<double> val_loss,
-                       const Observer& observe) {
+void Trainer::read_step(const Launched& launched, std::optional<double> val_loss,
+                        const Observer& observe) {
   const StepReport& report = launched.report;
   std::string skip_cause;
   if (report.skipped()) {

@@ -80,7 +80,7 @@ class Trainer {
   bool is_due(Index period) const { return period > 0 && totals_.steps % period == 0; }
   bool is_over() const;
   const RunTotals& current_totals();
-  void conclude(const Launched& launched, std::optional<double> val_loss, const Observer& observe);
+  void read_step(const Launched& launched, std::optional<double> val_loss, const Observer& observe);
   void require_progress(const StepRecord& record) const;
 
   const Runtime& runtime_;

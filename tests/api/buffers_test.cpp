@@ -128,7 +128,7 @@ std::vector<Values> train_announcing(bool announce) {
                           .bucket_size = 1,
                           .defer_gather = announce,
                           .check_every = 0});
-  const ContextState& state = context().state();
+  const ContextState& state = internals_of(context());
   for (int step = 0; step < 3; ++step) {
     optimizer.zero_gradients();
     // The ranks finish in different orders, and the last has no part in the middle step.
@@ -149,6 +149,85 @@ std::vector<Values> train_announcing(bool announce) {
 
 TEST(Buffers, S18AnnouncingGradientsAndDeferringTheGatherChangeNoBit) {
   EXPECT_TRUE(train_announcing(true) == train_announcing(false));
+}
+
+/// The moments and weights after steps in which some gradients are missing on some or all ranks.
+std::vector<Values> train_with_gaps(bool lend, Index check_every) {
+  constexpr std::array kTypes{DType::fp32, DType::bf16, DType::fp32};
+  std::vector<Parameter> parameters;
+  for (const DType dtype : kTypes) {
+    const Index id = std::ssize(parameters);
+    parameters.push_back(
+        callers(std::to_string(id), random_values(kLong, id, dtype), dtype, dtype));
+    if (lend && id < 2) parameters.back().grad = Lent{dtype};
+  }
+  ShardedAdamW optimizer(shared_world(), parameters,
+                         {.bucket_size = 1, .check_every = check_every});
+  std::vector<Tensor> lent;
+  for (int step = 0; step < 5; ++step) {
+    optimizer.zero_gradients();
+    for (const Tensor& stale : lent) fill(stale, Values(kLong, kNan));
+    for (ParamId id = 2; id >= 0; --id) {
+      const bool is_lent = lend && id < 2;
+      const Values gradient = small_integers(kLong, 100 * step + 10 * id + rank());
+      if ((step + id) % 3 == 0 && (step < 3 || rank() == 0)) {
+        if (!is_lent) optimizer.no_gradient(id);
+      } else if (is_lent) {
+        optimizer.lend_gradient(id, lent.emplace_back(tensor_of(gradient, kTypes[id])));
+      } else {
+        fill(optimizer.gradient(id), gradient);
+      }
+    }
+    EXPECT_FALSE(optimizer.step().skipped());
+  }
+  std::vector<Values> state;
+  for (ParamId id = 0; id < 3; ++id) {
+    for (const Quantity quantity : {Quantity::master, Quantity::m, Quantity::v})
+      state.push_back(state_of(optimizer, quantity, id));
+  }
+  return state;
+}
+
+TEST(Buffers, S17LentGradientsGiveTheBitsOfFixedOnesAndNeverGoStale) {
+  const std::vector<Values> expected = train_with_gaps(false, 1);
+  for (const Index check_every : {0, 1})
+    EXPECT_TRUE(train_with_gaps(true, check_every) == expected);
+}
+
+TEST(Buffers, ALentGradientIsCheckedAndOnlyRead) {
+  const std::vector<Parameter> parameters{{"w", tensor_of({1, 2}), Lent{}}, callers("fixed", {1})};
+  EXPECT_THAT(
+      [&] { ShardedAdamW(shared_world(), parameters, {.reduction = Reduction::allreduce}); },
+      throws<OptionError>("the gradient of w is Lent"));
+  ShardedAdamW optimizer(shared_world(), parameters);
+  const Tensor gradient = tensor_of({3, 4});
+  EXPECT_THAT([&] { optimizer.gradient(0); }, throws<UsageError>("is for lend_gradient()"));
+  EXPECT_THAT([&] { optimizer.finish_gradient(0); }, throws<UsageError>("is for lend_gradient()"));
+  EXPECT_THAT([&] { optimizer.lend_gradient(1, gradient); }, throws<UsageError>("is not Lent"));
+  EXPECT_THAT([&] { optimizer.lend_gradient(0, tensor_of({3})); },
+              throws<MismatchError>("must be fp32 [2], not fp32 [1]"));
+  EXPECT_THAT([&] { optimizer.lend_gradient(0, tensor_of({3, 4}, DType::bf16)); },
+              throws<MismatchError>("not bf16"));
+  optimizer.zero_gradients();
+  optimizer.lend_gradient(0, gradient);
+  EXPECT_THAT([&] { optimizer.lend_gradient(0, tensor_of({0, 0})); },
+              throws<UsageError>("used more than"));
+  EXPECT_DOUBLE_EQ(optimizer.step().grad_norm(), 5);
+  optimizer.zero_gradients();
+  EXPECT_EQ(values_in(gradient), (Values{3, 4}));
+}
+
+TEST(Buffers, AnAdoptedWeightGivesItsChangedElementsToTheMasters) {
+  ShardedAdamW optimizer(shared_world(), {callers("w", Values(kLong), DType::bf16)},
+                         {.bucket_size = 1});
+  Values masters(kLong, 1 + 0x1p-12);
+  optimizer.write(Quantity::master, 0, floats(masters));
+  Values weights(kLong, 1);
+  weights.front() = masters.front() = weights.back() = masters.back() = 3;
+  fill(optimizer.weight(0), weights);
+  optimizer.adopt_weight(0);
+  EXPECT_EQ(state_of(optimizer, Quantity::master, 0), masters);
+  EXPECT_EQ(shared_world().broadcast(std::string(rank() + 3, rank() == 0 ? 'a' : 'b')), "aaa");
 }
 
 TEST(Buffers, S7TheFirstBadTensorIsNamedWhateverItsFormat) {

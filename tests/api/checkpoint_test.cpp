@@ -70,7 +70,7 @@ class Model {
       append(optimizer_.read(Quantity::v, id));
     }
     append(optimizer_.read(Quantity::v_max, optimizer_.id_of("rare")));
-    all = world_.runtime().world().broadcast(all);
+    all = runtime_of(world_).world().broadcast(all);
     for (const char* name : kTensors)
       append(world_.context().download(optimizer_.weight(optimizer_.id_of(name))));
     return all;
@@ -262,8 +262,10 @@ TEST_F(Checkpoint, R3AnotherModelIsRefusedByName) {
   };
   expect_refusal("has no other", [](auto& p, auto& /*o*/) { p[2].name = "other"; });
   expect_refusal("also has m/bare", [](auto& p, auto& /*o*/) { p.erase(p.begin() + 2); });
-  expect_refusal("its bare has the shape [3], not [1, 3]",
-                 [](auto& p, auto& /*o*/) { p[2].value = p[2].grad = Flat{{1, 3}}; });
+  expect_refusal("its bare has the shape [3], not [1, 3]", [](auto& p, auto& /*o*/) {
+    p[2].value = Flat{{1, 3}};
+    p[2].grad = Flat{{1, 3}};
+  });
   expect_refusal("has no v_max/matrix", [](auto& /*p*/, Options& o) { o.adamw.amsgrad = true; });
 }
 
@@ -375,7 +377,7 @@ TEST_F(Checkpoint, R9OneFlippedBitIsNamedByTheNextComparisonAndNeverSaved) {
     model.run({1, 2});
     if (rank() + 1 == ranks()) {
       void* last = matrix_view(model->weight(model->id_of(name))).address_of(5);
-      Stream& stream = context().state().stream();
+      Stream& stream = internals_of(context()).stream();
       const char flipped =
           static_cast<char>(download(stream, static_cast<char*>(last), 1).front() ^ 1);
       stream.copy_now(last, &flipped, 1);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <thread>
 
 #include "api/support.hpp"
 #include "cuda/cuda_device.hpp"
@@ -41,7 +42,7 @@ TEST_F(CallersGpu, AStepFollowsTheCallersStreamFromOneToTheNext) {
     cudaStream_t stream = streams[step % 2].get();
     own.use_stream(stream);
     EXPECT_EQ(own.stream(), stream);
-    delay(own.state().stream());
+    delay(internals_of(own).stream());
     cuda::check(cudaMemcpyAsync(dw.data, w.data, bytes_of<float>(size), cudaMemcpyDefault, stream),
                 "a test");
     reports.push_back(optimizer.step());
@@ -79,6 +80,25 @@ TEST_F(CallersGpu, AnotherGpusMemoryAndStreamsAreRefusedAndItStaysCurrent) {
     EXPECT_EQ(current, other_gpu);
   }
   cuda::check(cudaSetDevice(own_gpu()), "a test");
+}
+
+TEST_F(CallersGpu, ANewThreadIsNotSentToGpuZero) {
+  const Tensor tensor = tensor_of({1, 2});
+  int current = -1;
+  std::jthread([&] {
+    EXPECT_EQ(values_in(tensor), (Values{1, 2}));
+    cuda::check(cudaGetDevice(&current), "a test");
+  }).join();
+  EXPECT_EQ(current, own_gpu());
+}
+
+TEST_F(CallersGpu, ItsWayOfWaitingIsKept) {
+  unsigned flags = 0;
+  cuda::check(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync), "a test");
+  const Context another = Context::cuda(own_gpu());
+  cuda::check(cudaGetDeviceFlags(&flags), "a test");
+  cuda::check(cudaSetDeviceFlags(cudaDeviceScheduleYield), "a test");
+  EXPECT_EQ(flags & cudaDeviceScheduleMask, cudaDeviceScheduleBlockingSync);
 }
 
 }  // namespace

@@ -99,7 +99,7 @@ TEST_F(Refusal, S2OverlapThatWasNotDeclared) {
   expect<TensorError>("two parameters are named w",
                       [](auto& p, auto& /*options*/) { p[1].name = "w"; });
   expect<TensorError>("the value of w overlaps the gradient of w",
-                      [](auto& p, auto& /*options*/) { p[0].grad = p[0].value; });
+                      [](auto& p, auto& /*options*/) { p[0].grad = std::get<Tensor>(p[0].value); });
   expect<TensorError>("the gradient of w overlaps the value of b", [](auto& p, auto& /*options*/) {
     p[1].value = Tensor{matrix_view(std::get<Tensor>(p[0].grad)).address_of(5), DType::fp32, {1}};
   });

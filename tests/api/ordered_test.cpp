@@ -28,9 +28,9 @@ void check_sum(Index micro_batches, DType dtype, bool is_flat, const Options& op
     for (Index index = rank(); index < micro_batches; index += ranks()) {
       const Tensor term =
           context().upload(floats(term_of(first + index, dtype)), {kElements}, dtype);
-      delay(context().state().stream());
-      context().state().stream().copy(optimizer.gradient(0).data, term.data,
-                                      matrix_view(term).bytes());
+      delay(internals_of(context()).stream());
+      internals_of(context()).stream().copy(optimizer.gradient(0).data, term.data,
+                                            matrix_view(term).bytes());
       index == 1 ? optimizer.no_gradient(0) : optimizer.finish_gradient(0);
       optimizer.end_micro_batch();
     }

@@ -21,7 +21,7 @@ std::vector<Values> weights_after_steps(DType dtype, bool share_weights) {
   optimizer.broadcast_weights();
   std::vector<Values> seen;
   for (int step = 0; step < 5; ++step) {
-    if (step % ranks() == rank()) delay(context().state().stream());
+    if (step % ranks() == rank()) delay(internals_of(context()).stream());
     Values gradient = seen.emplace_back(values_in(optimizer.weight(0)));
     std::ranges::reverse(gradient);
     fill(optimizer.gradient(0), gradient);

@@ -43,8 +43,8 @@ TEST(Worlds, TwoOptimizersNeverMixTheirBuckets) {
     const int first = on_gpu() ? 0 : (rank() + step) % 2;
     optimizers[first].finish_gradient(0);
     optimizers[1 - first].finish_gradient(0);
-    EXPECT_NEAR(optimizers[0].step().grad_norm(), std::sqrt(size), 1e-9);
-    EXPECT_NEAR(optimizers[1].step().grad_norm(), 5 * std::sqrt(size), 1e-9);
+    for (const int which : {step % 2, 1 - step % 2})
+      EXPECT_NEAR(optimizers[which].step().grad_norm(), (1 + which * 4) * std::sqrt(size), 1e-9);
   }
 }
 

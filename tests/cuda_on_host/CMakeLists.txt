@@ -10,6 +10,7 @@ add_library(lockstep_emulation OBJECT
   threads.cpp)
 target_include_directories(lockstep_emulation PUBLIC "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(lockstep_emulation PUBLIC lockstep_cuda_host Boost::context)
+target_compile_options(lockstep_emulation PRIVATE ${LOCKSTEP_SANITIZER_OPTIONS})
 # CUDA source moves floats as uint4, and has pragmas of its own.
 set_source_files_properties(kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas;-O1")

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <string>
 #include <vector>
 
@@ -10,9 +11,8 @@
 //
 //   CUDA_VISIBLE_DEVICES     Some of the eight GPUs 0 to 7
 //   LOCKSTEP_STREAM_ORDER    k: the kth oldest live stream runs as early as is legal, and all
-//   others
-//                            as late. Odd values also run blocks and warps backwards. With -1, all
-//                            work runs as it is queued
+//                            others as late. Odd values also run blocks and warps backwards. With
+//                            -1, all work runs as it is queued
 //   LOCKSTEP_EMULATED_BYTES  The memory of a GPU, 4 GiB by default
 
 namespace lockstep::emulation {
@@ -36,9 +36,12 @@ struct Faults {
   bool refused_epilogues = false;
   bool wrong_epilogues = false;
   bool wrong_fused_attention = false;
+  bool old_nccl = false;
 };
 
 Faults& faults();
+/// While this holds, ncclCommAbort() blocks.
+inline std::atomic<bool> abort_is_stuck = false;
 /// It reports a network error from now on.
 void break_newest_communicator();
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <list>
@@ -173,7 +174,7 @@ struct ncclComm {
     if (!is_stream(stream) || !std::ranges::all_of(exchange.sends, is_on_device) ||
         !std::ranges::all_of(exchange.receives, is_on_device))
       return ncclInvalidArgument;
-    return defer([=] { enqueue(stream, Kind::collective, exchange); });
+    return defer([=] { enqueue(stream, exchange.group.get(), exchange); });
   }
 };
 
@@ -284,7 +285,7 @@ int MPI_Testall(int count, MPI_Request* array_of_requests, int* flag,
 }
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = 0;
+  *version = faults().old_nccl ? NCCL_VERSION(2, 18, 1) : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 
@@ -309,9 +310,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
   if (rank < 0 || rank >= nranks) return ncclInvalidArgument;
   Address address{};
   std::memcpy(&address, &commId, sizeof address);
-  const char* host = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
-  const Member self{this_process(), rank, physical_gpu(),
-                    std::hash<std::string>{}(host != nullptr ? host : "")};
+  const char* name = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
+  static const std::size_t host = std::hash<std::string>{}(name != nullptr ? name : "");
+  const Member self{this_process(), rank, physical_gpu(), host};
   const std::vector<Member> members = meet(address, self, nranks);
   const auto is_on_this_gpu = [&](const Member& member) {
     return member.gpu == self.gpu && member.host == self.host;
@@ -351,6 +352,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  while (abort_is_stuck) std::this_thread::sleep_for(std::chrono::milliseconds(10));
   comm->group->aborted = true;
   delete comm;
   return ncclSuccess;

@@ -1,10 +1,12 @@
 // The runtime's devices, memory and copies.
 
+#include <cuda.h>
 #include <fmt/format.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,7 +17,8 @@
 namespace lockstep::emulation {
 namespace {
 
-int chosen_ordinal = 0;
+thread_local std::optional<int> chosen_ordinal;
+unsigned device_flags = cudaDeviceMapHost;
 
 const char* environment(const char* variable) {
   return std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
@@ -77,8 +80,8 @@ int stream_order() {
   return order;
 }
 
-int physical_gpu() { return visible_gpus().at(chosen_ordinal); }
-int current_ordinal() { return chosen_ordinal; }
+int physical_gpu() { return visible_gpus().at(current_ordinal()); }
+int current_ordinal() { return chosen_ordinal.value_or(0); }
 
 }  // namespace lockstep::emulation
 
@@ -114,8 +117,13 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = chosen_ordinal;
+  *device = current_ordinal();
   return cudaSuccess;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* pctx) {
+  *pctx = chosen_ordinal ? reinterpret_cast<CUcontext>(&chosen_ordinal) : nullptr;
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
@@ -126,7 +134,15 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDeviceFlags(unsigned /*flags*/) { return cudaSuccess; }
+cudaError_t cudaSetDeviceFlags(unsigned flags) {
+  device_flags = flags;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceFlags(unsigned* flags) {
+  *flags = device_flags;
+  return cudaSuccess;
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   if (!is_ordinal(device)) return cudaErrorInvalidDevice;

@@ -51,7 +51,7 @@ using namespace lockstep::emulation;
 
 /// Work in the order that it was captured, which is one legal order to replay it in.
 struct CUgraph_st {
-  std::vector<std::pair<Kind, Work>> nodes;
+  std::vector<std::pair<CommunicatorId, Work>> nodes;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -86,6 +86,7 @@ struct Scheduler {
   /// Oldest first.
   std::vector<std::unique_ptr<CUstream_st>> streams;
   Milestone last_collective;
+  CommunicatorId last_communicator = nullptr;
 };
 
 Scheduler& scheduler() {
@@ -108,6 +109,16 @@ cudaError_t host_waits_for(const Milestone& goal) {
   return cudaSuccess;
 }
 
+void follow_last_collective(cudaStream_t stream, CommunicatorId communicator) {
+  const Milestone last = scheduler().last_collective;
+  if (std::exchange(scheduler().last_communicator, communicator) == communicator)
+    return stream->wait_for(last);
+  stream->queue->waiting.emplace_back([last] {
+    if (!last.is_reached()) die("collectives of two communicators, with no order between them");
+    return true;
+  });
+}
+
 }  // namespace
 
 bool is_stream(cudaStream_t stream) {
@@ -118,16 +129,16 @@ bool is_on_current_gpu(cudaStream_t stream) {
   return !is_stream(stream) || stream->ordinal == current_ordinal();
 }
 
-cudaError_t enqueue(cudaStream_t stream, Kind kind, Work work) {
+cudaError_t enqueue(cudaStream_t stream, CommunicatorId communicator, Work work) {
   if (!is_stream(stream)) die("work on the default stream, or on one that was destroyed");
   if (stream->capture) {
-    stream->capture->nodes.emplace_back(kind, std::move(work));
+    stream->capture->nodes.emplace_back(communicator, std::move(work));
     ++stream->history[stream];
     return cudaSuccess;
   }
-  if (kind == Kind::collective) stream->wait_for(scheduler().last_collective);
+  if (communicator != nullptr) follow_last_collective(stream, communicator);
   stream->queue->waiting.push_back(std::move(work));
-  if (kind == Kind::collective) scheduler().last_collective = stream->tail();
+  if (communicator != nullptr) scheduler().last_collective = stream->tail();
   if (stream_order() < 0) stream->tail().try_to_reach();
   return cudaSuccess;
 }
@@ -265,7 +276,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* pGraphExec, cudaGraph_t graph,
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
-  for (const auto& [kind, work] : graphExec->nodes) enqueue(stream, kind, work);
+  for (const auto& [communicator, work] : graphExec->nodes) enqueue(stream, communicator, work);
   return cudaSuccess;
 }
 

@@ -13,17 +13,18 @@ namespace lockstep::emulation {
 /// Returns false to be called again later. It must not block.
 using Work = std::function<bool()>;
 
-/// Collectives also run in the order in which the process queued them, whatever their streams.
-enum class Kind : bool { local, collective };
+/// Of a collective, or null for other work. Those of one communicator run in the order in which the
+/// process queued them, whatever their streams. The program must order those of different ones.
+using CommunicatorId = const void*;
 
 bool is_stream(cudaStream_t stream);
 bool is_on_current_gpu(cudaStream_t stream);
-cudaError_t enqueue(cudaStream_t stream, Kind kind, Work work);
+cudaError_t enqueue(cudaStream_t stream, CommunicatorId communicator, Work work);
 
 /// For work that ends at once.
 template <class Action>
 cudaError_t enqueue(cudaStream_t stream, Action action) {
-  return enqueue(stream, Kind::local, [action = std::move(action)] {
+  return enqueue(stream, nullptr, [action = std::move(action)] {
     action();
     return true;
   });

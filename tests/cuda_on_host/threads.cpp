@@ -130,8 +130,21 @@ class BlockRunner {
       thread.context = context::make_fcontext(thread.stack + bytes, bytes, start);
     }
     threadIdx = {index, 0, 0};
-    thread.context = switch_to(thread.context, {thread.stack, kStackBytes}, false).fctx;
-    if (thread.state == State::done) free_stacks_.push_back(thread.stack);
+    const context::transfer_t back = switch_to(thread.context, {thread.stack, kStackBytes}, false);
+    Thread& paused = threads_[threadIdx.x];
+    paused.context = back.fctx;
+    if (paused.state == State::done) free_stacks_.push_back(paused.stack);
+  }
+
+  /// From a thread that has ended to the next, if that has not begun. Most kernels never wait, and
+  /// their whole block then runs without a switch.
+  bool hand_stack_on() {
+    const unsigned next = backwards ? threadIdx.x - 1 : threadIdx.x + 1;
+    if (next >= blockDim.x || threads_[next].stack != nullptr) return false;
+    threads_[threadIdx.x].state = State::done;
+    threads_[next].stack = threads_[threadIdx.x].stack;
+    threadIdx.x = next;
+    return true;
   }
 
   std::byte* take_stack() {
@@ -152,7 +165,9 @@ class BlockRunner {
                                     &instance.host_stack_.bytes);
 #endif
     instance.host_ = from.fctx;
-    (*instance.body_)();
+    do {
+      (*instance.body_)();
+    } while (instance.hand_stack_on());
     instance.pause(State::done, 0);
   }
 

@@ -4,7 +4,9 @@
 
 #include <cstdlib>
 #include <iostream>
+#include <optional>
 
+#include "lockstep/sharded_adamw.hpp"
 #include "ranks/rig.hpp"
 
 namespace {
@@ -21,13 +23,13 @@ lockstep::MpiWorld* the_world = nullptr;
 const lockstep::World* the_shared_world = nullptr;
 lockstep::Communicator* the_communicator = nullptr;
 
-int run_tests() {
+int run_tests(std::optional<lockstep::ShardedAdamW>& survivor) {
   const lockstep::MpiSession session;
   lockstep::MpiWorld world(MPI_COMM_WORLD, {.timeout = 120});
   the_world = &world;
   const lockstep::World shared(MPI_COMM_WORLD, lockstep::test::hardware());
   the_shared_world = &shared;
-  const auto communicator = shared.runtime().make_communicator();
+  const auto communicator = runtime_of(shared).make_communicator();
   the_communicator = communicator.get();
   if (!world.is_root()) {
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
@@ -35,6 +37,7 @@ int run_tests() {
     listeners.Append(new FailurePrinter);
   }
   const int status = RUN_ALL_TESTS();
+  survivor = lockstep::ShardedAdamW(shared, {{"w", lockstep::Flat{{1}}, lockstep::Flat{{1}}}});
   the_communicator = nullptr;
   the_shared_world = nullptr;
   the_world = nullptr;
@@ -53,7 +56,9 @@ int main(int argc, char** argv) {
   const bool plain =
       std::getenv("LOCKSTEP_TEST_PLAIN_MPI_INIT") != nullptr;  // NOLINT(concurrency-mt-unsafe)
   if (plain) MPI_Init(&argc, &argv);
-  const int status = run_tests();
+  // Most also have an optimizer in main(), which outlives MPI.
+  std::optional<lockstep::ShardedAdamW> survivor;
+  const int status = run_tests(survivor);
   if (plain) MPI_Finalize();
   return status;
 }

@@ -78,6 +78,32 @@ TEST(Nccl, AnAsynchronousErrorFailsTheDeviceWithNoCallFromTheHost) {
               testing::ThrowsMessage<Error>(testing::HasSubstr("network error")));
 }
 
+TEST(Nccl, AnAbortThatBlocksIsReportedWithItsCause) {
+  if (ranks() != 2 || emulation::stream_order() >= 0) GTEST_SKIP() << "takes seconds, so runs once";
+  std::string reported;
+  WorldOptions options = hardware();
+  options.on_stall = [&](const std::string& cause) {
+    reported = cause;
+    emulation::abort_is_stuck = false;
+  };
+  Runtime own(MPI_COMM_WORLD, options);
+  auto communicator = own.make_communicator();
+  own.set_timeout(0.1);
+  emulation::abort_is_stuck = true;
+  dynamic_cast<cuda::CudaDevice&>(own.device()).fail("a lost link");
+  communicator.reset();
+  own.set_timeout(60);
+  EXPECT_THAT(reported, testing::HasSubstr("the shutdown of NCCL (after: a lost link)"));
+}
+
+TEST(Nccl, AnOldOneIsRefused) {
+  if (ranks() == 1) GTEST_SKIP() << "one rank needs no NCCL";
+  emulation::faults().old_nccl = true;
+  EXPECT_THAT([] { runtime().make_communicator(); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("NCCL 2.21 or later")));
+  emulation::faults().old_nccl = false;
+}
+
 TEST(Nccl, TheEmulationRefusesWhatTheManualForbids) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
   ncclUniqueId id;

@@ -25,7 +25,7 @@ inline void ignore(const std::string& /*notice*/) {}
 WorldOptions hardware(Index threads = 1, TransportChoice transport = TransportChoice::automatic);
 /// One that all tests share.
 const World& shared_world();
-inline const Runtime& runtime() { return shared_world().runtime(); }
+inline const Runtime& runtime() { return runtime_of(shared_world()); }
 /// The same, since NCCL takes seconds to start.
 Communicator& shared_communicator();
 /// A new one on the CPU, and the shared one on a GPU.

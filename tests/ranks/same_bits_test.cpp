@@ -34,7 +34,7 @@ class SameBits : public testing::TestWithParam<DType> {
   std::string hash_on(int count, const WorldOptions& options = hardware()) {
     std::string hash;
     const auto train = [&](const World& some) {
-      const TrainPlan plan = plan_training(settings, some.runtime(), ignore);
+      const TrainPlan plan = plan_training(settings, runtime_of(some), ignore);
       Trainer trainer(some, plan);
       Checkpoints checkpoints(some, folder / std::to_string(run));
       const std::optional<Resumed> resumed = checkpoints.resume(trainer.optimizer());

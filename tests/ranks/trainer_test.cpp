@@ -13,7 +13,7 @@ namespace {
 
 struct TrainingRun {
   TrainingRun(const TrainSettings& settings, const World& on)
-      : plan(plan_training(settings, on.runtime(), ignore)), trainer(on, plan) {
+      : plan(plan_training(settings, runtime_of(on), ignore)), trainer(on, plan) {
     trainer.start_afresh();
   }
 

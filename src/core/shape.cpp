@@ -1,4 +1,4 @@
-#include "core/parameters.hpp"
+#include "core/shape.hpp"
 
 #include <fmt/ranges.h>
 

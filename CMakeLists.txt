@@ -3,9 +3,9 @@ project(lockstep VERSION 0.1.0 DESCRIPTION "Data-parallel training on MPI and NC
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests, if GoogleTest is installed" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_BUILD_PYTHON "Build the Python module, as pip does" OFF)
 option(LOCKSTEP_INSTALL "Have rules to install and to package" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-
 option(LOCKSTEP_FUZZ "Build the libFuzzer targets, which need Clang" OFF)
 
 include(GNUInstallDirs)
@@ -14,6 +14,10 @@ include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 
 add_subdirectory(src)
+
+if(LOCKSTEP_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(LOCKSTEP_INSTALL)
   include(cmake/Install.cmake)

@@ -135,6 +135,23 @@ def training_contests(program: Path, scratch: Path, compiled: bool) -> list[Cont
     return [contest("nano", 12, 64, 40), contest("mini", 8, 256, 3), contest("gpt2", 2, 256, 1)]
 
 
+def optimizer_contests(scratch: Path) -> list[Contest]:
+    """One PyTorch program, with ShardedAdamW and with what that replaces."""
+    step = ("--users-params", PARAMS)
+    ours = pytorch(2, *step, "--lockstep")
+    by_hand = [pytorch(2, "--params", PARAMS), pytorch(2, "--params", PARAMS, "--zero")]
+    training = ("--config", config_of("nano", 64, scratch), "--batch", 12, "--steps", 40)
+    return [
+        Contest("step, beside ZeRO, GradScaler and clipping", ours, [pytorch(2, *step, "--zero")]),
+        Contest("step, beside PyTorch's fastest guarded step", ours, by_hand),
+        Contest(
+            "training nano, beside DDP and clipping",
+            pytorch(2, *training, "--lockstep"),
+            [pytorch(2, *training), pytorch(2, *training, "--zero")],
+        ),
+    ]
+
+
 def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]:
     """On one GPU; or in small on the CPU, which tests this script and measures nothing of note."""
     device, params, model, batch, seq_len = (
@@ -239,7 +256,7 @@ def report(contest: Contest, rounds: list[dict[Timer, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
-    kinds = ["cpu", "overheads", "gpu", "rehearsal"]
+    kinds = ["cpu", "optimizer", "overheads", "gpu", "rehearsal"]
     parser.add_argument("--contests", choices=kinds, default="cpu")
     parser.add_argument(
         "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
@@ -262,6 +279,8 @@ def main() -> None:
                 *step_contests(args.program, "bf16"),
                 *training_contests(args.program, Path(scratch), args.compile),
             ]
+        elif args.contests == "optimizer":
+            contests = optimizer_contests(Path(scratch))
         elif args.contests == "overheads":
             contests = overhead_contests(args.program)
         else:

@@ -1,6 +1,6 @@
 """PyTorch doing the work of `lockstep bench step` or `lockstep train`, alone or under mpirun.
 
-Rank 0 prints {"median_ms": ...}. compare.py runs it.
+With --lockstep, its optimizer is ShardedAdamW. Rank 0 prints {"median_ms": ...}, for compare.py.
 """
 
 import argparse
@@ -99,8 +99,36 @@ def guarded_step(params: int, dtype: torch.dtype, zero: bool, gpu_style: bool) -
     return lambda: own_gradients.copy_(noise), step
 
 
+def lockstep_optimizer(parameters: Iterable[torch.Tensor], **options: Any) -> Any:
+    from lockstep.torch import ShardedAdamW  # The other contests run without it.
+
+    return ShardedAdamW(parameters, check_every=0, **options)
+
+
+def users_step(params: int, zero: bool, lockstep: bool) -> Work:
+    """The guarded step from the parts that a program uses. One all-reduce stands for DDP's."""
+    noise, gradients = LOSS_SCALE * torch.randn(params), torch.empty(params)
+    tensors = [torch.nn.Parameter(0.02 * torch.randn(params // 64)) for _ in range(64)]
+    for tensor, gradient in zip(tensors, gradients.chunk(64), strict=True):
+        tensor.grad = gradient
+    if lockstep:
+        ours = lockstep_optimizer(tensors, max_norm=1e-3, loss_scaling=True)
+        return lambda: (ours.scale(torch.ones(())), gradients.copy_(noise)), ours.step
+
+    optimizer, scaler = make_optimizer(tensors, zero), torch.amp.GradScaler("cpu", LOSS_SCALE)
+
+    def step() -> None:
+        dist.all_reduce(gradients)
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(tensors, 1e-3, foreach=True)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return lambda: (scaler.scale(torch.ones(())), gradients.copy_(noise)), step
+
+
 def training_step(
-    config_file: Path, batch: int, zero: bool, gpu_style: bool, compiled: bool
+    config_file: Path, batch: int, zero: bool, gpu_style: bool, compiled: bool, lockstep: bool
 ) -> Work:
     from transformers import GPT2Config, GPT2LMHeadModel  # Slow to import.
 
@@ -111,9 +139,12 @@ def training_step(
     if gpu_style:
         config.vocab_size = -(-config.vocab_size // 64) * 64  # Aligned logits are much faster.
     model: torch.nn.Module = GPT2LMHeadModel(config)
-    if RANKS > 1:
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = make_optimizer(model.parameters(), zero)
+    if lockstep:
+        optimizer = lockstep_optimizer(model.parameters(), max_norm=1.0)
+    else:
+        if RANKS > 1:
+            model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        optimizer = make_optimizer(model.parameters(), zero)
     tokens = torch.randint(config.vocab_size, (batch // RANKS, config.n_positions + 1))
 
     def loss_of(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -127,7 +158,8 @@ def training_step(
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=gpu_style):
             loss = forward(tokens[:, :-1], tokens[:, 1:])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        if not lockstep:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
 
     return lambda: tokens.random_(config.vocab_size), step
@@ -154,6 +186,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("--params", type=int, help="time the guarded step on so many parameters")
+    job.add_argument(
+        "--users-params", type=int, help="the same, with GradScaler and clip_grad_norm_"
+    )
     job.add_argument("--config", type=Path, help="time the training of this GPT-2")
     job.add_argument("--traffic", type=int, help="time the moving of so many bytes")
     job.add_argument("--products", type=Path, help="time the matrix products of this GPT-2")
@@ -170,6 +205,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--zero", action="store_true", help="use ZeroRedundancyOptimizer")
+    parser.add_argument("--lockstep", action="store_true", help="use ShardedAdamW")
     parser.add_argument("--store", type=Path, help="a new file through which the ranks meet")
     args = parser.parse_args()
 
@@ -185,13 +221,17 @@ def main() -> None:
             work = products_alone(args.products, args.tokens // RANKS, dtype)
         elif args.params:
             work = guarded_step(args.params, dtype, args.zero, args.gpu_style)
+        elif args.users_params:
+            work = users_step(args.users_params, args.zero, args.lockstep)
         else:
-            work = training_step(args.config, args.batch, args.zero, args.gpu_style, args.compile)
+            work = training_step(
+                args.config, args.batch, args.zero, args.gpu_style, args.compile, args.lockstep
+            )
     synchronize = torch.cuda.synchronize if args.device == "cuda" else torch.cpu.synchronize
     result = {"median_ms": median_ms(work, args.steps, synchronize)}
     if RANK == 0:
         print(json.dumps(result), flush=True)
-    if RANKS > 1:
+    if RANKS > 1 and not args.lockstep:
         dist.barrier()
         os._exit(0)  # Tearing gloo down after ZeroRedundancyOptimizer can hang.
 

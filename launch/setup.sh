@@ -3,6 +3,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 conda_prefix=$root/build/conda
+torch_python=$root/build/torch/bin/python
+# The folders in build/ then share what they compile alike.
+export CCACHE_BASEDIR=$root
 
 # launch/environment.yml names the same for conda-forge.
 build_packages=(
@@ -112,6 +115,23 @@ fetch_cudnn_frontend() {
 fetch_tokenizers() {
   [[ -e $root/build/python/tokenizers ]] || pip_install "$root/build/python" tokenizers tqdm ||
     say "that failed, so lockstep-tokenize will not be tested"
+}
+
+# PyTorch, and what builds and tests the Python package. conda-forge's PyTorch for the CPU is a
+# tenth of the size of PyPI's.
+make_torch_environment() {
+  local folder=${torch_python%/bin/python}
+  if [[ -e $folder/.complete ]]; then return; fi
+  say "installing PyTorch into $folder"
+  if [[ ! -x $torch_python ]] && have micromamba; then
+    micromamba create --yes --quiet --prefix "$folder" --channel conda-forge \
+      python=3.12 pip pytorch-cpu=2.13 transformers=5 >/dev/null
+  elif [[ ! -x $torch_python ]]; then
+    install_tools python3-venv python3-dev
+    python3 -m venv "$folder"
+  fi
+  "$torch_python" -m pip install --quiet --root-user-action ignore -r "$root/tests/python/requirements.txt"
+  touch "$folder/.complete"
 }
 
 # install_dependencies [MORE APT PACKAGES]

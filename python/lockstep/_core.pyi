@@ -1,0 +1,162 @@
+import enum
+import os
+from collections.abc import Sequence
+from typing import TypeAlias
+
+# A DLPack capsule, or an object with __dlpack__.
+_Array: TypeAlias = object
+_Path: TypeAlias = str | os.PathLike[str]
+_Loaded: TypeAlias = tuple[bytes, list[str]]
+
+version: str
+
+class Error(RuntimeError): ...
+class InputError(Error, ValueError): ...
+class OptionError(InputError): ...
+class TensorError(InputError): ...
+class MismatchError(InputError): ...
+class DeviceError(InputError): ...
+class StateError(InputError): ...
+class CheckpointError(InputError): ...
+class OutOfMemoryError(InputError): ...
+class UsageError(InputError): ...
+class StepOverflowError(InputError): ...
+
+class DeviceChoice(enum.Enum):
+    cpu = 0
+    cuda = 1
+    auto = 2
+
+class TransportChoice(enum.Enum):
+    auto = 0
+    messages = 1
+
+class World:
+    def __init__(
+        self,
+        comm: int | None,
+        device: DeviceChoice,
+        gpu: int | None,
+        threads: int,
+        transport: TransportChoice,
+        timeout: float,
+        share_gpu: bool,
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def gpu(self) -> int | None: ...
+    @property
+    def threads(self) -> int: ...
+    def use_stream(self, stream: int, /) -> None: ...
+    def broadcast(self, data: bytes, /) -> bytes: ...
+
+def library_version() -> str: ...
+def abort_job() -> None: ...
+
+class SkipReason(enum.Enum):
+    none = 0
+    no_examples = 1
+    not_finite = 2
+    too_large = 3
+    requested = 4
+    ranks_disagree = 5
+
+class StepReport:
+    """What a step found, which is the same on all ranks. On a GPU, the first read waits for it."""
+
+    @property
+    def grad_norm(self) -> float:
+        """The global L2 norm of the averaged gradient: unscaled, and before clipping."""
+
+    @property
+    def clip_factor(self) -> float: ...
+    @property
+    def loss_scale(self) -> float:
+        """What this step's gradients carried."""
+
+    @property
+    def count(self) -> float:
+        """The sum of the counts that the ranks gave."""
+
+    @property
+    def skipped(self) -> bool: ...
+    @property
+    def skip_reason(self) -> SkipReason: ...
+    @property
+    def bad_tensor(self) -> str:
+        """The name of a parameter whose gradient is to blame for a skip, or empty."""
+
+    @property
+    def stop_requested(self) -> bool: ...
+
+class AdamW:
+    def __init__(
+        self,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        amsgrad: bool,
+        maximize: bool,
+        /,
+    ) -> None: ...
+
+class Group:
+    def __init__(self, name: str, adamw: AdamW, /) -> None: ...
+
+class LossScaling:
+    def __init__(
+        self, initial: float, dynamic: bool, growth_interval: int, floor: float, ceiling: float
+    ) -> None: ...
+
+class Options:
+    adamw: AdamW
+    groups: Sequence[Group]
+    max_norm: float
+    loss_scaling: LossScaling
+    sharded: bool
+    bucket_size: int | None
+    overlap: bool
+    check_every: int | None
+    compare_every: int
+
+class Quantity(enum.Enum):
+    master = 0
+    m = 1
+    v = 2
+    v_max = 3
+
+class Optimizer:
+    def __init__(
+        self,
+        world: World,
+        entries: Sequence[tuple[str, _Array, _Array, str, bool]],
+        options: Options,
+        master: bool,
+        /,
+    ) -> None: ...
+    def close(self) -> None: ...
+    def lend(self, id: int, gradient: _Array, /) -> None: ...
+    def step(self, count: int | None, skip: bool, stop: bool) -> StepReport: ...
+    @property
+    def steps(self) -> int: ...
+    def loss_scale(self) -> _Array: ...
+    def set(self, group: Group, /) -> None: ...
+    def adopt_weight(self, id: int, /) -> None: ...
+    def broadcast_weights(self) -> None: ...
+    def reset(self) -> None: ...
+    def update_counts(self) -> list[int]: ...
+    def set_counts(self, steps: int, updates: Sequence[int], /) -> None: ...
+    def read(self, quantity: Quantity, id: int, /) -> _Array: ...
+    def write(self, quantity: Quantity, id: int, values: _Array, /) -> None: ...
+    def save(self, path: _Path, extra: bytes, /) -> None: ...
+    def load(self, path: _Path, /) -> _Loaded: ...
+
+class Checkpoints:
+    def __init__(self, world: World, folder: _Path, keep: int, /) -> None: ...
+    def resume(self, into: Optimizer, /) -> tuple[int, _Loaded] | None: ...
+    def save(self, optimizer: Optimizer, step: int, extra: bytes, /) -> None: ...

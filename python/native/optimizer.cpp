@@ -1,0 +1,180 @@
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "arrays.hpp"
+#include "bindings.hpp"
+#include "held.hpp"
+#include "lockstep/checkpoints.hpp"
+#include "lockstep/sharded_adamw.hpp"
+
+namespace lockstep::python {
+namespace {
+
+using namespace nb::literals;
+namespace fs = std::filesystem;
+
+/// With the arrays that it uses, which end after it.
+struct Trained {
+  std::vector<Array> weights;
+  std::vector<Array> lent;
+  std::optional<int> gpu;
+  ShardedAdamW optimizer;
+  /// Python may be interrupted as soon as a step returns, and must still learn of it.
+  Index steps = 0;
+};
+using Optimizer = Held<Trained>;
+
+/// A name, a value, an array of its gradient's type, a group, and whether it is frozen.
+using Entry = std::tuple<std::string, Array, Array, std::string, bool>;
+
+void start(Optimizer* self, const Held<World>& world, const std::vector<Entry>& entries,
+           const Options& options, bool master) {
+  std::vector<Parameter> parameters;
+  std::vector<Array> weights;
+  parameters.reserve(entries.size());
+  for (const auto& [name, value, like_gradient, group, frozen] : entries) {
+    parameters.push_back({.name = name,
+                          .value = tensor_of(weights.emplace_back(value)),
+                          .grad = Lent{tensor_of(like_gradient).dtype},
+                          .group = group,
+                          .master = master,
+                          .frozen = frozen});
+  }
+  const std::optional<int> gpu = world->context().gpu();
+  ShardedAdamW optimizer = without_gil([&] { return ShardedAdamW(*world, parameters, options); });
+  std::construct_at(
+      self, std::make_unique<Trained>(Trained{std::move(weights), {}, gpu, std::move(optimizer)}),
+      gpu && world->size() > 1 ? Ending::collective : Ending::local);
+}
+
+void lend(const Optimizer& self, ParamId id, const Array& gradient) {
+  const Tensor tensor = tensor_of(self->lent.emplace_back(gradient));
+  without_gil([&] { self->optimizer.lend_gradient(id, tensor); });
+}
+
+StepReport step(const Optimizer& self, std::optional<Index> count, bool skip, bool stop) {
+  StepReport report = without_gil(
+      [&] { return self->optimizer.step({.count = count, .skip = skip, .stop = stop}); });
+  ++self->steps;
+  self->lent.clear();
+  return report;
+}
+
+ExportedFloats read(const Optimizer& self, Quantity quantity, ParamId id) {
+  return export_floats(without_gil([&] { return self->optimizer.read(quantity, id); }));
+}
+
+void write(const Optimizer& self, Quantity quantity, ParamId id, const HostFloats& values) {
+  without_gil([&] { self->optimizer.write(quantity, id, {values.data(), values.size()}); });
+}
+
+nb::tuple tuple_of(const Loaded& loaded) {
+  return nb::make_tuple(bytes_from(loaded.extra), loaded.changes);
+}
+
+/// A member of ShardedAdamW as one of Optimizer.
+template <class Result, class... Args>
+auto delegate(Result (ShardedAdamW::*member)(Args...)) {
+  return
+      [member](const Optimizer& self, Args... args) { return (self->optimizer.*member)(args...); };
+}
+
+void bind_options(nb::module_& module) {
+  const auto make_group = [](Group* self, const std::string& name, const AdamW& all) {
+    std::construct_at(self, Group{name, all.lr, all.beta1, all.beta2, all.eps, all.weight_decay,
+                                  all.amsgrad, all.maximize});
+  };
+  nb::class_<Group>(module, "Group").def("__init__", make_group);
+
+  nb::class_<LossScaling>(module, "LossScaling")
+      .def(nb::init<double, bool, Index, double, double>(), "initial"_a, "dynamic"_a,
+           "growth_interval"_a, "floor"_a, "ceiling"_a);
+  nb::class_<AdamW>(module, "AdamW")
+      .def(nb::init<double, double, double, double, double, bool, bool>());
+
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("adamw", &Options::adamw)
+      .def_rw("groups", &Options::groups)
+      .def_rw("max_norm", &Options::max_norm)
+      .def_rw("loss_scaling", &Options::loss_scaling)
+      .def_rw("sharded", &Options::sharded)
+      .def_rw("bucket_size", &Options::bucket_size, nb::for_setter(nb::arg().none()))
+      .def_rw("overlap", &Options::overlap)
+      .def_rw("check_every", &Options::check_every, nb::for_setter(nb::arg().none()))
+      .def_rw("compare_every", &Options::compare_every);
+
+  nb::enum_<Quantity>(module, "Quantity")
+      .value("master", Quantity::master)
+      .value("m", Quantity::m)
+      .value("v", Quantity::v)
+      .value("v_max", Quantity::v_max);
+}
+
+void bind_checkpoints(nb::module_& module) {
+  using Self = Held<Checkpoints>;
+  const auto open = [](Self* self, const Held<World>& world, const fs::path& folder, Index keep) {
+    std::construct_at(self, std::make_unique<Checkpoints>(*world, folder, keep));
+  };
+  const auto resume = [](const Self& self, const Optimizer& into) -> nb::object {
+    const auto resumed = without_gil([&] { return self->resume(into->optimizer); });
+    if (!resumed) return nb::none();
+    return nb::make_tuple(resumed->step, tuple_of(*resumed));
+  };
+  const auto save = [](const Self& self, const Optimizer& from, Index step,
+                       const nb::bytes& extra) {
+    const std::string_view bytes = view_of(extra);
+    without_gil([&] { self->save(from->optimizer, step, bytes); });
+  };
+  nb::class_<Self>(module, "Checkpoints")
+      .def("__init__", open, WithoutGil())
+      .def("resume", resume)
+      .def("save", save);
+}
+
+}  // namespace
+
+void bind_optimizer(nb::module_& module) {
+  const auto loss_scale = [](const Optimizer& self) {
+    return export_scalar(self->optimizer.loss_scale(), self->gpu, nb::find(self));
+  };
+  const auto update_counts = [](const Optimizer& self) { return self->optimizer.update_counts(); };
+  const auto set_counts = [](const Optimizer& self, std::uint64_t steps,
+                             const std::vector<std::uint64_t>& updates) {
+    self->optimizer.set_counts(steps, updates);
+  };
+  const auto save = [](const Optimizer& self, const fs::path& path, const nb::bytes& extra) {
+    const std::string_view bytes = view_of(extra);
+    without_gil([&] { self->optimizer.save(path, bytes); });
+  };
+  const auto load = [](const Optimizer& self, const fs::path& path) {
+    return tuple_of(without_gil([&] { return self->optimizer.load(path); }));
+  };
+
+  bind_options(module);
+  nb::class_<Optimizer>(module, "Optimizer")
+      .def("__init__", start)
+      .def("close", &Optimizer::close, WithoutGil())
+      .def("lend", lend)
+      .def("step", step, "count"_a.none(), "skip"_a, "stop"_a)
+      .def_prop_ro("steps", [](const Optimizer& self) { return self->steps; })
+      .def("loss_scale", loss_scale)
+      .def("set", delegate(&ShardedAdamW::set), WithoutGil())
+      .def("adopt_weight", delegate(&ShardedAdamW::adopt_weight), WithoutGil())
+      .def("broadcast_weights", delegate(&ShardedAdamW::broadcast_weights), WithoutGil())
+      .def("reset", delegate(&ShardedAdamW::reset), WithoutGil())
+      .def("update_counts", update_counts, WithoutGil())
+      .def("set_counts", set_counts, WithoutGil())
+      .def("read", read)
+      .def("write", write)
+      .def("save", save)
+      .def("load", load);
+  bind_checkpoints(module);
+}
+
+}  // namespace lockstep::python

@@ -72,6 +72,14 @@ TEST(Ordered, AveragesOverMicroBatchesAndLeavesATensorWithNoGradientAlone) {
   EXPECT_EQ(state_of(optimizer, Quantity::m, 0), Values{1.5});
   EXPECT_EQ(state_of(optimizer, Quantity::m, 1), Values{2});
   EXPECT_THAT(optimizer.update_counts(), testing::ElementsAre(1, 1, 0));
+
+  // The last step's gradients do not count for this one.
+  for (Index index = rank(); index < 4; index += ranks()) {
+    for (const ParamId id : {1, 2}) optimizer.no_gradient(id);
+    optimizer.end_micro_batch();
+  }
+  optimizer.step();
+  EXPECT_THAT(optimizer.update_counts(), testing::ElementsAre(2, 1, 0));
 }
 
 TEST(Ordered, RefusesTooFewOrTooManyMicroBatchesAndASkipLetsTheOthersGoOn) {

@@ -93,6 +93,21 @@ TEST(Overlap, ABucketLeavesAsSoonAsItIsFinishedInTheLastMicroBatch) {
   EXPECT_FALSE(rig.step().skipped());
 }
 
+TEST(Overlap, NoBucketLeavesAheadOfAComparisonOfTheReplicas) {
+  Rig rig({{"w", {1}}}, {.check_every = 0, .compare_every = 2});
+  int launched = 0;
+  rig.communicator.on_reduce_scatter = [&](TensorView data, Stream& stream) {
+    ++launched;
+    rig.communicator.real->reduce_scatter(data, stream);
+  };
+  for (const int expected : {1, 1, 3}) {
+    rig.add_gradient(0, {1});
+    rig.finish_gradient(0);
+    EXPECT_EQ(launched, expected);
+    rig.step();
+  }
+}
+
 TEST(Overlap, ByDefaultTheStreamHasAllWeightsAfterAStep) {
   Options options = test_options();
   options.check_every = 0;

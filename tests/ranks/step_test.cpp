@@ -200,6 +200,14 @@ TEST(Step, S6FiniteGradientsThatWouldOverflowAreSkipped) {
   EXPECT_EQ(skip_of({1e25, 0}, 1, 0), SkipReason::too_large);
 }
 
+TEST(Step, S6AGradientThatIsTooLargeAtAnyScaleLeavesTheScaleAlone) {
+  Options options = test_options();
+  options.loss_scaling = {.initial = 4, .dynamic = true};
+  Rig rig({{"huge", {1}}}, options);
+  EXPECT_EQ(rig.step({Values{1e25}}).skip, SkipReason::too_large);
+  EXPECT_EQ(rig.counters().loss_scale, 4);
+}
+
 TEST(Step, S7AnyRanksNonFiniteValueAtAnyShardEdgeSkipsAll) {
   // Each rank owns one of these tensors.
   std::vector<ParamSpec> tensors;

@@ -230,6 +230,18 @@ TEST_F(Checkpoint, OneOfVersionOneOpensWhole) {
   EXPECT_EQ(values_in(model->loss_scale()), Values{16});
 }
 
+TEST_F(Checkpoint, TheFirstStepAfterALoadIsChecked) {
+  ShardedAdamW optimizer(shared_world(), {callers("w", {1})});
+  fill(optimizer.gradient(0), {1});
+  optimizer.step();
+  optimizer.save(folder / "saved");
+  optimizer.step();
+  EXPECT_EQ(optimizer.diagnostics().reference_checks, 1);
+  EXPECT_THAT(optimizer.load(folder / "saved").changes, testing::IsEmpty());
+  optimizer.step();
+  EXPECT_EQ(optimizer.diagnostics().reference_checks, 2);
+}
+
 TEST_F(Checkpoint, R3MatchesParametersAndGroupsByNameAndTellsOfChanges) {
   Model first(shared_world());
   first.run({1, 4});

@@ -4,6 +4,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 conda_prefix=$root/build/conda
 torch_python=$root/build/torch/bin/python
+python_linters=$root/build/lint/bin
+llvm=22
 # The folders in build/ then share what they compile alike.
 export CCACHE_BASEDIR=$root
 
@@ -150,6 +152,20 @@ install_tools() {
   if ((${#missing[@]} == 0)); then return; fi
   apt_update
   apt_install "${missing[@]}"
+}
+
+install_linters() {
+  install_tools "clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev" shellcheck git python3-venv
+  make_torch_environment
+  [[ -x $python_linters/pip ]] || python3 -m venv "${python_linters%/bin}"
+  "$python_linters/pip" install --quiet --disable-pip-version-check -r "$root/tools/lint-requirements.txt"
+}
+
+install_disassembler() {
+  if have cuobjdump && have nvdisasm; then return; fi
+  [[ -d $root/build/cuda-tools ]] ||
+    pip_install "$root/build/cuda-tools" nvidia-cuda-{cuobjdump,nvdisasm}==13.2.86
+  PATH=$root/build/cuda-tools/nvidia/cu13/bin:$PATH
 }
 
 # build PRESET [OPTIONS OF cmake --build]

@@ -48,6 +48,13 @@ if(LOCKSTEP_FUZZ)
   lockstep_add_cxx_options(-fsanitize=fuzzer-no-link)
 endif()
 
+# The current folder then compiles as in a release build, and comes out of ccache.
+function(lockstep_leave_unsanitized)
+  get_directory_property(options COMPILE_OPTIONS)
+  list(REMOVE_ITEM options "" ${LOCKSTEP_SANITIZER_OPTIONS})
+  set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
+endfunction()
+
 # For code that spends more time being compiled than being run.
 function(lockstep_optimize_lightly target scope)
   target_compile_options(${target} ${scope} $<$<CONFIG:Release>:-O1>)

@@ -1,8 +1,4 @@
-# The sanitizers are for the product's code. Without them the suites compile as in a release build,
-# and come out of ccache.
-get_directory_property(options COMPILE_OPTIONS)
-list(REMOVE_ITEM options "" ${LOCKSTEP_SANITIZER_OPTIONS})
-set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
+lockstep_leave_unsanitized()
 
 add_library(lockstep_test_support STATIC support/device.cpp support/files.cpp support/values.cpp)
 target_include_directories(lockstep_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
@@ -70,6 +66,8 @@ add_library(kernel_suite OBJECT
   kernels/model_kernels_test.cpp
   kernels/optimizer_kernels_test.cpp)
 target_link_libraries(kernel_suite PUBLIC lockstep_test_support hwy::hwy)
+# So that it knows which instruction sets the kernels have.
+target_compile_options(kernel_suite PRIVATE $<$<BOOL:${LOCKSTEP_SANITIZE}>:-fsanitize=address>)
 add_executable(kernel_tests)
 target_link_libraries(kernel_tests PRIVATE kernel_suite ${cuda_back_end})
 lockstep_add_test(kernels unit kernel_tests ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)

@@ -1,3 +1,4 @@
+lockstep_leave_unsanitized()
 add_library(lockstep_model STATIC
   activation.cpp
   architectures.cpp

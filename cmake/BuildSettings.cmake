@@ -48,11 +48,11 @@ if(LOCKSTEP_FUZZ)
   lockstep_add_cxx_options(-fsanitize=fuzzer-no-link)
 endif()
 
-# The current folder then compiles as in a release build, and comes out of ccache.
+# Takes DIRECTORY or TARGET NAME, which then compiles as in a release build, and comes out of ccache.
 function(lockstep_leave_unsanitized)
-  get_directory_property(options COMPILE_OPTIONS)
+  get_property(options ${ARGN} PROPERTY COMPILE_OPTIONS)
   list(REMOVE_ITEM options "" ${LOCKSTEP_SANITIZER_OPTIONS})
-  set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
+  set_property(${ARGN} PROPERTY COMPILE_OPTIONS "${options}")
 endfunction()
 
 # For code that spends more time being compiled than being run.

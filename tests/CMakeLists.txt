@@ -1,4 +1,4 @@
-lockstep_leave_unsanitized()
+lockstep_leave_unsanitized(DIRECTORY)
 
 add_library(lockstep_test_support STATIC support/device.cpp support/files.cpp support/values.cpp)
 target_include_directories(lockstep_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
@@ -66,8 +66,7 @@ add_library(kernel_suite OBJECT
   kernels/model_kernels_test.cpp
   kernels/optimizer_kernels_test.cpp)
 target_link_libraries(kernel_suite PUBLIC lockstep_test_support hwy::hwy)
-# So that it knows which instruction sets the kernels have.
-target_compile_options(kernel_suite PRIVATE $<$<BOOL:${LOCKSTEP_SANITIZE}>:-fsanitize=address>)
+target_compile_definitions(kernel_suite PRIVATE $<$<BOOL:${LOCKSTEP_SANITIZE_LESS}>:LOCKSTEP_FEW_TARGETS>)
 add_executable(kernel_tests)
 target_link_libraries(kernel_tests PRIVATE kernel_suite ${cuda_back_end})
 lockstep_add_test(kernels unit kernel_tests ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)

@@ -1,3 +1,2 @@
-lockstep_leave_unsanitized()
 add_library(lockstep_doctor STATIC bandwidths.cpp checks.cpp kernel_trials.cpp trial.cpp values.cpp)
 target_link_libraries(lockstep_doctor PUBLIC lockstep_optim)

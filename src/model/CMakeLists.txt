@@ -1,4 +1,3 @@
-lockstep_leave_unsanitized()
 add_library(lockstep_model STATIC
   activation.cpp
   architectures.cpp

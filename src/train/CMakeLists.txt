@@ -1,4 +1,3 @@
-lockstep_leave_unsanitized()
 add_library(lockstep_train STATIC
   batch_feeder.cpp
   inputs.cpp

@@ -53,6 +53,7 @@ add_executable(unit_tests
   unit/io_test.cpp
   unit/layers_test.cpp
   unit/layout_test.cpp
+  unit/manifest_test.cpp
   unit/model_source_test.cpp
   unit/placement_test.cpp
   unit/schedule_test.cpp

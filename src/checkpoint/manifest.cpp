@@ -18,11 +18,14 @@ std::string checksum_of(std::string text) {
   return hash_of(text.replace(kOpening.size(), Hasher::kDigits, Hasher::kDigits, '0'));
 }
 
+std::uint64_t counter_in(const Json& json, const char* name) { return count_in(json, name, "it"); }
+
 Manifest::File file_from(const Json& json) {
-  Manifest::File file{json.at("name"), json.at("bytes"), json.at("header_bytes"),
-                      json.at("header_checksum"), json.at("checksums")};
+  Manifest::File file{json.at("name"), count_in(json, "bytes", "it"),
+                      count_in(json, "header_bytes", "it"), json.at("header_checksum"),
+                      json.at("checksums")};
   require(file.name.find('/') == std::string::npos, "the file {} lies elsewhere", file.name);
-  require(file.header_bytes >= 0 && file.header_bytes <= file.bytes && file.bytes < Index{1} << 48,
+  require(file.header_bytes <= file.bytes && file.bytes < Index{1} << 48,
           "the lengths of {} cannot be right", file.name);
   return file;
 }
@@ -32,15 +35,17 @@ Manifest manifest_from(const Json& json) {
   const Json& scaler = json.at("loss_scaler");
   const double scale = scaler.at("scale");
   require(scale >= FLT_MIN && scale <= FLT_MAX, "the loss scale is {}", scale);
-  manifest.counters = {.updates = json.at("updates"),
-                       .skips = json.at("skips"),
-                       .skips_in_a_row = json.at("skips_in_a_row"),
-                       .clean_steps = scaler.at("clean_steps"),
+  manifest.counters = {.updates = counter_in(json, "updates"),
+                       .skips = counter_in(json, "skips"),
+                       .skips_in_a_row = counter_in(json, "skips_in_a_row"),
+                       .clean_steps = count_in(scaler, "clean_steps", "it"),
                        .loss_scale = static_cast<float>(scale)};
   manifest.has_dynamic_scale = scaler.at("dynamic");
   json.at("settings").get_to(manifest.settings);
-  for (const auto& [name, parameter] : json.at("parameters").items())
-    manifest.parameters[name] = {parameter.at("shape"), parameter.at("updates")};
+  for (const auto& [name, parameter] : json.at("parameters").items()) {
+    require(is_list_of_counts(parameter.at("shape")), "the shape of {} cannot be right", name);
+    manifest.parameters[name] = {parameter.at("shape"), counter_in(parameter, "updates")};
+  }
   for (const Json& file : json.at("files")) manifest.files.push_back(file_from(file));
   manifest.extra_checksum = json.at("extra_checksum");
   return manifest;

@@ -155,14 +155,14 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify)
         });
 
     // With another length of sequence, the run goes on after as many tokens.
-    const Index tokens_each = record.at("settings").at("--seq-len");
-    const Index windows = record.at("data_position");
+    const Index tokens_each = count_in(record.at("settings"), "--seq-len", source);
+    const Index windows = count_in(record, "data_position", source);
     const RunTotals totals{.steps = resumed.step,
                            .windows = ceil_div(windows * tokens_each, plan_.training.seq_len()),
-                           .skipped_steps = record.at("skipped_steps"),
-                           .reference_checks = record.at("reference_checks"),
+                           .skipped_steps = count_in(record, "skipped_steps", source),
+                           .reference_checks = count_in(record, "reference_checks", source),
                            .seconds = record.at("seconds")};
-    return {totals, record.at("keep")};
+    return {totals, count_in(record, "keep", source)};
   } catch (const Json::exception&) {
     reject("--out: {} was not written by lockstep train", source);
   }

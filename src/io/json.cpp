@@ -1,5 +1,6 @@
 #include "io/json.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.hpp"
@@ -81,6 +82,18 @@ Json read_json_object(const std::filesystem::path& path, const JsonLimits& limit
   refuse_wide_text(file.bytes(), path);
   refuse_foreign_format(file.bytes(), path);
   return parse_json_object(file.bytes(), path, limits);
+}
+
+bool is_count(const Json& json) { return json.is_number_integer() && json.get<Index>() >= 0; }
+
+bool is_list_of_counts(const Json& json) {
+  return json.is_array() && std::ranges::all_of(json.get_ref<const Json::array_t&>(), is_count);
+}
+
+Index count_in(const Json& object, const char* name, std::string_view place) {
+  const Json& field = object.at(name);
+  require(is_count(field), "{} has {:.40} for {}, which is no count", place, field.dump(), name);
+  return field;
 }
 
 }  // namespace lockstep

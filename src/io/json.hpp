@@ -26,6 +26,12 @@ Json parse_json_object(std::string_view text, const std::filesystem::path& sourc
                        const JsonLimits& limits);
 Json read_json_object(const std::filesystem::path& path, const JsonLimits& limits);
 
+/// A whole number from 0 that fits an Index. Json's own conversions cast any number, unchecked.
+bool is_count(const Json& json);
+bool is_list_of_counts(const Json& json);
+/// Throws InputError that names `place` and the field, if that is no count.
+Index count_in(const Json& object, const char* name, std::string_view place);
+
 /// On one line if `indent` is negative. Paths need not be UTF-8, so bad bytes are replaced.
 template <class AnyJson>
 std::string to_text(const AnyJson& json, int indent = -1) {

@@ -46,13 +46,6 @@ std::string_view header_of(const MappedFile& file) {
   return file.bytes().substr(kLengthBytes, length);
 }
 
-bool is_list_of_counts(const Json& json) {
-  const auto is_count = [](const Json& item) {
-    return item.is_number_unsigned() && item.get<Index>() >= 0;
-  };
-  return json.is_array() && std::ranges::all_of(json.get_ref<const Json::array_t&>(), is_count);
-}
-
 /// As far as its type is known.
 bool has_right_length(const SafetensorsReader::Entry& entry) {
   const std::optional<DType> dtype = dtype_named(entry.dtype);

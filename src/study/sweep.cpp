@@ -34,6 +34,8 @@ constexpr std::array kColumns{"model",
 
 /// A failed row has none of these.
 constexpr std::array kFigures{"step_ms", "tokens_per_s", "peak_rss_bytes", "state_bytes_per_rank"};
+constexpr std::array kCounts{
+    "zero", "ranks", "global_batch", "peak_rss_bytes", "state_bytes_per_rank", "idle_ranks"};
 
 Json fields_of(const Sweep& sweep, const SweepRow& row) {
   Json fields = row;
@@ -82,6 +84,7 @@ Sweep Sweep::read(const std::filesystem::path& file) {
       for (const char* figure : kFigures) {
         if (row.at(figure).is_null()) row[figure] = 0;
       }
+      for (const char* count : kCounts) count_in(row, count, file.string());
     }
     Sweep sweep{json.at("rows")};
     for (const SweepRow& row : sweep.rows)

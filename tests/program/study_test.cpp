@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <filesystem>
+#include <fstream>
 
 #include "core/host.hpp"
 #include "program/program.hpp"
@@ -91,6 +92,12 @@ TEST_F(Study, ASweepWithABadOptionLeavesNothingAndOneWithAFailedRunGoesOn) {
   EXPECT_THAT(partly.err, HasSubstr("2 of 4 runs failed"));
   EXPECT_EQ(Json::parse(read_file(out + "/scale.json"))["rows"][1]["step_ms"], nullptr);
   EXPECT_EQ(run_program(0, fmt::format("report {0} --out {0}/page", shell_quoted(out))).status, 0);
+
+  Json edited = Json::parse(read_file(out + "/scale.json"));
+  edited["rows"][0]["ranks"] = 1e59;
+  std::ofstream(out + "/scale.json") << edited;
+  EXPECT_THAT(run_program(0, fmt::format("report {0} --out {0}/other", shell_quoted(out))).err,
+              HasSubstr("scale.json has 1e+59 for ranks, which is no count"));
 }
 
 TEST_F(Study, APlanHasTheStateOfARealRunAndFollowsItsFigures) {

@@ -189,6 +189,17 @@ target_link_libraries(rank_tests_on_host PRIVATE rank_suite lockstep_cuda_on_hos
 add_executable(api_tests_on_host)
 target_link_libraries(api_tests_on_host PRIVATE api_suite lockstep_cuda_on_host)
 
+if(NOT LOCKSTEP_SANITIZE)
+  add_executable(kernel_tests_for_races kernels/planted_races_test.cpp)
+  target_link_libraries(kernel_tests_for_races PRIVATE kernel_suite lockstep_cuda_on_host_traced)
+  target_compile_options(kernel_tests_for_races PRIVATE -fsanitize=thread -g1)
+  target_link_options(kernel_tests_for_races PRIVATE -fsanitize=thread)
+  foreach(scope threads blocks)
+    lockstep_add_test(races_between_${scope} races kernel_tests_for_races
+      ENVIRONMENT LOCKSTEP_TEST_DEVICE=cuda LOCKSTEP_RACES=${scope} TSAN_OPTIONS=halt_on_error=1)
+  endforeach()
+endif()
+
 # The rank suite has up to three streams at work, and so three orders. Its longest tests, which
 # use no stream that the others do not, run in one order at each rank count.
 set(quick "--gtest_filter=-Step.S7Any*:Step.S10*:*RaisesNoFalseAlarm*:PyTorchParity.InSixteen*:PyTorchParity.R13*:PyTorchParity.WithIdle*")

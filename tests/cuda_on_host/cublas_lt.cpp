@@ -157,6 +157,14 @@ struct Call {
     }
   }
 
+  void write_zeros() const {
+    map_all();
+    std::memset(d, 0, product.d.bytes());
+    const Operation& operation = product.operation;
+    if (operation.has(CUBLASLT_EPILOGUE_GELU_AUX))
+      std::memset(operation.aux, 0, product.aux().bytes());
+  }
+
   float rounded(float sum) const {
     float stored = 0;
     product.d.put(&stored, 0, sum);
@@ -376,7 +384,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
                   fused && faults().wrong_epilogues};
   check_memory(call, workspace, static_cast<Index>(workspaceSizeInBytes), stream);
   counts().fused_epilogues += fused ? 1 : 0;
-  enqueue(stream, [call] { call.run(); });
+  ++counts().matmuls;
+  if (execution == Execution::everything) enqueue(stream, [call] { call.run(); });
+  if (execution == Execution::own_kernels) enqueue(stream, [call] { call.write_zeros(); });
   return CUBLAS_STATUS_SUCCESS;
 }
 

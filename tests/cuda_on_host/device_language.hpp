@@ -5,8 +5,9 @@
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 
-// Blocks run one after the other, so they can take turns with one variable.
-#define __shared__ static
+// Blocks run one after the other, so they can take turns with one variable. Unlike `static`, this
+// can also follow `extern`.
+#define __shared__ thread_local
 #define __launch_bounds__(...)
 
 #include <cuda_runtime.h>
@@ -42,7 +43,8 @@ constexpr const char* name_of_kernel() noexcept {
 
 /// Exists, from the program's start, for each kernel that some code could launch.
 template <auto kKernel>
-inline Kernel& registered = register_kernel(name_of_kernel<kKernel>());
+inline Kernel& registered =
+    register_kernel(name_of_kernel<kKernel>(), reinterpret_cast<const void*>(kKernel));
 
 template <class Argument>
 void check_argument([[maybe_unused]] const Kernel& kernel, [[maybe_unused]] Argument argument) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 //                            others as late. Odd values also run blocks and warps backwards. With
 //                            -1, all work runs as it is queued
 //   LOCKSTEP_EMULATED_BYTES  The memory of a GPU, 4 GiB by default
+//   LOCKSTEP_RACES           See race_detector.hpp
 
 namespace lockstep::emulation {
 
@@ -22,12 +24,26 @@ struct Counts {
   Index allocations = 0;
   /// Of any kind: for a stream, for an event, by freeing memory, or by a copy to pageable memory.
   Index waits = 0;
+  /// Of the product's own kernels.
   Index launches = 0;
+  Index matmuls = 0;
+  Index memsets = 0;
+  Index memset_bytes = 0;
   Index fused_epilogues = 0;
   Index fused_attentions = 0;
+  Index fused_attention_backwards = 0;
 };
 
 Counts& counts();
+
+/// How much of the queued work is really done. Counting a large step needs less than all.
+enum class Execution : std::uint8_t {
+  everything,
+  /// Matmuls and fused attention write zeros.
+  own_kernels,
+  nothing,
+};
+inline Execution execution = Execution::everything;
 
 /// Ways in which NVIDIA's libraries can let a program down.
 struct Faults {
@@ -52,6 +68,7 @@ std::vector<std::string> idle_kernels();
 [[noreturn]] void die(const std::string& cause);
 
 Index setting(const char* variable, Index fallback);
+const char* text_setting(const char* variable, const char* fallback);
 int stream_order();
 /// The current GPU's number on its host.
 int physical_gpu();

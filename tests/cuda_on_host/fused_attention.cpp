@@ -2,11 +2,25 @@
 
 #include "cuda/fused_attention.hpp"
 
+#include <cstring>
+
 #include "cuda/plain_attention.hpp"
 #include "cuda_on_host/emulation.hpp"
+#include "cuda_on_host/memory.hpp"
+#include "cuda_on_host/streams.hpp"
 
 namespace lockstep::cuda {
 namespace {
+
+using emulation::Execution;
+
+void write_zeros(TensorView output, CudaStream& stream) {
+  if (emulation::execution == Execution::nothing) return;
+  emulation::enqueue(stream.handle(), [output] {
+    emulation::map(output.data);
+    std::memset(output.data, 0, output.bytes());
+  });
+}
 
 class StandIn final : public FusedAttention {
  public:
@@ -17,10 +31,13 @@ class StandIn final : public FusedAttention {
   void forward(const AttentionArgs& args, CudaStream& stream) override {
     if (!supports(args)) emulation::die("fused attention at a shape that it has turned down");
     ++emulation::counts().fused_attentions;
+    if (emulation::execution != Execution::everything) return write_zeros(args.output, stream);
     attention_.forward(args, stream);
   }
 
   void backward(const AttentionBackwardArgs& args, CudaStream& stream) override {
+    ++emulation::counts().fused_attention_backwards;
+    if (emulation::execution != Execution::everything) return write_zeros(args.qkv_grad, stream);
     attention_.backward(args, stream);
     if (emulation::faults().wrong_fused_attention)
       stream.zero(args.qkv_grad.data, args.qkv_grad.row_range({0, 1}).bytes());

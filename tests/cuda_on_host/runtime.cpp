@@ -20,14 +20,9 @@ namespace {
 thread_local std::optional<int> chosen_ordinal;
 unsigned device_flags = cudaDeviceMapHost;
 
-const char* environment(const char* variable) {
-  return std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
-}
-
 std::vector<int> visible_gpus() {
-  const char* list = environment("CUDA_VISIBLE_DEVICES");
   std::vector<int> gpus;
-  for (const char digit : std::string(list != nullptr ? list : "01234567")) {
+  for (const char digit : std::string(text_setting("CUDA_VISIBLE_DEVICES", "01234567"))) {
     if (digit >= '0' && digit <= '7') gpus.push_back(digit - '0');
   }
   return gpus;
@@ -70,8 +65,13 @@ void die(const std::string& cause) {
   std::abort();
 }
 
+const char* text_setting(const char* variable, const char* fallback) {
+  const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  return text != nullptr ? text : fallback;
+}
+
 Index setting(const char* variable, Index fallback) {
-  const char* text = environment(variable);
+  const char* text = text_setting(variable, nullptr);
   return text != nullptr ? std::stoll(text) : fallback;
 }
 
@@ -176,6 +176,9 @@ cudaError_t cudaFreeHost(void* ptr) { return release_in(Space::pinned, ptr); }
 
 cudaError_t cudaMemsetAsync(void* devPtr, int value, std::size_t count, cudaStream_t stream) {
   if (!device_can_reach(devPtr, static_cast<Index>(count))) return cudaErrorInvalidValue;
+  ++counts().memsets;
+  counts().memset_bytes += static_cast<Index>(count);
+  if (execution == Execution::nothing) return cudaSuccess;
   return enqueue(stream, [=] {
     map(devPtr);
     std::memset(devPtr, value, count);

@@ -8,7 +8,7 @@
 // The public fibers allocate for each start, and cannot tell AddressSanitizer of a switch.
 #include <bit>
 #include <boost/context/detail/fcontext.hpp>
-#include <list>
+#include <utility>
 #include <vector>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -17,11 +17,19 @@
 
 #include "cuda_on_host/emulation.hpp"
 #include "cuda_on_host/memory.hpp"
+#include "cuda_on_host/race_detector.hpp"
 #include "cuda_on_host/streams.hpp"
 
 uint3 threadIdx;
 uint3 blockIdx;
 uint3 blockDim;
+uint3 gridDim;
+
+namespace lockstep::cuda {
+// What the product's kernels declare as `extern __shared__`.
+// NOLINTNEXTLINE(*-avoid-c-arrays, misc-use-internal-linkage)
+thread_local uint4 dynamic_shared_memory[emulation::kMostSharedBytes / sizeof(uint4)];
+}  // namespace lockstep::cuda
 
 namespace lockstep::emulation {
 namespace {
@@ -70,7 +78,12 @@ class BlockRunner {
     } while (release(threads, State::at_barrier));
   }
 
-  void meet_block(std::source_location where) { pause(State::at_barrier, where.line()); }
+  void meet_block(std::source_location where) {
+    const unsigned number = threads_[threadIdx.x].barriers++;
+    races::arrive_at_barrier(number);
+    pause(State::at_barrier, where.line());
+    races::pass_barrier(number);
+  }
 
   std::uint64_t trade(std::uint64_t value, int lane_mask, std::source_location where) {
     threads_[threadIdx.x].offer = value;
@@ -93,6 +106,7 @@ class BlockRunner {
     std::byte* stack = nullptr;
     State state = State::ready;
     unsigned line = 0;
+    unsigned barriers = 0;
     std::uint64_t offer = 0;
   };
 
@@ -123,17 +137,19 @@ class BlockRunner {
     Thread& thread = threads_[index];
     if (thread.state != State::ready) return;
     if (thread.stack == nullptr) {
-      thread.stack = take_stack();
+      thread.stack = take_stack(free_stacks_[races::identity_of(index)]);
       // Stacks that end on the same cache sets would evict each other.
       const std::size_t bytes =
           kStackBytes - reinterpret_cast<std::uintptr_t>(thread.stack) / kStackBytes % 64 * 64;
       thread.context = context::make_fcontext(thread.stack + bytes, bytes, start);
     }
     threadIdx = {index, 0, 0};
+    races::enter(index);
     const context::transfer_t back = switch_to(thread.context, {thread.stack, kStackBytes}, false);
     Thread& paused = threads_[threadIdx.x];
     paused.context = back.fctx;
-    if (paused.state == State::done) free_stacks_.push_back(paused.stack);
+    if (paused.state == State::done)
+      free_stacks_[races::identity_of(index)].push_back(paused.stack);
   }
 
   /// From a thread that has ended to the next, if that has not begun. Most kernels never wait, and
@@ -141,21 +157,22 @@ class BlockRunner {
   bool hand_stack_on() {
     const unsigned next = backwards ? threadIdx.x - 1 : threadIdx.x + 1;
     if (next >= blockDim.x || threads_[next].stack != nullptr) return false;
+    if (races::identity_of(next) != races::identity_of(threadIdx.x)) return false;
     threads_[threadIdx.x].state = State::done;
     threads_[next].stack = threads_[threadIdx.x].stack;
     threadIdx.x = next;
     return true;
   }
 
-  std::byte* take_stack() {
-    if (free_stacks_.empty()) {
+  static std::byte* take_stack(std::vector<std::byte*>& free) {
+    if (free.empty()) {
       void* stack =
           mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (stack == MAP_FAILED) die("no memory for a thread's stack");
       return static_cast<std::byte*>(stack);
     }
-    std::byte* stack = free_stacks_.back();
-    free_stacks_.pop_back();
+    std::byte* stack = free.back();
+    free.pop_back();
     return stack;
   }
 
@@ -165,36 +182,55 @@ class BlockRunner {
                                     &instance.host_stack_.bytes);
 #endif
     instance.host_ = from.fctx;
+    races::begin_thread();
     do {
       (*instance.body_)();
     } while (instance.hand_stack_on());
+    races::end_thread();
     instance.pause(State::done, 0);
   }
 
   [[gnu::no_sanitize_address]] void pause(State state, unsigned line) {
     threads_[threadIdx.x].state = state;
     threads_[threadIdx.x].line = line;
+    races::leave();
     host_ = switch_to(host_, host_stack_, state == State::done).fctx;
   }
 
   const std::function<void()>* body_ = nullptr;
   std::array<Thread, kMostThreads> threads_{};
   std::array<std::uint64_t, kWarpSize> traded_{};
-  std::vector<std::byte*> free_stacks_;
+  std::array<std::vector<std::byte*>, races::kIdentities> free_stacks_;
   context::fcontext_t host_ = nullptr;
   Stack host_stack_;
 };
 
 BlockRunner BlockRunner::instance;
 
+/// Fills the part that was asked for with NaN, and sees that a block leaves the next bytes alone.
+void run_block(const std::function<void()>& body, std::size_t shared_bytes) {
+  constexpr std::size_t kGuardBytes = 1024;
+  constexpr std::byte kNanByte{0xff};
+  const auto all = std::as_writable_bytes(std::span(cuda::dynamic_shared_memory));
+  const auto watched = all.first(std::min(all.size(), shared_bytes + kGuardBytes));
+  std::ranges::fill(watched, kNanByte);
+  BlockRunner::instance.run(body);
+  races::end_block();
+  const auto guard = watched.subspan(shared_bytes);
+  if (std::ranges::count(guard, kNanByte) != std::ssize(guard))
+    die("a block wrote past its dynamic shared memory");
+}
+
+}  // namespace
+
 std::list<Kernel>& kernels() {
   static std::list<Kernel> all;
   return all;
 }
 
-}  // namespace
-
-Kernel& register_kernel(const char* name) noexcept { return kernels().emplace_back(Kernel{name}); }
+Kernel& register_kernel(const char* name, const void* function) noexcept {
+  return kernels().emplace_back(Kernel{name, function});
+}
 
 std::vector<std::string> idle_kernels() {
   if (kernels().empty()) die("no kernel is registered");
@@ -218,20 +254,27 @@ void check_addresses(const Kernel& kernel, std::span<const std::uint64_t> words)
 cudaError_t launch(const cudaLaunchConfig_t& config, Kernel& kernel, std::function<void()> body) {
   const dim3 grid = config.gridDim;
   const dim3 block = config.blockDim;
-  if (grid.y * grid.z * block.y * block.z != 1 || config.dynamicSmemBytes != 0)
-    die("only flat grids with static shared memory are emulated");
+  const std::size_t shared_bytes = config.dynamicSmemBytes;
+  if (grid.y * grid.z * block.y * block.z != 1) die("only flat grids are emulated");
+  if (shared_bytes > kernel.most_shared_bytes) return cudaErrorInvalidValue;
   if (grid.x == 0 || block.x == 0 || block.x > kMostThreads) return cudaErrorInvalidConfiguration;
   if (!is_on_current_gpu(config.stream)) return cudaErrorInvalidResourceHandle;
   ++counts().launches;
-  return enqueue(config.stream, [grid, block, &kernel, body = std::move(body)] {
+  ++kernel.launches;
+  if (execution == Execution::nothing) return cudaSuccess;
+  return enqueue(config.stream, [grid, block, shared_bytes, &kernel, body = std::move(body)] {
     map_all();
     kernel.has_run = true;
     blockDim = {block.x, 1, 1};
+    gridDim = {grid.x, 1, 1};
+    races::begin_grid();
     BlockRunner::backwards = stream_order() % 2 == 1;
     for (unsigned turn = 0; turn < grid.x; ++turn) {
       blockIdx = {BlockRunner::in_order(turn, grid.x), 0, 0};
-      BlockRunner::instance.run(body);
+      run_block(body, shared_bytes);
     }
+    races::end_grid();
+    if (after_kernel) after_kernel(kernel);
   });
 }
 
@@ -242,3 +285,14 @@ std::uint64_t trade_in_warp(std::uint64_t value, int lane_mask, std::source_loca
 }
 
 }  // namespace lockstep::emulation
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+cudaError_t cudaFuncSetAttribute(const void* func, cudaFuncAttribute attr, int value) {
+  using namespace lockstep::emulation;
+  if (attr != cudaFuncAttributeMaxDynamicSharedMemorySize) die("this attribute is not emulated");
+  const auto kernel = std::ranges::find(kernels(), func, &Kernel::function);
+  if (kernel == kernels().end()) return cudaErrorInvalidDeviceFunction;
+  if (value < 0 || std::cmp_greater(value, kMostSharedBytes)) return cudaErrorInvalidValue;
+  kernel->most_shared_bytes = value;
+  return cudaSuccess;
+}

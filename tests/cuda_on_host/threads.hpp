@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <source_location>
 #include <span>
 #include <string>
@@ -14,16 +15,27 @@
 extern uint3 threadIdx;
 extern uint3 blockIdx;
 extern uint3 blockDim;
+extern uint3 gridDim;
 // NOLINTEND(readability-identifier-naming)
 
 namespace lockstep::emulation {
 
+/// What a block can ask for on sm_89 and sm_120, which have the least.
+inline constexpr std::size_t kMostSharedBytes = 99 << 10;
+
 struct Kernel {
   std::string name;
+  const void* function;
+  /// Of dynamic shared memory, until cudaFuncSetAttribute() allows more.
+  std::size_t most_shared_bytes = 48 << 10;
+  std::int64_t launches = 0;
   bool has_run = false;
 };
 
-Kernel& register_kernel(const char* name) noexcept;
+std::list<Kernel>& kernels();
+Kernel& register_kernel(const char* name, const void* function) noexcept;
+/// If set, it is called whenever a grid has run.
+inline void (*after_kernel)(const Kernel&) = nullptr;
 
 /// Dies if one of these words of a kernel's arguments is an address that a GPU cannot reach.
 void check_addresses(const Kernel& kernel, std::span<const std::uint64_t> words);

@@ -3,3 +3,8 @@ if(benchmark_FOUND)
   add_executable(bench_kernels kernels.cpp)
   target_link_libraries(bench_kernels PRIVATE lockstep_kernels benchmark::benchmark_main)
 endif()
+
+if(TARGET lockstep_cuda_on_host_traced AND NOT LOCKSTEP_SANITIZE)
+  add_executable(count_step count_step.cpp)
+  target_link_libraries(count_step PRIVATE lockstep_train lockstep_cuda_on_host_traced)
+endif()

@@ -5,6 +5,7 @@
 
 #include "api/access.hpp"
 #include "core/error.hpp"
+#include "core/upload_ring.hpp"
 #include "kernels/backend.hpp"
 #include "lockstep/context.hpp"
 #include "model/activation.hpp"
@@ -25,6 +26,7 @@ class detail::ContextState {
   OptimizerOps& optimizer_ops() const { return *backend_.optimizer_ops; }
   ModelOps& model_ops() const { return *backend_.model_ops; }
   ActivationPool& pool() { return pool_; }
+  UploadRing& uploads() { return uploads_; }
   int threads() const { return threads_; }
   bool uses_tf32() const { return tf32_; }
 
@@ -47,6 +49,7 @@ class detail::ContextState {
   bool tf32_;
   Notify notify_;
   ActivationPool pool_{device()};
+  UploadRing uploads_{device(), stream()};
   std::multiset<const void*> layer_weights_;
 };
 

@@ -1,5 +1,6 @@
 #include "api/layer_core.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace lockstep::nn {
@@ -40,8 +41,8 @@ Activation aligned(ContextState& state, TensorView view, std::shared_ptr<const B
 
 std::shared_ptr<const Buffer> upload_ids(ContextState& state, const std::vector<Token>& ids) {
   auto memory = state.borrow<Token>(std::ssize(ids));
-  // A context's stream has read pageable memory by the time that this returns.
-  state.stream().copy(memory->data(), ids.data(), bytes_of<Token>(std::ssize(ids)));
+  std::ranges::copy(ids, state.uploads().claim<Token>(std::ssize(ids)).begin());
+  state.uploads().send(memory->data());
   return memory;
 }
 

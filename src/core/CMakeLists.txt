@@ -6,6 +6,7 @@ add_library(lockstep_core STATIC
   host.cpp
   phase_clock.cpp
   random.cpp
-  shape.cpp)
+  shape.cpp
+  upload_ring.cpp)
 target_include_directories(lockstep_core PUBLIC "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(lockstep_core PUBLIC fmt::fmt Threads::Threads PRIVATE lockstep_xxhash)

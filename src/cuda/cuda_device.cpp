@@ -85,6 +85,7 @@ CudaDevice::CudaDevice(int ordinal) : ordinal_(ordinal) {
   // A host that spins while it waits would starve NCCL's threads, where they share its core.
   unsigned flags = 0;
   check(cudaGetDeviceFlags(&flags), "choosing the GPU");
+  flags &= ~unsigned{cudaDeviceMapHost};  // It is always reported, and is not for setting.
   if ((flags & cudaDeviceScheduleMask) == cudaDeviceScheduleAuto)
     check(cudaSetDeviceFlags(flags | cudaDeviceScheduleYield), "choosing the GPU");
   cudaDeviceProp properties{};

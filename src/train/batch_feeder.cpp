@@ -7,21 +7,16 @@
 namespace lockstep {
 
 BatchFeeder::BatchFeeder(Device& device, Stream& stream, Index most_tokens)
-    : stream_(stream), on_device_(device.allocate(bytes_of<Token>(2 * most_tokens))) {
-  for (Slot& slot : slots_)
-    slot = {device.allocate_pinned(on_device_.bytes()), device.create_event()};
-}
+    : on_device_(device.allocate(bytes_of<Token>(2 * most_tokens))),
+      ring_(device, stream, on_device_.bytes()) {}
 
 std::span<Token> BatchFeeder::claim_slot(Index count) {
   require(bytes_of<Token>(count) <= on_device_.bytes(), "a batch is larger than was planned for");
-  current_ = (current_ + 1) % slots_.size();
-  slots_[current_].copied->synchronize();
-  return {slots_[current_].tokens.as<Token>(), static_cast<std::size_t>(count)};
+  return ring_.claim<Token>(count);
 }
 
-const Token* BatchFeeder::send_slot(Index count) {
-  stream_.copy(on_device_.data(), slots_[current_].tokens.data(), bytes_of<Token>(count));
-  stream_.record(*slots_[current_].copied);
+const Token* BatchFeeder::send_slot() {
+  ring_.send(on_device_.data());
   return on_device_.as<Token>();
 }
 
@@ -33,14 +28,14 @@ Batch BatchFeeder::feed(const Windows& windows, Range positions) {
     windows.read(positions.begin + row, slot.subspan(row * length, length),
                  slot.subspan(count + row * length, length));
   }
-  const Token* tokens = send_slot(2 * count);
+  const Token* tokens = send_slot();
   return {tokens, tokens + count, positions.size(), length};
 }
 
 Batch BatchFeeder::feed(std::span<const Token> tokens) {
   const Index count = std::ssize(tokens);
   std::ranges::copy(tokens, claim_slot(count).begin());
-  return {send_slot(count), nullptr, 1, count};
+  return {send_slot(), nullptr, 1, count};
 }
 
 }  // namespace lockstep

@@ -1,16 +1,14 @@
 #pragma once
 
-#include <array>
-#include <memory>
 #include <span>
 
+#include "core/upload_ring.hpp"
 #include "model/layer.hpp"
 #include "train/windows.hpp"
 
 namespace lockstep {
 
-/// Brings batches to the device through a ring of pinned buffers, so that the host can run ahead.
-/// A batch lasts until the next, in stream order.
+/// Brings batches to the device. A batch lasts until the next, in stream order.
 class BatchFeeder {
  public:
   BatchFeeder(Device& device, Stream& stream, Index most_tokens);
@@ -20,19 +18,11 @@ class BatchFeeder {
   Batch feed(std::span<const Token> tokens);
 
  private:
-  struct Slot {
-    Buffer tokens;
-    /// The device has read the buffer.
-    std::unique_ptr<Event> copied;
-  };
-
   std::span<Token> claim_slot(Index count);
-  const Token* send_slot(Index count);
+  const Token* send_slot();
 
-  Stream& stream_;
-  std::array<Slot, 4> slots_;
-  std::size_t current_ = 0;
   Buffer on_device_;
+  UploadRing ring_;
 };
 
 }  // namespace lockstep

@@ -135,7 +135,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 cudaError_t cudaSetDeviceFlags(unsigned flags) {
-  device_flags = flags;
+  // It is implied, and so a program has no reason to hand it back.
+  if ((flags & cudaDeviceMapHost) != 0) return cudaErrorInvalidValue;
+  device_flags = flags | cudaDeviceMapHost;
   return cudaSuccess;
 }
 
@@ -195,12 +197,11 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, std::size_t count, cudaM
   if ((from_pageable || to_pageable) && is_any_capturing())
     return cudaErrorStreamCaptureUnsupported;
 
-  // The driver takes pageable data at once, and returns only when pageable memory has been written.
-  const auto* first = static_cast<const std::byte*>(src);
-  enqueue(stream, [=, staged = std::vector(first, first + (from_pageable ? bytes : 0))] {
+  // A copy from pageable memory only "might be synchronous", so here it is not.
+  enqueue(stream, [=] {
     map(dst);
     map(src);
-    std::memcpy(dst, from_pageable ? staged.data() : src, count);
+    std::memcpy(dst, src, count);
   });
   return to_pageable ? cudaStreamSynchronize(stream) : cudaSuccess;
 }

@@ -90,7 +90,7 @@ void Runtime::note_what_slows_collectives() const {
 
 std::unique_ptr<Communicator> Runtime::make_communicator() const {
   if (world_.size() == 1) return make_lone_communicator(device());
-  if (on_gpu()) return cuda::make_nccl_communicator(world_, device(), gpu_.shared);
+  if (on_gpu()) return cuda::make_nccl_communicator(world_, device(), gpu_.shared, notify_);
   return make_host_communicator(world_, {transport_ == TransportChoice::messages ? 1 : 0}, notify_);
 }
 

@@ -44,6 +44,6 @@ void adopt_stream(Stream& stream, GpuStream native);
 ///
 /// With `share_gpus`, ranks pose to NCCL as separate hosts, which is slow and is for tests alone.
 std::unique_ptr<Communicator> make_nccl_communicator(const MpiWorld& world, Device& device,
-                                                     bool share_gpus);
+                                                     bool share_gpus, const Notify& notify);
 
 }  // namespace lockstep::cuda

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "core/error.hpp"
 #include "cuda/shared_library.hpp"
 
 namespace lockstep::cuda {
@@ -34,6 +35,13 @@ struct NcclApi {
 inline const NcclApi& nccl() {
   static const NcclApi loaded;
   return loaded;
+}
+
+/// As NCCL_VERSION() writes it.
+inline int nccl_version() {
+  int version = 0;
+  if (nccl().ncclGetVersion(&version) != ncclSuccess) throw Error("NCCL does not tell its version");
+  return version;
 }
 
 /// On a non-blocking communicator, a call that is still under way has not failed.

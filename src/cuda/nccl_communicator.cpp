@@ -80,9 +80,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   std::string transport() const override {
-    int version = 0;
-    if (nccl().ncclGetVersion(&version) != ncclSuccess)
-      throw Error("NCCL does not tell its version");
+    const int version = nccl_version();
     return fmt::format("NCCL {}.{}.{}{}", version / 10000, version / 100 % 100, version % 100,
                        shares_gpus_ ? " over sockets" : "");
   }
@@ -140,8 +138,14 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> make_nccl_communicator(const MpiWorld& world, Device& device,
-                                                     bool share_gpus) {
+                                                     bool share_gpus, const Notify& notify) {
   if (share_gpus) pose_as_separate_hosts(world);
+  // First, in case the start-up is what hangs. https://github.com/pytorch/pytorch/issues/153960
+  if (world.together(nccl_version) / 100 == NCCL_VERSION(2, 26, 0) / 100) {
+    notify(
+        "NCCL 2.26 is known to hang with non-blocking communicators, which Lockstep uses; if a "
+        "collective times out, move to 2.27 or later");
+  }
   return std::make_unique<NcclCommunicator>(world, dynamic_cast<CudaDevice&>(device), share_gpus);
 }
 

@@ -26,16 +26,20 @@ const char* describe(NcclOperation operation) {
 
 std::string describe_failure(NcclOperation operation, ncclResult_t result) {
   const std::string detail = nccl().ncclGetLastError(nullptr);
-  return fmt::format("NCCL failed in {}, {}: {}{}{}", describe(operation), current_moment(),
-                     nccl().ncclGetErrorString(result), detail.empty() ? "" : ": ", detail);
+  // NCCL opens its peers' GPUs by number, which a cgroup of one GPU forbids.
+  const char* cure = detail.find("invalid device ordinal") == std::string::npos
+                         ? ""
+                         : ". Let each rank see all of its host's GPUs: under Slurm, ask for "
+                           "--gpus-per-node in place of --gpus-per-task";
+  return fmt::format("NCCL failed in {}, {}: {}{}{}{}", describe(operation), current_moment(),
+                     nccl().ncclGetErrorString(result), detail.empty() ? "" : ": ", detail, cure);
 }
 
-void require_recent(const NcclApi& api) {
+void require_recent() {
   // In old ones, an abort from another thread does not stop a call that is under way.
   constexpr int kOldest = NCCL_VERSION(2, 21, 0);
-  int version = 0;
-  if (api.ncclGetVersion(&version) != ncclSuccess || version < kOldest)
-    throw Error(fmt::format("NCCL 2.21 or later is needed, and this is {}", version));
+  if (nccl_version() < kOldest)
+    throw Error(fmt::format("NCCL 2.21 or later is needed, and this is {}", nccl_version()));
 }
 
 /// CUDA's exit handlers free the beacon, under the watchdog of any session that is still alive.
@@ -53,7 +57,7 @@ ncclUniqueId share_unique_id(const MpiWorld& world) {
   // Loading NCCL can fail on any rank, so all do it here.
   const ncclUniqueId own = world.together([&] {
     const NcclApi& api = nccl();
-    require_recent(api);
+    require_recent();
     ncclUniqueId id{};
     const ncclResult_t result = world.is_root() ? api.ncclGetUniqueId(&id) : ncclSuccess;
     if (result != ncclSuccess) throw Error(describe_failure(NcclOperation::start_up, result));

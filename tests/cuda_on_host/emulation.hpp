@@ -52,7 +52,10 @@ struct Faults {
   bool refused_epilogues = false;
   bool wrong_epilogues = false;
   bool wrong_fused_attention = false;
-  bool old_nccl = false;
+  /// As NCCL_VERSION() writes it, or 0 for that of the header.
+  int nccl_version = 0;
+  /// As under `srun --gpus-per-task=1`, where NCCL cannot open its peers' GPUs.
+  bool confined_gpus = false;
 };
 
 Faults& faults();

@@ -285,7 +285,7 @@ int MPI_Testall(int count, MPI_Request* array_of_requests, int* flag,
 }
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = faults().old_nccl ? NCCL_VERSION(2, 18, 1) : NCCL_VERSION_CODE;
+  *version = faults().nccl_version != 0 ? faults().nccl_version : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 
@@ -294,7 +294,9 @@ const char* ncclGetErrorString(ncclResult_t result) {
                                    : "invalid usage";
 }
 
-const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+const char* ncclGetLastError(ncclComm_t /*comm*/) {
+  return faults().confined_gpus ? "Cuda failure 101 'invalid device ordinal'" : "";
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   static int made = 0;
@@ -308,6 +310,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
   if (config == nullptr || config->blocking != 0)
     die("a blocking communicator, which cannot be aborted");
   if (rank < 0 || rank >= nranks) return ncclInvalidArgument;
+  if (faults().confined_gpus) return ncclUnhandledCudaError;
   Address address{};
   std::memcpy(&address, &commId, sizeof address);
   const char* name = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)

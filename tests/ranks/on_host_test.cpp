@@ -98,10 +98,35 @@ TEST(Nccl, AnAbortThatBlocksIsReportedWithItsCause) {
 
 TEST(Nccl, AnOldOneIsRefused) {
   if (ranks() == 1) GTEST_SKIP() << "one rank needs no NCCL";
-  emulation::faults().old_nccl = true;
+  emulation::faults().nccl_version = NCCL_VERSION(2, 18, 1);
   EXPECT_THAT([] { runtime().make_communicator(); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("NCCL 2.21 or later")));
-  emulation::faults().old_nccl = false;
+  emulation::faults() = {};
+}
+
+TEST(Nccl, OnlyTheVersionThatIsKnownToHangGetsANotice) {
+  if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
+  std::vector<std::string> notices;
+  WorldOptions options = hardware();
+  options.notify = [&](const std::string& text) { notices.push_back(text); };
+  const Runtime own(MPI_COMM_WORLD, options);
+  for (const int minor : {25, 26, 27}) {
+    emulation::faults().nccl_version = NCCL_VERSION(2, minor, 2);
+    notices.clear();
+    own.make_communicator();
+    EXPECT_EQ(notices.size(), minor == 26 ? 1 : 0) << minor;
+  }
+  emulation::faults() = {};
+}
+
+TEST(Nccl, GpusThatSlurmConfinesAreNamedWithTheCure) {
+  if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
+  const Runtime own(MPI_COMM_WORLD, hardware());
+  emulation::faults().confined_gpus = true;
+  EXPECT_THAT([&] { own.make_communicator(); },
+              testing::ThrowsMessage<Error>(
+                  testing::ContainsRegex("invalid device ordinal.*--gpus-per-node")));
+  emulation::faults() = {};
 }
 
 TEST(Nccl, TheEmulationRefusesWhatTheManualForbids) {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "lockstep/context.hpp"
 
@@ -61,6 +62,8 @@ class World {
 
   /// Collective. Returns rank 0's bytes.
   std::string broadcast(std::string bytes) const;
+  /// Collective. Returns each rank's bytes.
+  std::vector<std::string> all_gather(const std::string& bytes) const;
 
  private:
   friend struct detail::Access;

@@ -41,6 +41,9 @@ void bind_world(nb::module_& module) {
     std::string own(view_of(data));
     return bytes_from(without_gil([&] { return self->broadcast(std::move(own)); }));
   };
+  const auto all_gather = [](const Self& self, const std::string& text) {
+    return self->all_gather(text);
+  };
   nb::class_<Self>(module, "World")
       .def("__init__", start, "comm"_a.none(), "device"_a, "gpu"_a.none(), "threads"_a,
            "transport"_a, "timeout"_a, "share_gpu"_a, WithoutGil())
@@ -49,7 +52,8 @@ void bind_world(nb::module_& module) {
       .def_prop_ro("gpu", [](const Self& self) { return self->context().gpu(); })
       .def_prop_ro("threads", [](const Self& self) { return self->context().threads(); })
       .def("use_stream", use_stream)
-      .def("broadcast", broadcast);
+      .def("broadcast", broadcast)
+      .def("all_gather", all_gather, WithoutGil());
 
   module.def("library_version", [] {
     std::string text(MPI_MAX_LIBRARY_VERSION_STRING, '\0');

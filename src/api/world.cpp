@@ -17,4 +17,8 @@ std::string World::broadcast(std::string bytes) const {
   return runtime_->world().broadcast(std::move(bytes));
 }
 
+std::vector<std::string> World::all_gather(const std::string& bytes) const {
+  return runtime_->world().all_gather(bytes);
+}
+
 }  // namespace lockstep

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _core
 from .._core import DeviceError, Error, SkipReason, StepReport, TensorError, UsageError
 from .._world import World
+from ._dropped import close_dropped, close_once_dropped
 from ._settings import Hyperparameters, ParamGroup, group_name
 from ._slot import Slot, require_apart
 
@@ -84,7 +85,10 @@ class Engine:
             for slot in self.slots
         ]
         self.follow_stream()
+        close_dropped(self.world)
         self.native = _core.Optimizer(self.world._native, entries, options, master_weights)
+        if self._device.type == "cuda" and self.world.size > 1:
+            close_once_dropped(self, self.world, self.native.close)
         self.publish_weights()
         self._unhook = weakref.finalize(self, _remove, self._hook())
 

@@ -261,7 +261,10 @@ class ShardedAdamW(torch.optim.Optimizer):
             after(self)
 
     def close(self) -> None:
-        """Collective. Frees the state, which on several GPUs nothing else does before the exit."""
+        """Collective. Frees the state now.
+
+        On several GPUs, an optimizer that is only dropped keeps it until the next one is made.
+        """
         if self._engine.is_closed:
             return
         self._engine.drop_gradients()

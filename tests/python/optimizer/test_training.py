@@ -78,7 +78,7 @@ def test_a_transformers_model_with_a_tied_head_follows_pytorch_past_a_nan():
 
 def test_the_defaults_are_those_of_adamw():
     weight = nn.Parameter(torch.ones(2))
-    assert ShardedAdamW([weight]).defaults == torch.optim.AdamW([weight]).defaults
+    assert ShardedAdamW([weight], world=WORLD).defaults == torch.optim.AdamW([weight]).defaults
 
 
 @pytest.mark.parametrize(

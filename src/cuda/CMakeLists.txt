@@ -15,7 +15,9 @@ add_library(lockstep_cuda_host OBJECT
   plain_attention.cpp
   shared_library.cpp)
 target_include_directories(lockstep_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
-target_compile_definitions(lockstep_cuda_host PUBLIC LOCKSTEP_CUDA_LIBRARY_DIR="${LOCKSTEP_CUDA_LIBRARY_DIR}")
+lockstep_use_headers(lockstep_cuda_host PUBLIC "${CUBLAS_INCLUDE_DIR}")
+target_compile_definitions(lockstep_cuda_host PUBLIC
+  LOCKSTEP_CUDA_LIBRARY_DIR="${LOCKSTEP_CUDA_LIBRARY_DIR}" LOCKSTEP_CUBLAS_LIBRARY_DIR="${CUBLAS_LIBRARY_DIR}")
 target_link_libraries(lockstep_cuda_host PUBLIC lockstep_comm lockstep_kernels ${CMAKE_DL_LIBS})
 if(NCCL_LIBRARY_DIR)
   target_sources(lockstep_cuda_host PRIVATE collective_order.cpp nccl_communicator.cpp nccl_session.cpp)

@@ -19,7 +19,7 @@ namespace {
 
 struct Api {
   SharedLibrary library{fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR),
-                        LOCKSTEP_CUDA_LIBRARY_DIR, "cublasLtCreate"};
+                        LOCKSTEP_CUBLAS_LIBRARY_DIR, "cublasLtCreate"};
   LOCKSTEP_IMPORT(cublasLtCreate);
   LOCKSTEP_IMPORT(cublasLtDestroy);
   LOCKSTEP_IMPORT(cublasLtGetStatusString);

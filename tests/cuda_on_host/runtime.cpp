@@ -135,7 +135,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 cudaError_t cudaSetDeviceFlags(unsigned flags) {
-  // It is implied, and so a program has no reason to hand it back.
+  // The header says that it is reported, and yet "not accepted".
   if ((flags & cudaDeviceMapHost) != 0) return cudaErrorInvalidValue;
   device_flags = flags | cudaDeviceMapHost;
   return cudaSuccess;

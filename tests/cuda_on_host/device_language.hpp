@@ -23,6 +23,8 @@ inline void __syncthreads(std::source_location where = std::source_location::cur
   lockstep::emulation::meet_block(where);
 }
 
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int lane_mask,
                   std::source_location where = std::source_location::current()) {

@@ -1,38 +1,46 @@
+#include <algorithm>
+
 #include "cuda/kernels/column_sums.cuh"
 #include "cuda/kernels/kernels.hpp"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kFoldWarps = kThreads / kWarpSize;
+constexpr int kMostFoldWarps = 32;
+constexpr Index kBandRows = 64;
 
 /// A block takes a warp's width of columns, and deals their rows out to its warps.
-__global__ void __launch_bounds__(kThreads) fold_kernel(TensorView bands, GradientSlot result) {
-  __shared__ std::array<std::array<float, kWarpSize>, kFoldWarps> by_warp;
+__global__ void __launch_bounds__(kMostFoldWarps* kWarpSize)
+    fold_kernel(BandSums first, BandSums second) {
+  __shared__ std::array<std::array<float, kWarpSize>, kMostFoldWarps> by_warp;
+  const Index blocks_each = ceil_div(first.bands.cols, kWarpSize);
+  const auto [bands, total] = blockIdx.x < blocks_each ? first : second;
+  const unsigned warps = blockDim.x / kWarpSize;
   const unsigned warp = threadIdx.x / kWarpSize;
-  const Index col = Index{blockIdx.x} * kWarpSize + lane();
+  const Index col = blockIdx.x % blocks_each * kWarpSize + lane();
   Pack<1> sum{};
   if (col < bands.cols) {
 #pragma unroll 8
-    for (Index band = warp; band < bands.rows; band += kFoldWarps) {
+    for (unsigned band = warp; band < static_cast<unsigned>(bands.rows); band += warps) {
       sum[0] += bands.as<float>()[band * bands.stride() + col];
     }
   }
   by_warp[warp][lane()] = sum[0];
   __syncthreads();
   if (warp != 0 || col >= bands.cols) return;
-  for (int other = 1; other < kFoldWarps; ++other) sum[0] += by_warp[other][lane()];
-  Lanes<1, false>().deposit(sum, result, col);
+  for (unsigned other = 1; other < warps; ++other) sum[0] += by_warp[other][lane()];
+  Lanes<1, false>().deposit(sum, total, col);
 }
 
+/// A thread sums one wide pack over one band.
 template <class T>
 __global__ void sum_bands_kernel(TensorView input, GradientSlot bands) {
   const PackInGrid pack(thread_in_grid(), input.cols);
-  const Range rows = ColumnSums::rows_of(input, pack.row);
+  const Range rows = piece_of({0, input.rows}, kBandRows, pack.row);
   if (rows.empty()) return;
   on_pack<kWidePack>(pack.col, input.cols, are_aligned(input, bands.view), [&](auto lanes) {
     Pack<kWidePack> sum{};
-#pragma unroll 4
+#pragma unroll 8
     for (Index row = rows.begin; row < rows.end; ++row) {
       lanes.add_to(sum, lanes.get(input.as<T>() + row * input.stride() + pack.col));
     }
@@ -42,27 +50,27 @@ __global__ void sum_bands_kernel(TensorView input, GradientSlot bands) {
 
 }  // namespace
 
-ColumnSums::ColumnSums(TensorView matrix, GradientSlot result, float* scratch)
-    : bands_{flat_view(result.view.data, result.view.dtype, matrix.cols), result.accumulate},
-      result_(result) {
-  if (bands_of(matrix) <= 1) return;
-  const Index padding = round_up(matrix.cols, kWidePack) - matrix.cols;
-  bands_ = {{scratch, DType::fp32, bands_of(matrix), matrix.cols, padding}, false};
-}
-
-void ColumnSums::fold(CudaStream& stream) const {
-  if (bands_.view.rows == 1) return;
-  launch<fold_kernel>(stream, ceil_div(bands_.view.cols, kWarpSize), kThreads, bands_.view,
-                      result_);
+void fold_bands(const BandSums& first, const BandSums& second, CudaStream& stream) {
+  const Index sums = second.total.view.is_given() ? 2 : 1;
+  const auto warps =
+      static_cast<int>(std::min<Index>(ceil_div(first.bands.rows, 8), kMostFoldWarps));
+  launch<fold_kernel>(stream, sums * ceil_div(first.bands.cols, kWarpSize), warps * kWarpSize,
+                      first, second);
 }
 
 void sum_rows(TensorView input, GradientSlot sum, CudaStream& stream) {
-  const ColumnSums sums(input, sum, stream.scratch<float>(ColumnSums::scratch_size(input)));
+  TensorView bands = BandSums::shape(ceil_div(input.rows, kBandRows), input.cols);
+  // A single band goes straight to the result.
+  GradientSlot first_stage{flat_view(sum.view.data, sum.view.dtype, input.cols), sum.accumulate};
+  if (bands.rows > 1) {
+    bands.data = stream.scratch<float>(bands.rows * bands.stride());
+    first_stage = {bands, false};
+  }
   with_type(input.dtype, [&]<class T>(T) {
-    launch_threads<sum_bands_kernel<T>>(stream, ColumnSums::thread_count(input), input,
-                                        sums.bands());
+    launch_threads<sum_bands_kernel<T>>(stream, PackInGrid::count(bands.rows, input.cols), input,
+                                        first_stage);
   });
-  sums.fold(stream);
+  if (bands.rows > 1) fold_bands({bands, sum}, {}, stream);
 }
 
 }  // namespace lockstep::cuda

@@ -42,7 +42,7 @@ __device__ inline void narrow(float value, Float16& to) {
   to = Float16{__half_raw(__float2half_rn(value)).x};
 }
 
-__device__ inline bool is_aligned(const void* data) {
+__host__ __device__ inline bool is_aligned(const void* data) {
   return reinterpret_cast<std::uintptr_t>(data) % kAccessBytes == 0;
 }
 /// In every row. One that is not given is.
@@ -53,6 +53,14 @@ __device__ inline bool is_aligned(TensorView view) {
 template <class... Arrays>
 __device__ bool are_aligned(Arrays... arrays) {
   return (is_aligned(arrays) && ...);
+}
+
+/// As one instruction. nvcc splits a plain store of a uint4 where it loses track of the address.
+__device__ inline void store_whole(uint4 raw, void* to) {
+#ifdef __CUDA_ARCH__
+  if (!__isShared(to)) return __stwb(static_cast<uint4*>(to), raw);
+#endif
+  *static_cast<uint4*>(to) = raw;
 }
 
 /// Moves a pack between registers and memory.
@@ -93,7 +101,7 @@ struct Lanes {
         for (int i = 0; i < kPackOf<T>; ++i) narrow(pack[first + i], stored[i]);
         uint4 raw;
         memcpy(&raw, stored.data(), kAccessBytes);
-        *reinterpret_cast<uint4*>(to + first) = raw;
+        store_whole(raw, to + first);
       }
     } else {
 #pragma unroll
@@ -150,6 +158,27 @@ __device__ void for_each_pack(Index member, Index members, Index length, bool al
     body(first,
          Lanes<kSize, false>{static_cast<int>(length - first < kSize ? length - first : kSize)});
   }
+}
+
+/// The same, as use(first, lanes, load(first, lanes)), but with kDepth loads in flight at a time.
+template <int kSize, int kDepth, class Load, class Use>
+__device__ void stream_packs(int member, int members, int length, bool aligned, const Load& load,
+                             const Use& use) {
+  constexpr Lanes<kSize, true> kWhole;
+  const int stride = members * kSize;
+  const int bulk = aligned ? length - length % (kDepth * stride) : 0;
+#pragma unroll 1
+  for (int first = member * kSize; first < bulk; first += kDepth * stride) {
+    std::array<Pack<kSize>, kDepth> packs;
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) packs[i] = load(first + i * stride, kWhole);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) use(first + i * stride, kWhole, packs[i]);
+  }
+  for_each_pack<kSize>(member, members, length - bulk, aligned, [&](Index rest, auto lanes) {
+    const int first = bulk + static_cast<int>(rest);
+    use(first, lanes, load(first, lanes));
+  });
 }
 
 /// For a grid with a thread for each wide pack of each of some rows: this thread's.

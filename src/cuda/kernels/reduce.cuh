@@ -13,6 +13,15 @@ struct Sum {
   __device__ T operator()(T a, T b) const {
     return a + b;
   }
+
+  /// Several sums at once, for the price of one pair of barriers.
+  template <std::size_t kCount>
+  __device__ std::array<float, kCount> operator()(std::array<float, kCount> a,
+                                                  const std::array<float, kCount>& b) const {
+#pragma unroll
+    for (std::size_t i = 0; i < kCount; ++i) a[i] += b[i];
+    return a;
+  }
 };
 
 /// Passes over NaN.
@@ -33,10 +42,17 @@ __device__ T across_warp(T value) {
   return value;
 }
 
+template <class Combine, std::size_t kCount>
+__device__ std::array<float, kCount> across_warp(std::array<float, kCount> values) {
+#pragma unroll
+  for (float& value : values) value = across_warp<Combine>(value);
+  return values;
+}
+
 /// For a block of whole warps.
 template <class Combine, class T>
 __device__ T across_block(T value) {
-  __shared__ std::array<T, kWarpSize> by_warp;
+  alignas(16) __shared__ std::array<T, kWarpSize> by_warp;
   value = across_warp<Combine>(value);
   if (lane() == 0) by_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "cuda/kernels/approximate.cuh"
 #include "cuda/kernels/kernels.hpp"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/reduce.cuh"
@@ -8,8 +9,10 @@
 namespace lockstep::cuda {
 namespace {
 
-/// Large blocks mean few rows in flight, and those are still in the cache for the second pass.
-constexpr int kMostRowThreads = 1024;
+/// Two such blocks fit a multiprocessor, so that one reads its row while the other writes.
+constexpr int kMostRowThreads = 512;
+constexpr int kLoadsInFlight = 4;
+constexpr int kTallyThreads = 1024;
 
 /// A sum of exponentials, as sum * exp(peak). It takes one pass, without knowing the peak before.
 struct ExpSum {
@@ -17,7 +20,7 @@ struct ExpSum {
   float sum = 0;
 
   __device__ void raise_peak(float to) {
-    sum *= expf(peak - to);
+    sum *= approximate_exp(peak - to);
     peak = to;
   }
 
@@ -31,30 +34,39 @@ struct ExpSum {
     raise_peak(highest);
 #pragma unroll
     for (int i = 0; i < Lanes::kSize; ++i) {
-      if (lanes.has(i)) sum += expf(logits[i] - peak);
+      if (lanes.has(i)) sum += approximate_exp(logits[i] - peak);
     }
   }
 };
 
-/// A block takes a row.
+/// A block takes a row, and keeps its first `kept` logits in shared memory for the second pass.
+/// GPT-2's whole row fits in 16 bits. The rest of a longer one was read last, and is the likeliest
+/// to be in the second-level cache.
 template <class T>
-__global__ void __launch_bounds__(kMostRowThreads, 1)
-    cross_entropy_kernel(CrossEntropyArgs args, float* losses) {
+__global__ void __launch_bounds__(kMostRowThreads, 2)
+    cross_entropy_kernel(CrossEntropyArgs args, int kept, float* losses) {
   constexpr int kPack = kPackOf<T>;
   T* logits = args.logits.as<T>() + blockIdx.x * args.logits.stride();
-  const auto over_row = [&](const auto& body) {
-    for_each_pack<kPack>(threadIdx.x, blockDim.x, args.logits.cols, is_aligned(logits), body);
-  };
+  T* cache = reinterpret_cast<T*>(dynamic_shared_memory);
+  const bool aligned = is_aligned(logits);
   const Token target = args.targets[blockIdx.x];
   if (target < 0) {
-    if (args.loss_scale != nullptr)
-      over_row([&](Index at, auto lanes) { lanes.put({}, logits + at); });
-    return;
+    if (args.loss_scale == nullptr) return;
+    return for_each_pack<kPack>(threadIdx.x, blockDim.x, args.logits.cols, aligned,
+                                [&](Index at, auto lanes) { lanes.put({}, logits + at); });
   }
+  const auto over_row = [&](const auto& load, const auto& use) {
+    stream_packs<kPack, kLoadsInFlight>(threadIdx.x, blockDim.x, static_cast<int>(args.logits.cols),
+                                        aligned, load, use);
+  };
 
   const float target_logit = widen(logits[target]);  // Before any thread can have replaced it.
   ExpSum own;
-  over_row([&](Index at, auto lanes) { own.add(lanes.get(logits + at), lanes); });
+  over_row([&](int at, auto lanes) { return lanes.get(logits + at); },
+           [&](int at, auto lanes, const Pack<kPack>& pack) {
+             if (at < kept) lanes.put(pack, cache + at);
+             own.add(pack, lanes);
+           });
   const float peak = across_block<Greatest>(own.peak);
   own.raise_peak(peak);
   const float total = across_block<Sum>(own.sum);
@@ -62,13 +74,15 @@ __global__ void __launch_bounds__(kMostRowThreads, 1)
   if (args.loss_scale == nullptr) return;
 
   const float factor = *args.loss_scale * (args.token_weight / total);
-  over_row([&](Index at, auto lanes) {
-    Pack<kPack> pack = lanes.get(logits + at);
+  over_row([&](int at, auto lanes) { return lanes.get(at < kept ? cache + at : logits + at); },
+           [&](int at, auto lanes, Pack<kPack> pack) {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      pack[i] = (expf(pack[i] - peak) - (at + i == target ? total : 0)) * factor;
-    lanes.put(pack, logits + at);
-  });
+             for (float& logit : pack) logit = approximate_exp(logit - peak) * factor;
+             lanes.put(pack, logits + at);
+           });
+  // By the thread that has just written it, which spares all others a test for each logit.
+  if (target / kPack % blockDim.x == threadIdx.x)
+    narrow((approximate_exp(target_logit - peak) - total) * factor, logits[target]);
 }
 
 __device__ void add_across_block(LossTally own, LossTally* tally) {
@@ -76,9 +90,11 @@ __device__ void add_across_block(LossTally own, LossTally* tally) {
   if (threadIdx.x == 0) *tally = {tally->loss + all.loss, tally->count + all.count};
 }
 
-__global__ void tally_kernel(CrossEntropyArgs args, const float* losses) {
+__global__ void __launch_bounds__(kTallyThreads)
+    tally_kernel(CrossEntropyArgs args, const float* losses) {
   LossTally own;
-  for (Index row = threadIdx.x; row < args.logits.rows; row += blockDim.x) {
+#pragma unroll 4
+  for (Index row = threadIdx.x; row < args.logits.rows; row += kTallyThreads) {
     if (args.targets[row] >= 0) own = {own.loss + losses[row], own.count + 1};
   }
   add_across_block(own, args.tally);
@@ -121,9 +137,12 @@ void cross_entropy(const CrossEntropyArgs& args, CudaStream& stream) {
       static_cast<int>(std::min<Index>(round_up(packs, kWarpSize), kMostRowThreads));
   auto* losses = stream.scratch<float>(args.logits.rows);
   with_type(args.logits.dtype, [&]<class T>(T) {
-    launch<cross_entropy_kernel<T>>(stream, args.logits.rows, threads, args, losses);
+    const Index room = args.loss_scale != nullptr ? kMostSharedBytes : 0;
+    const Index bytes = std::min(round_up(bytes_of<T>(args.logits.cols), kAccessBytes), room);
+    launch_with_shared<cross_entropy_kernel<T>>(stream, args.logits.rows, threads, bytes, args,
+                                                static_cast<int>(bytes / sizeof(T)), losses);
   });
-  launch<tally_kernel>(stream, 1, kThreads, args, losses);
+  launch<tally_kernel>(stream, 1, kTallyThreads, args, losses);
 }
 
 void squared_error(const SquaredErrorArgs& args, CudaStream& stream) {

@@ -99,6 +99,7 @@ void print_table() {
   const emulation::Counts& counts = emulation::counts();
   ledger->rows["(memset)"] = {counts.memsets, counts.memset_bytes, counts.memset_bytes};
   ledger->rows["(matmul)"] = {counts.matmuls};
+  ledger->rows["(sort)"] = {counts.sorts};
   ledger->rows["(attention)"] = {counts.fused_attentions + counts.fused_attention_backwards};
 
   fmt::print("| Kernel | Launches | MB requested | MB distinct |\n|---|---|---|---|\n");

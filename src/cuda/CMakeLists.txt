@@ -27,11 +27,13 @@ else()
   target_sources(lockstep_cuda_host PRIVATE no_nccl.cpp)
 endif()
 
-add_library(lockstep_cuda_kernels STATIC kernels/all.cu)
+add_library(lockstep_cuda_kernels STATIC kernels/all.cu kernels/radix_sort.cu)
 target_include_directories(lockstep_cuda_kernels PRIVATE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/include")
 # As on the CPU, a multiply and an add are fused only where the source says so.
 target_compile_options(lockstep_cuda_kernels PRIVATE
-  --fmad=false --expt-relaxed-constexpr --threads=0 -Xptxas=-warn-spills)
+  --fmad=false --expt-relaxed-constexpr --threads=0)
+set_source_files_properties(kernels/all.cu PROPERTIES COMPILE_OPTIONS -Xptxas=-warn-spills)
+set_target_properties(lockstep_cuda_kernels PROPERTIES UNITY_BUILD OFF)
 
 add_library(lockstep_cuda_attention OBJECT)
 target_link_libraries(lockstep_cuda_attention PRIVATE lockstep_cuda_host)

@@ -5,6 +5,7 @@ add_library(lockstep_emulation OBJECT
   memory.cpp
   nccl.cpp
   race_detector.cpp
+  radix_sort.cpp
   runtime.cpp
   streams.cpp
   threads.cpp)

@@ -27,6 +27,7 @@ struct Counts {
   /// Of the product's own kernels.
   Index launches = 0;
   Index matmuls = 0;
+  Index sorts = 0;
   Index memsets = 0;
   Index memset_bytes = 0;
   Index fused_epilogues = 0;
@@ -51,7 +52,11 @@ struct Faults {
   /// The heuristic offers them, and the product then fails.
   bool refused_epilogues = false;
   bool wrong_epilogues = false;
+  /// That epilogue comes with a kernel that has no clusters.
+  bool old_bias_gradient_kernels = false;
   bool wrong_fused_attention = false;
+  /// Every other backward is wrong.
+  bool varying_fused_attention = false;
   /// As NCCL_VERSION() writes it, or 0 for that of the header.
   int nccl_version = 0;
   /// As under `srun --gpus-per-task=1`, where NCCL cannot open its peers' GPUs.

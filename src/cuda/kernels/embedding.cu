@@ -1,8 +1,9 @@
 // What tells a model of tokens and their positions: tables, and rotations.
 
 #include "cuda/kernels/kernels.hpp"
+#include "cuda/kernels/launch.cuh"
 #include "cuda/kernels/pack.cuh"
-#include "cuda/kernels/reduce.cuh"
+#include "cuda/kernels/radix_sort.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -20,18 +21,8 @@ __global__ void embed_kernel(EmbedArgs args) {
   });
 }
 
-/// Sorts the rows by token, and keeps their order among equals. A warp finds its row's place by
-/// counting those that go before it: quadratic, but on a list that fits the first-level cache.
-__global__ void sort_rows_kernel(const Token* tokens, Index rows, Index* sorted) {
-  const Index row = warp_in_grid();
-  if (row >= rows) return;
-  const Token token = tokens[row];
-  Index ahead = 0;
-  for (Index other = lane(); other < rows; other += kWarpSize) {
-    if (tokens[other] < token || (tokens[other] == token && other < row)) ++ahead;
-  }
-  ahead = across_warp<Sum>(ahead);
-  if (lane() == 0) sorted[ahead] = row;
+__global__ void number_rows_kernel(Index* numbers, Index rows) {
+  if (thread_in_grid() < rows) numbers[thread_in_grid()] = thread_in_grid();
 }
 
 /// The rows in the order of their tokens, cut into bands. A common token's rows span many bands,
@@ -40,18 +31,19 @@ struct SortedRows {
   static constexpr Index kBand = 32;
 
   EmbedBackwardArgs args;
+  const Token* tokens;
   const Index* sorted;
   /// By band, in fp32: the sum of its rows that have its first token.
   TensorView band_sums;
 
   __device__ bool has(Index place, Token token) const {
-    return place >= 0 && place < args.output_grad.rows && args.tokens[sorted[place]] == token;
+    return place >= 0 && place < args.output_grad.rows && tokens[place] == token;
   }
 
   /// From `place` to the end of its token or its band.
   template <class Lanes>
   __device__ Pack<kWidePack> sum_from(Index place, Index col, Lanes lanes) const {
-    const Token token = args.tokens[sorted[place]];
+    const Token token = tokens[place];
     Pack<kWidePack> sum{};
     for (const Index end = round_up(place + 1, kBand); place < end && has(place, token); ++place) {
       lanes.add_to(sum, lanes.get(args.output_grad, sorted[place] * args.output_grad.cols + col));
@@ -76,7 +68,7 @@ __global__ void sum_by_token_kernel(SortedRows rows) {
   const GradientSlot table = rows.args.token_table_grad;
   const PackInGrid pack(thread_in_grid(), grads.cols);
   if (pack.row >= grads.rows) return;
-  const Token token = rows.args.tokens[rows.sorted[pack.row]];
+  const Token token = rows.tokens[pack.row];
   if (rows.has(pack.row - 1, token) || token == rows.args.padding_token) return;
 
   on_pack<kWidePack>(pack.col, grads.cols, are_aligned(grads, rows.band_sums, table.view),
@@ -90,38 +82,81 @@ __global__ void sum_by_token_kernel(SortedRows rows) {
                      });
 }
 
-/// A thread takes a pack from each half of one head.
-__global__ void rotate_kernel(RotateArgs args) {
+/// Their loads are in flight together, and they share the thread's angles.
+constexpr int kHeadsPerThread = 4;
+
+/// A thread takes a pack from each half of a few heads.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2) rotate_kernel(RotateArgs args) {
   const Index half = args.angles.cols / 2;
   const Index heads = args.vectors.cols / args.angles.cols;
+  const Index groups = ceil_div(heads, kHeadsPerThread);
   const PackInGrid pack(thread_in_grid(), half);
-  const Index row = pack.row / heads;
+  const Index row = pack.row / groups;
   if (row >= args.vectors.rows) return;
-  const Index at = row * args.vectors.stride() + pack.row % heads * 2 * half + pack.col;
+  const Index first_head = pack.row % groups * kHeadsPerThread;
+  T* vectors =
+      args.vectors.as<T>() + row * args.vectors.stride() + first_head * 2 * half + pack.col;
   const float* angles = args.angles.as<float>() + row % args.seq_len * 2 * half + pack.col;
   const bool aligned = are_aligned(args.vectors, args.angles) && half % kWidePack == 0;
   on_pack<kWidePack>(pack.col, half, aligned, [&](auto lanes) {
+    std::array<Pack<kWidePack>, kHeadsPerThread> xs{};
+    std::array<Pack<kWidePack>, kHeadsPerThread> ys{};
+#pragma unroll
+    for (int head = 0; head < kHeadsPerThread; ++head) {
+      // With no branch: in place of a head past the last, the first is read and dropped.
+      const T* from = vectors + (first_head + head < heads ? 2 * half * head : 0);
+      xs[head] = lanes.get(from);
+      ys[head] = lanes.get(from + half);
+    }
     const Pack<kWidePack> cosines = lanes.get(angles);
     const Pack<kWidePack> sines = lanes.get(angles + half);
-    Pack<kWidePack> xs = lanes.get(args.vectors, at);
-    Pack<kWidePack> ys = lanes.get(args.vectors, at + half);
 #pragma unroll
-    for (int i = 0; i < kWidePack; ++i) {
-      const float sine = args.backward ? -sines[i] : sines[i];
-      const float x = xs[i];
-      xs[i] = fmaf(-ys[i], sine, x * cosines[i]);
-      ys[i] = fmaf(x, sine, ys[i] * cosines[i]);
+    for (int head = 0; head < kHeadsPerThread; ++head) {
+      if (first_head + head >= heads) continue;
+#pragma unroll
+      for (int i = 0; i < kWidePack; ++i) {
+        const float sine = args.backward ? -sines[i] : sines[i];
+        const float x = xs[head][i];
+        xs[head][i] = fmaf(-ys[head][i], sine, x * cosines[i]);
+        ys[head][i] = fmaf(x, sine, ys[head][i] * cosines[i]);
+      }
+      lanes.put(xs[head], vectors + 2 * half * head);
+      lanes.put(ys[head], vectors + 2 * half * head + half);
     }
-    lanes.put(xs, args.vectors, at);
-    lanes.put(ys, args.vectors, at + half);
   });
+}
+
+/// Sorts the rows in the stream's scratch memory, which also gets room for the bands' sums.
+SortedRows sort_rows(const EmbedBackwardArgs& args, CudaStream& stream) {
+  const TensorView grads = args.output_grad;
+  TensorView band_sums{nullptr, DType::fp32, ceil_div(grads.rows, SortedRows::kBand), grads.cols};
+  RadixSort sort{
+      .keys = args.tokens, .count = grads.rows, .key_limit = args.token_table_grad.view.rows};
+  const auto aligned = [](Index bytes) { return round_up(bytes, 256); };
+  const Index list_bytes = aligned(bytes_of<Index>(grads.rows));
+  const Index workspace_bytes = radix_sort_workspace_bytes(sort);
+  auto* scratch =
+      stream.scratch<std::byte>(3 * list_bytes + aligned(band_sums.bytes()) + workspace_bytes);
+  auto* numbers = reinterpret_cast<Index*>(scratch);
+  sort.values = numbers;
+  sort.sorted_values = reinterpret_cast<Index*>(scratch + list_bytes);
+  sort.sorted_keys = reinterpret_cast<Token*>(scratch + 2 * list_bytes);
+  band_sums.data = scratch + 3 * list_bytes;
+
+  launch_threads<number_rows_kernel>(stream, grads.rows, numbers, grads.rows);
+  radix_sort(sort, band_sums.as<std::byte>() + aligned(band_sums.bytes()), workspace_bytes, stream);
+  return {args, sort.sorted_keys, sort.sorted_values, band_sums};
 }
 
 }  // namespace
 
 void rotate(const RotateArgs& args, CudaStream& stream) {
-  const Index heads = args.vectors.size() / args.angles.cols;
-  launch_threads<rotate_kernel>(stream, PackInGrid::count(heads, args.angles.cols / 2), args);
+  const Index groups = ceil_div(args.vectors.cols / args.angles.cols, kHeadsPerThread);
+  with_type(args.vectors.dtype, [&]<class T>(T) {
+    launch_threads<rotate_kernel<T>>(
+        stream, PackInGrid::count(args.vectors.rows * groups, args.angles.cols / 2), args);
+  });
 }
 
 void embed(const EmbedArgs& args, CudaStream& stream) {
@@ -134,13 +169,8 @@ void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream) {
       stream.zero(table.view.data, table.view.bytes());
   }
   const TensorView grads = args.output_grad;
-  TensorView band_sums{nullptr, DType::fp32, ceil_div(grads.rows, SortedRows::kBand), grads.cols};
-  const Index sorted_size = round_up(grads.rows, kWidePack);
-  auto* sorted = stream.scratch<Index>(sorted_size + ceil_div(band_sums.bytes(), sizeof(Index)));
-  band_sums.data = sorted + sorted_size;
-  const SortedRows rows{args, sorted, band_sums};
-  launch_warps<sort_rows_kernel>(stream, grads.rows, args.tokens, grads.rows, sorted);
-  launch_threads<sum_band_heads_kernel>(stream, PackInGrid::count(band_sums.rows, grads.cols),
+  const SortedRows rows = sort_rows(args, stream);
+  launch_threads<sum_band_heads_kernel>(stream, PackInGrid::count(rows.band_sums.rows, grads.cols),
                                         rows);
   launch_threads<sum_by_token_kernel>(stream, PackInGrid::count(grads.rows, grads.cols), rows);
 

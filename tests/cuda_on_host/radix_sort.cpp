@@ -1,0 +1,39 @@
+// Stands in for CUB, which the host's compiler cannot take.
+
+#include "cuda/kernels/radix_sort.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "cuda_on_host/emulation.hpp"
+#include "cuda_on_host/memory.hpp"
+#include "cuda_on_host/streams.hpp"
+
+namespace lockstep::cuda {
+
+Index radix_sort_workspace_bytes(const RadixSort& sort) { return 12 * sort.count + 1; }
+
+void radix_sort(const RadixSort& sort, void* workspace, Index workspace_bytes, CudaStream& stream) {
+  if (workspace_bytes < radix_sort_workspace_bytes(sort) ||
+      !emulation::holds(emulation::Space::device, workspace, workspace_bytes))
+    emulation::die("the workspace of a sort is too small");
+  ++emulation::counts().sorts;
+  if (emulation::execution == emulation::Execution::nothing) return;
+  emulation::enqueue(stream.handle(), [=] {
+    emulation::map_all();
+    std::memset(workspace, 0xff, workspace_bytes);
+    std::vector<std::pair<Token, Index>> pairs;
+    for (Index i = 0; i < sort.count; ++i) {
+      if (sort.keys[i] < 0 || sort.keys[i] >= sort.key_limit)
+        emulation::die("a key of a sort is out of its range");
+      pairs.emplace_back(sort.keys[i], sort.values[i]);
+    }
+    std::ranges::stable_sort(pairs, {}, &std::pair<Token, Index>::first);
+    std::ranges::transform(pairs, sort.sorted_keys, &std::pair<Token, Index>::first);
+    std::ranges::transform(pairs, sort.sorted_values, &std::pair<Token, Index>::second);
+  });
+}
+
+}  // namespace lockstep::cuda

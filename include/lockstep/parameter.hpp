@@ -12,6 +12,9 @@ namespace lockstep {
 struct Flat {
   Shape shape{};
   DType dtype = DType::fp32;
+  /// Spare elements behind the tensor, so that a kernel may round its extent up. They start as
+  /// zeros, and are neither measured, updated nor saved. Those of a gradient may be overwritten.
+  Index padding = 0;
 };
 
 /// A gradient that may lie elsewhere in each step, as an autograd's does. It is shown to the

@@ -1,5 +1,6 @@
 #include "api/optimizer_plan.hpp"
 
+#include <algorithm>
 #include <limits>
 #include <set>
 #include <string_view>
@@ -17,11 +18,15 @@ struct Array {
   DType dtype;
   bool is_callers;
   void* data;
+  Index padding = 0;
 };
 
 Array admit_array(const Flat& flat, const std::string& name, TensorChecker& /*checker*/) {
   check_shape_and_dtype(flat.shape, flat.dtype, name);
-  return {flat.shape, flat.dtype, false, nullptr};
+  constexpr Index kMostPadding = Index{1} << 40;
+  require<TensorError>(flat.padding >= 0 && flat.padding <= kMostPadding,
+                       "the padding of {} must be from 0 to 2^40, not {}", name, flat.padding);
+  return {flat.shape, flat.dtype, false, nullptr, flat.padding};
 }
 
 Array admit_array(const Tensor& tensor, const std::string& name, TensorChecker& checker) {
@@ -62,7 +67,8 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
                              .callers_weights = value.is_callers},
                   .rule = {*group, parameter.decay, parameter.frozen},
                   .uses = parameter.uses,
-                  .weights = value.data};
+                  .weights = value.data,
+                  .padding = value.padding};
   if (parameter.frozen) return plan;
 
   const Array grad = admit_gradient(parameter, value.shape, options, checker);
@@ -71,6 +77,7 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
                           format_shape(value.shape), format_shape(grad.shape));
   }
   plan.gradients = grad.data;
+  plan.padding = std::max(value.padding, grad.padding);
   plan.format.gradient_dtype = grad.dtype;
   plan.format.callers_gradients = grad.is_callers;
   plan.format.lent_gradients = std::holds_alternative<Lent>(parameter.grad);

@@ -66,8 +66,10 @@ std::string describe(const TensorPlan& tensor) {
   const auto array = [](DType dtype, bool is_callers) {
     return fmt::format("{}{}", is_callers ? "" : "Flat ", name_of(dtype));
   };
-  const std::string value = fmt::format("{} {} in {}", tensor.name, format_shape(tensor.shape),
-                                        array(format.weight_dtype, format.callers_weights));
+  const std::string value =
+      fmt::format("{} {}{} in {}", tensor.name, format_shape(tensor.shape),
+                  tensor.padding > 0 ? fmt::format(" + {}", tensor.padding) : "",
+                  array(format.weight_dtype, format.callers_weights));
   if (format.frozen) return value + " (frozen)";
   return fmt::format("{} ({}{} gradient, group {}, {}decay, {}master, {} use(s))", value,
                      format.lent_gradients ? "Lent " : "",
@@ -104,7 +106,8 @@ checkpoint::Settings settings_of(const ParamLayout& layout, const Options& optio
   add_groups(list, options);
   if (options.reduction != Reduction::ordered)
     list.all.emplace_back("the number of ranks", std::to_string(layout.ranks()));
-  for (const auto& [name, shape, format, rule, uses, weights, gradients] : layout.tensors()) {
+  for (const auto& [name, shape, format, rule, uses, weights, gradients, padding] :
+       layout.tensors()) {
     const std::string scope = " of " + name;
     list.add(
         "value",

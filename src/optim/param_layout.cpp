@@ -35,12 +35,13 @@ void ParamLayout::add_segment(const Format& format, const std::vector<ParamId>& 
   for (const ParamId id : members) {
     const Index size = element_count(tensors_[id].shape);
     const Index begin = round_up(end, alignment_for(size));
-    end = begin + size;
+    const Range elements{begin, begin + size};
+    end = elements.end + tensors_[id].padding;
     require<TensorError>(end <= kMostPositions, "the tensors up to {} are too large",
                          tensors_[id].name);
-    places_[id] = {{begin, end}, block_count_};
+    places_[id] = {elements, block_count_};
     placed_.push_back(id);
-    block_count_ += ceil_div(end, kBlockSize) - begin / kBlockSize;
+    block_count_ += ceil_div(elements.end, kBlockSize) - begin / kBlockSize;
   }
   end = round_up(end, ranks_ * kBlockSize);
   const Range buckets{bucket_count(), bucket_count() + ceil_div(end - start, bucket_size_)};
@@ -82,7 +83,7 @@ std::vector<Index> ParamLayout::trained_buckets() const {
 Range ParamLayout::buckets_of(ParamId id) const {
   const Range elements = elements_of(id);
   if (elements.empty()) return {};
-  return {bucket_at(elements.begin), bucket_at(elements.end - 1) + 1};
+  return {bucket_at(elements.begin), bucket_at(padded_end(id) - 1) + 1};
 }
 
 std::vector<Piece> ParamLayout::pieces_of(ParamId id, Index longest) const {
@@ -122,15 +123,16 @@ std::vector<Block> ParamLayout::blocks() const {
 
 std::vector<ParamId>::const_iterator ParamLayout::tensor_from(Index position) const {
   return std::ranges::partition_point(placed_,
-                                      [&](ParamId id) { return elements_of(id).end <= position; });
+                                      [&](ParamId id) { return padded_end(id) <= position; });
 }
 
 Index ParamLayout::blocks_before(Index position) const {
   const auto next = tensor_from(position);
   if (next == placed_.end()) return block_count_;
   const Place& place = places_[*next];
-  return place.first_block +
-         std::max<Index>(0, position / kBlockSize - place.elements.begin / kBlockSize);
+  const Index first = place.elements.begin / kBlockSize;
+  return place.first_block - first +
+         std::clamp(position / kBlockSize, first, ceil_div(place.elements.end, kBlockSize));
 }
 
 }  // namespace lockstep

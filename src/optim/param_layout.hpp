@@ -25,7 +25,8 @@ struct Segment {
 
 /// Gives each element a position and an owner. It allocates nothing for them.
 ///
-/// In a segment, tensors follow each other in order, with gaps only for alignment. It is padded to
+/// In a segment, tensors follow each other in order, with gaps only for alignment and for the
+/// padding that they ask for. The segment is padded to
 /// a multiple of kBlockSize per rank, and cut into equal buckets, of which the last may be shorter;
 /// a bucket is cut into one shard per rank. Tensors are cut into blocks at each multiple of
 /// kBlockSize. So the blocks, and with them the order in which the norm is summed, depend on
@@ -50,7 +51,7 @@ class ParamLayout {
   std::vector<Index> trained_buckets() const;
 
   Range elements_of(ParamId id) const { return places_[id].elements; }
-  /// The numbers of the buckets that hold part of the tensor.
+  /// The numbers of the buckets that hold part of the tensor, or of its padding.
   Range buckets_of(ParamId id) const;
   /// The tensor, cut where its owner changes and into at most `longest` elements.
   std::vector<Piece> pieces_of(ParamId id, Index longest) const;
@@ -73,7 +74,8 @@ class ParamLayout {
 
   void add_segment(const Format& format, const std::vector<ParamId>& members);
   Index bucket_at(Index position) const;
-  /// The first of `placed_` that ends after a position.
+  Index padded_end(ParamId id) const { return elements_of(id).end + tensors_[id].padding; }
+  /// The first of `placed_` that ends, with its padding, after a position.
   std::vector<ParamId>::const_iterator tensor_from(Index position) const;
   Index blocks_before(Index position) const;
 

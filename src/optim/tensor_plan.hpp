@@ -37,6 +37,8 @@ struct TensorPlan {
   /// Where the format says that they are the caller's.
   void* weights = nullptr;
   void* gradients = nullptr;
+  /// Spare positions behind it in the layout.
+  Index padding = 0;
 };
 
 }  // namespace lockstep

@@ -117,6 +117,23 @@ TEST(Layout, RandomModelsKeepEveryProperty) {
   }
 }
 
+TEST(Layout, PaddingHasBucketsAndNoBlocks) {
+  const std::vector<Index> sizes{100, kBlockSize, 5000};
+  for (const int ranks : {1, 2, 3}) {
+    for (const Index padding : {Index{1}, kBlockSize - 100, 7 * kBlockSize}) {
+      std::vector<TensorPlan> tensors = tensors_of(sizes);
+      tensors.front().padding = tensors.back().padding = padding;
+      const ParamLayout layout(tensors, ranks, 1);
+      check_blocks(layout, sizes);
+      for (ParamId id = 0; id < layout.tensor_count(); ++id) check_pieces(layout, id);
+      EXPECT_GE(layout.elements_of(1).begin, 100 + padding);
+      EXPECT_GE(layout.bucket(layout.buckets_of(0).end - 1).end, 100 + padding);
+      EXPECT_EQ(layout.buckets_of(2).end, layout.bucket_count());
+      EXPECT_EQ(std::ssize(layout.trained_buckets()), layout.bucket_count());
+    }
+  }
+}
+
 TEST(Layout, S12OffsetsPassThirtyTwoBits) {
   for (const Index size : {(Index{1} << 31) + 5, (Index{1} << 32) + 5}) {
     for (const int ranks : {1, 3, 8}) {

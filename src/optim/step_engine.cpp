@@ -170,14 +170,20 @@ void StepEngine::reduce_and_decide(const StepOptions& step) {
 void StepEngine::update_and_gather() {
   const Phase phase(context_.device, Work::update);
   // A skipped step queues the same work, so that the host never branches on what the device found.
+  if (layout_.ranks() == 1) {
+    // With no all-gather to overlap, one launch takes all of a segment's buckets.
+    for (const Segment& segment : layout_.segments()) {
+      if (!segment.format.frozen) update(segment.elements);
+    }
+    return;
+  }
   for (const Index bucket : gatherer_.order()) {
-    update(bucket);
+    update(store_.held(bucket));
     gatherer_.gather(bucket);
   }
 }
 
-void StepEngine::update(Index bucket) {
-  const Range held = store_.held(bucket);
+void StepEngine::update(Range held) {
   const auto array = [&](Role role) { return store_.array(role, held); };
   context_.ops.update(
       {.blocks = store_.blocks(held),

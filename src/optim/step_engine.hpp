@@ -64,7 +64,7 @@ class StepEngine {
   void end_remaining_rounds();
   void reduce_and_decide(const StepOptions& step);
   void update_and_gather();
-  void update(Index bucket);
+  void update(Range held);
 
   StepContext context_;
   Options options_;

@@ -133,12 +133,14 @@ TEST_P(PlantedFault, AShardNotGathered) {
 }
 
 TEST_P(PlantedFault, TheLastElementNotUpdated) {
-  Block last = rig.optimizer.layout().blocks().back();
-  --last.length;
-  const DeviceArray<Block> shortened(*rig.backend.device, *rig.stream, {last});
-  int bucket = 0;
+  std::vector<Block> blocks = rig.optimizer.layout().blocks();
+  --blocks.back().length;
+  const DeviceArray<Block> shortened(*rig.backend.device, *rig.stream, blocks);
+  int updates = 0;
   rig.ops.on_update = [&](UpdateArgs args, Stream& stream) {
-    if (++bucket == 2 && is_faulty()) args.blocks.table = shortened.data();
+    // A lone rank updates both buckets at once.
+    if (++updates == std::min(ranks(), 2) && is_faulty())
+      args.blocks.table = shortened.data() + shortened.size() - args.blocks.count;
     rig.ops.real.update(args, stream);
   };
   EXPECT_THAT(verdict(),

@@ -51,6 +51,7 @@ Floats to_gpu(const std::vector<float>& values, cudaStream_t stream) {
   Floats owner(data, cudaFree);
   check(cudaMemcpyAsync(data, values.data(), values.size() * sizeof(float), cudaMemcpyDefault,
                         stream));
+  check(cudaStreamSynchronize(stream));  // The copy may read `values` until then.
   return owner;
 }
 

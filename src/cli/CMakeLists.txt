@@ -4,6 +4,7 @@ add_library(lockstep_commands OBJECT
   bench_step.cpp
   command_line.cpp
   console.cpp
+  counts.cpp
   doctor.cpp
   eval.cpp
   main.cpp

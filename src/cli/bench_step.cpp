@@ -121,7 +121,7 @@ void run_bench_step(const Invocation& call) {
                       "Time the whole step, from reduction to gather, with clipping active");
   options.add("--params", settings.params, "Parameters");
   options.add("--tensors", settings.tensors, "Tensors to split them into");
-  options.add("--steps", settings.steps, "Steps to time");
+  options.add_count("--steps", settings.steps, "Steps to time");
   options.add("--buffers", settings.callers_buffers, kOwners,
               "Whose memory holds the weights and gradients");
   options.add_flag("--no-check", no_check, "Leave out the reference check of the first step");

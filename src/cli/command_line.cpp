@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "cli/counts.hpp"
 #include "cli/option_file.hpp"
 #include "core/error.hpp"
 
@@ -84,6 +85,17 @@ void CommandLine::add(const std::string& name, std::optional<double>& value,
                       const std::string& help) {
   add_value(name, "X", "", help,
             [&value, name](const std::string& text) { value = parse_number<double>(name, text); });
+}
+
+void CommandLine::add_count(const std::string& name, Index& value, const std::string& help) {
+  add_value(name, "N", fmt::format("{}", value), help,
+            [&value, name](const std::string& text) { value = parse_count(name, text); });
+}
+
+void CommandLine::add_count(const std::string& name, std::optional<Index>& value,
+                            const std::string& help) {
+  add_value(name, "N", "", help,
+            [&value, name](const std::string& text) { value = parse_count(name, text); });
 }
 
 void CommandLine::add(const std::string& name, std::string& value, const std::string& help) {

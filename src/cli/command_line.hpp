@@ -46,6 +46,9 @@ class CommandLine {
   void add(const std::string& name, double& value, const std::string& help);
   void add(const std::string& name, std::optional<Index>& value, const std::string& help);
   void add(const std::string& name, std::optional<double>& value, const std::string& help);
+  /// Of steps or tokens, which may also be written as 1e5, 10_000 or 2M.
+  void add_count(const std::string& name, Index& value, const std::string& help);
+  void add_count(const std::string& name, std::optional<Index>& value, const std::string& help);
   void add(const std::string& name, std::string& value, const std::string& help);
   void add(const std::string& name, std::vector<std::string>& paths, const std::string& help);
   /// Separated by commas. What is given replaces the default.

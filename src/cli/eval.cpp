@@ -19,7 +19,8 @@ void run_eval(const Invocation& call) {
   CommandLine options("eval", "Measure a model's loss over all whole windows of some data");
   options.add("--model", model, "A Hugging Face folder, or a name in its cache");
   add_data_options(options, data, data_format);
-  options.add("--seq-len", seq_len, "Tokens per window (default: the model's context, up to 2048)");
+  options.add_count("--seq-len", seq_len,
+                    "Tokens per window (default: the model's context, up to 2048)");
   options.add_flag("--json", json, "Print the result as JSON");
   options.make_required("--model");
   add_runtime_options(options, hardware);

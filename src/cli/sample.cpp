@@ -70,7 +70,7 @@ void run_sample(const Invocation& call) {
   CommandLine options("sample", "Write text with a byte-level model");
   options.add("--model", settings.model, "A Hugging Face folder");
   options.add("--prompt", settings.prompt, "The text to go on from (default: a new line)");
-  options.add("--tokens", settings.tokens, "Bytes to write");
+  options.add_count("--tokens", settings.tokens, "Bytes to write");
   options.add("--temperature", settings.sampling.temperature, "0 always takes the likeliest byte");
   options.add("--top-k", settings.sampling.top_k, "Draw from so many likeliest bytes; 0 for all");
   options.add("--seed", settings.seed, "Of the draws");

@@ -40,7 +40,7 @@ void add_scale_options(CommandLine& options, ScaleSettings& s) {
   options.add_words("--reduce", s.reductions, {"scatter", "allreduce", "ordered"}, "Reductions");
   options.add_words("--zero", s.zero_stages, {"0", "1"}, "ZeRO stages");
   options.add("--global-batch", s.global_batch, "Sequences per step; in a weak sweep, per rank");
-  options.add("--steps", s.steps, "Of each run. The first two are not timed");
+  options.add_count("--steps", s.steps, "Of each run. The first two are not timed");
   options.add("--launcher", s.by_srun, kLaunchers, "What starts the ranks");
   options.add("--launcher-options", s.launcher_options,
               "More for it, as in --launcher-options='--hostfile H'");

@@ -34,6 +34,18 @@ void report_rate(benchmark::State& state, const char* unit, Index each) {
   state.counters[unit] = {static_cast<double>(each), benchmark::Counter::kIsIterationInvariantRate};
 }
 
+/// The rate, and its share of what the core's fp32 multiply-adds reach.
+void report_flops(benchmark::State& state, Index each) {
+  report_rate(state, "FLOP", each);
+  state.counters["% of peak"] = {100 * static_cast<double>(each) / cpu::peak_flops_of_a_core(),
+                                 benchmark::Counter::kIsIterationInvariantRate};
+}
+
+cpu::Arithmetic arithmetic_for(DType dtype) {
+  const bool is_native = dtype == DType::bf16 && cpu::objection_to_bf16_pairs().empty();
+  return is_native ? cpu::Arithmetic::bf16_pairs : cpu::Arithmetic::fp32;
+}
+
 enum class Product : std::uint8_t { forward, input_grad, weight_grad };
 
 void product(benchmark::State& state, Product kind, DType dtype) {
@@ -44,20 +56,22 @@ void product(benchmark::State& state, Product kind, DType dtype) {
   MatmulArgs args{.a = x, .b = w, .c = y};
   if (kind == Product::input_grad) args = {.a = y, .b = w, .transpose_b = true, .c = x};
   if (kind == Product::weight_grad) args = {.a = x, .transpose_a = true, .b = y, .c = w};
-  while (state.KeepRunning()) cpu::matmul(args, 1);
-  report_rate(state, "FLOP", 2 * kTokens * w.size());
+  while (state.KeepRunning()) cpu::matmul(args, arithmetic_for(dtype), 1);
+  report_flops(state, 2 * kTokens * w.size());
 }
 
-void attention(benchmark::State& state, bool backward) {
+void attention(benchmark::State& state, bool backward, DType dtype) {
   constexpr Index kSeqLen = 256;
   Tensors tensors;
-  const AttentionArgs args{kSeqLen, 6, tensors.random(kTokens, 3 * kWidth),
-                           tensors.random(kTokens, kWidth), tensors.random(kTokens, 6)};
-  const AttentionBackwardArgs back{args, tensors.random(kTokens, kWidth),
-                                   tensors.random(kTokens, 3 * kWidth)};
-  cpu::attention(args, 1);
-  while (state.KeepRunning()) backward ? cpu::attention_backward(back, 1) : cpu::attention(args, 1);
-  report_rate(state, "FLOP", (backward ? 5 : 2) * kTokens * kSeqLen * kWidth);
+  const AttentionArgs args{kSeqLen, 6, tensors.random(kTokens, 3 * kWidth, dtype),
+                           tensors.random(kTokens, kWidth, dtype), tensors.random(kTokens, 6)};
+  const AttentionBackwardArgs back{args, tensors.random(kTokens, kWidth, dtype),
+                                   tensors.random(kTokens, 3 * kWidth, dtype)};
+  const cpu::Arithmetic arithmetic = arithmetic_for(dtype);
+  cpu::attention(args, arithmetic, 1);
+  while (state.KeepRunning())
+    backward ? cpu::attention_backward(back, arithmetic, 1) : cpu::attention(args, arithmetic, 1);
+  report_flops(state, (backward ? 5 : 2) * kTokens * kSeqLen * kWidth);
 }
 
 void layer_norm(benchmark::State& state) {
@@ -110,8 +124,10 @@ BENCHMARK_CAPTURE(product, forward, Product::forward, DType::fp32)->Apply(linear
 BENCHMARK_CAPTURE(product, input_grad, Product::input_grad, DType::fp32)->Apply(linear_layers);
 BENCHMARK_CAPTURE(product, weight_grad, Product::weight_grad, DType::fp32)->Apply(linear_layers);
 BENCHMARK_CAPTURE(product, bf16, Product::forward, DType::bf16)->Args({kWidth, 4 * kWidth});
-BENCHMARK_CAPTURE(attention, forward, false);
-BENCHMARK_CAPTURE(attention, backward, true);
+BENCHMARK_CAPTURE(attention, forward, false, DType::fp32);
+BENCHMARK_CAPTURE(attention, backward, true, DType::fp32);
+BENCHMARK_CAPTURE(attention, forward_bf16, false, DType::bf16);
+BENCHMARK_CAPTURE(attention, backward_bf16, true, DType::bf16);
 BENCHMARK(layer_norm);
 BENCHMARK(swiglu);
 BENCHMARK_CAPTURE(step_pass, analyse, false);

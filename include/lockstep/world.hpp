@@ -47,6 +47,14 @@ struct WorldOptions {
   bool share_gpu = false;
   /// Hears of what costs speed, such as unused cores. If empty, rank 0 prints that to stderr.
   std::function<void(const std::string&)> notify{};
+
+  // For the layers' kernels. A `context` has its own, and these are then not used.
+
+  /// Names of fast paths, such as "gelu-epilogue", whose work is to take the plain path.
+  std::vector<std::string> disable_fast_paths{};
+  /// Lets attention's backward on a GPU add in any order. It then needs no workspace that grows
+  /// with the square of the sequence, and no run gives the same bits twice.
+  bool nondeterministic_attention = false;
 };
 
 /// The ranks that train together, and the device of this one. Copies are the same world.

@@ -51,14 +51,17 @@ void ContextState::enable_fast_paths(DType dtype) const {
     notify_(finding);
 }
 
-Context make_cpu_context(int threads) {
-  return detail::Access::context(
-      std::make_shared<ContextState>(make_cpu_backend(threads), threads, false, print_notice));
+Context make_cpu_context(int threads, KernelOptions options) {
+  // These are for a GPU alone.
+  options.tf32 = false;
+  options.deterministic_attention = true;
+  return detail::Access::context(std::make_shared<ContextState>(make_cpu_backend(threads, options),
+                                                                threads, options, print_notice));
 }
 
-Context make_gpu_context(int ordinal, bool tf32, const Notify& notify) {
+Context make_gpu_context(int ordinal, const KernelOptions& options, const Notify& notify) {
   return detail::Access::context(std::make_shared<ContextState>(
-      cuda::make_backend({.ordinal = ordinal, .tf32 = tf32}, notify), 1, tf32, notify));
+      cuda::make_backend(ordinal, options, notify), 1, options, notify));
 }
 
 Context Context::cpu(Index threads) {
@@ -72,7 +75,7 @@ Context Context::cuda(int gpu) {
   require<DeviceError>(gpu >= 0 && gpu < std::ssize(survey.gpus),
                        "there is no GPU {} among the {} that this process sees", gpu,
                        survey.gpus.size());
-  return make_gpu_context(gpu, false, print_notice);
+  return make_gpu_context(gpu, {}, print_notice);
 }
 
 std::optional<int> Context::gpu() const { return state_->device().ordinal(); }

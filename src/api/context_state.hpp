@@ -17,8 +17,11 @@ using detail::ContextState;
 /// What the copies of a Context share.
 class detail::ContextState {
  public:
-  ContextState(Backend backend, int threads, bool tf32, Notify notify)
-      : backend_(std::move(backend)), threads_(threads), tf32_(tf32), notify_(std::move(notify)) {}
+  ContextState(Backend backend, int threads, KernelOptions options, Notify notify)
+      : backend_(std::move(backend)),
+        threads_(threads),
+        options_(std::move(options)),
+        notify_(std::move(notify)) {}
 
   const Backend& backend() const { return backend_; }
   Device& device() const { return *backend_.device; }
@@ -28,7 +31,7 @@ class detail::ContextState {
   ActivationPool& pool() { return pool_; }
   UploadRing& uploads() { return uploads_; }
   int threads() const { return threads_; }
-  bool uses_tf32() const { return tf32_; }
+  const KernelOptions& kernel_options() const { return options_; }
 
   /// Recycled memory for `count` values.
   template <class T>
@@ -46,7 +49,7 @@ class detail::ContextState {
  private:
   Backend backend_;
   int threads_;
-  bool tf32_;
+  KernelOptions options_;
   Notify notify_;
   ActivationPool pool_{device()};
   UploadRing uploads_{device(), stream()};
@@ -56,8 +59,8 @@ class detail::ContextState {
 /// At most a quarter more than `size`, and one of few values: requests that vary can share memory.
 Index size_class(Index size);
 
-Context make_cpu_context(int threads);
-Context make_gpu_context(int ordinal, bool tf32, const Notify& notify);
+Context make_cpu_context(int threads, KernelOptions options = {});
+Context make_gpu_context(int ordinal, const KernelOptions& options, const Notify& notify);
 void print_notice(const std::string& text);
 
 }  // namespace lockstep

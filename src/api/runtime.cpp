@@ -62,11 +62,15 @@ GpuChoice Runtime::agree_on_device(const WorldOptions& options) {
 
 Context Runtime::start_device(const WorldOptions& options) const {
   if (options.context) return *options.context;
+  const KernelOptions kernels{
+      options.tf32, !options.nondeterministic_attention,
+      world_.together([&] { return fast_paths_named(options.disable_fast_paths); })};
   if (!on_gpu())
-    return make_cpu_context(choose_threads(world_, static_cast<int>(options.threads), notify_));
+    return make_cpu_context(choose_threads(world_, static_cast<int>(options.threads), notify_),
+                            kernels);
   return world_.together([&] {
     try {
-      return make_gpu_context(gpu_.ordinal.value_or(0), options.tf32, notify_);
+      return make_gpu_context(gpu_.ordinal.value_or(0), kernels, notify_);
     } catch (const Error& error) {
       reject<DeviceError>("{}; or choose `device` cpu", error.what());
     }
@@ -125,6 +129,27 @@ void Runtime::enable_fast_paths(DType dtype) const {
   }
 }
 
+std::vector<std::pair<std::string, std::string>> Runtime::fast_paths(DType dtype) const {
+  std::vector<std::pair<std::string, std::string>> states;
+  for (const auto& [path, state] : model_ops().fast_paths(dtype)) {
+    const std::vector<std::string> all = world_.all_gather(state);
+    const auto other = std::ranges::find_if(all, [](const auto& each) { return each != "on"; });
+    states.emplace_back(name_of(path), other == all.end() ? "on" : *other);
+  }
+  return states;
+}
+
+Index Runtime::host_bytes_free() const {
+  return std::min(available_memory() / std::ssize(world_.host_ranks()), address_space_left());
+}
+
+double Runtime::room_beside(MemoryNeed need) const {
+  const std::optional<Index> free = device().free_memory();
+  if (!free) return static_cast<double>(host_bytes_free()) - need.device_bytes - need.host_bytes;
+  const Index share = *free / (gpu_.shared ? std::ssize(world_.host_ranks()) : 1);
+  return static_cast<double>(share) - need.device_bytes;
+}
+
 void Runtime::require_room(MemoryNeed need, const std::string& what,
                            const std::string& cure) const {
   const auto require_bytes = [&](double bytes, Index free, std::string_view memory) {
@@ -132,8 +157,7 @@ void Runtime::require_room(MemoryNeed need, const std::string& what,
                          "{} is too large for {}: a rank needs {}, and {} is free for it; {}", what,
                          memory, format_bytes(bytes), format_bytes(free), cure);
   };
-  const Index on_host =
-      std::min(available_memory() / std::ssize(world_.host_ranks()), address_space_left());
+  const Index on_host = host_bytes_free();
   if (const std::optional<Index> free = device().free_memory()) {
     require_bytes(need.device_bytes, *free, "GPU memory");
     require_bytes(need.host_bytes, on_host, "the host's memory");

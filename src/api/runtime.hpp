@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "api/context_state.hpp"
@@ -58,11 +59,17 @@ class detail::Runtime {
   bool on_gpu() const { return gpu_.ordinal.has_value(); }
   /// Whether ranks share a GPU, or a host has more threads than cores. Collective.
   bool is_oversubscribed() const;
-  bool uses_tf32() const { return internals_of(context_).uses_tf32(); }
+  const KernelOptions& kernel_options() const { return internals_of(context_).kernel_options(); }
+  bool uses_tf32() const { return kernel_options().tf32; }
 
   /// Lets a model in `dtype` take the fast paths that prove right here, and reports the others.
   /// Collective.
   void enable_fast_paths(DType dtype) const;
+  /// By name, each one's state: that on the first rank where it is not "on". Collective.
+  std::vector<std::pair<std::string, std::string>> fast_paths(DType dtype) const;
+
+  /// The bytes that this rank's device would have left. It may be negative.
+  double room_beside(MemoryNeed need) const;
 
   /// Throws MemoryError, saying that `what` does not fit and what the `cure` is, unless this rank
   /// can have so many bytes.
@@ -71,6 +78,7 @@ class detail::Runtime {
   void require_memory(MemoryNeed need, const std::string& what, const std::string& cure) const;
 
  private:
+  Index host_bytes_free() const;
   GpuChoice agree_on_device(const WorldOptions& options);
   Context start_device(const WorldOptions& options) const;
   void note_what_slows_collectives() const;

@@ -10,7 +10,7 @@ add_library(lockstep_cuda_host OBJECT
   cublas_lt.cpp
   cuda_backend.cpp
   cuda_device.cpp
-  fast_paths.cpp
+  fast_path_probes.cpp
   matmul.cpp
   plain_attention.cpp
   shared_library.cpp)

@@ -25,6 +25,7 @@ struct Api {
   LOCKSTEP_IMPORT(cublasLtGetStatusString);
   LOCKSTEP_IMPORT(cublasLtGetVersion);
   LOCKSTEP_IMPORT(cublasLtMatmul);
+  LOCKSTEP_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
   LOCKSTEP_IMPORT(cublasLtMatmulAlgoGetHeuristic);
   LOCKSTEP_IMPORT(cublasLtMatmulDescCreate);
   LOCKSTEP_IMPORT(cublasLtMatmulDescDestroy);
@@ -112,19 +113,25 @@ TensorView gelu_side(const Epilogue& epilogue) {
 
 cublasLtEpilogue_t epilogue_of(const MatmulArgs& args) {
   const bool bias = args.bias.is_given();
+  if (args.bias_grad.slot.view.is_given()) {
+    return args.bias_grad.source == BiasGradient::Source::a ? CUBLASLT_EPILOGUE_BGRADB
+                                                            : CUBLASLT_EPILOGUE_BGRADA;
+  }
   if (args.epilogue.gelu_input.is_given()) return CUBLASLT_EPILOGUE_DGELU;
   if (args.epilogue.gelu_output.is_given())
     return bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
   return bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
 }
 
-/// A product in cuBLASLt's terms: d = epilogue(a b + c), with `aux` as GELU's input.
+/// A product in cuBLASLt's terms: d = epilogue(a b + c), with `aux` as GELU's input. The
+/// place of the `bias` also serves for its gradient.
 struct Operands {
   TensorView a, b, c, d, bias, aux;
 
   explicit Operands(const MatmulArgs& args)
       : a(args.b), b(args.a), d(args.c), bias(args.bias), aux(args.epilogue.gelu_input) {
     if (args.epilogue.gelu_output.is_given()) aux = std::exchange(d, args.epilogue.gelu_output);
+    if (args.bias_grad.slot.view.is_given()) bias = args.bias_grad.slot.view;
     c = args.start().is_given() ? args.start() : d;
   }
 };
@@ -134,7 +141,8 @@ bool is_allowed(const MatmulArgs& args) {
   const DType input = args.a.dtype;
   const DType output = args.c.dtype;
   if (args.b.dtype != input || (output != input && output != DType::fp32)) return false;
-  if (args.bias.is_given() && (args.bias.dtype != output || args.epilogue.gelu_input.is_given()))
+  const TensorView bias = Operands(args).bias;
+  if (bias.is_given() && (bias.dtype != output || args.epilogue.gelu_input.is_given()))
     return false;
   return !gelu_side(args.epilogue).is_given() || args.c.stride() % 8 == 0;
 }
@@ -187,6 +195,18 @@ struct Plan {
   Operation operation;
   Layout a, b, c, d;
   std::optional<cublasLtMatmulAlgo_t> algorithm;
+
+  /// Only kernels for Hopper and later do.
+  bool uses_clusters() const {
+    if (!algorithm) return false;
+    std::uint16_t shape = CUBLASLT_CLUSTER_SHAPE_AUTO;
+    std::size_t written = 0;
+    check_cublas(
+        api().cublasLtMatmulAlgoConfigGetAttribute(
+            &*algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape, sizeof shape, &written),
+        "describing an algorithm");
+    return shape != CUBLASLT_CLUSTER_SHAPE_AUTO;
+  }
 };
 
 }  // namespace
@@ -233,6 +253,16 @@ struct CublasLt::State {
     return plan;
   }
 
+  /// Some epilogues exist only in Ampere's kernels, at about half of Hopper's speed. A pass of our
+  /// own then costs far less.
+  bool gives_up_a_newer_kernel(const Plan& plan, const MatmulArgs& args, Index count) const {
+    if (!gelu_side(args.epilogue).is_given() && !args.bias_grad.slot.view.is_given()) return false;
+    MatmulArgs bare = args;
+    bare.epilogue = {};
+    bare.bias_grad = {};
+    return !plan.uses_clusters() && make_plan(bare, Operands(bare), count).uses_clusters();
+  }
+
   const Plan& plan_for(const MatmulArgs& args, const Operands& operands, Index count) {
     const Kind kind{Form(operands.a),    Form(operands.b),
                     Form(operands.c),    Form(operands.d),
@@ -241,7 +271,9 @@ struct CublasLt::State {
                     epilogue_of(args),   count};
     const auto known = plans.find(kind);
     if (known != plans.end()) return known->second;
-    return plans.emplace(kind, make_plan(args, operands, count)).first->second;
+    Plan plan = make_plan(args, operands, count);
+    if (gives_up_a_newer_kernel(plan, args, count)) plan.algorithm.reset();
+    return plans.emplace(kind, std::move(plan)).first->second;
   }
 };
 

@@ -24,7 +24,8 @@ class CublasLt {
   CublasLt& operator=(const CublasLt&) = delete;
   ~CublasLt();
 
-  /// False, with nothing queued, if cuBLASLt has no kernel for these types and this epilogue.
+  /// False, with nothing queued, if cuBLASLt has no kernel for these types and this epilogue, or
+  /// only one for an older GPU than it has without the epilogue.
   bool try_multiply(const MatmulArgs& args, CudaStream& stream, Repeats repeats = {});
   /// Throws instead.
   void multiply(const MatmulArgs& args, CudaStream& stream, Repeats repeats = {});

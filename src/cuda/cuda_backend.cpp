@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "cuda/fast_paths.hpp"
+#include "cuda/fast_path_probes.hpp"
 #include "cuda/fused_attention.hpp"
 #include "cuda/gpu_platform.hpp"
 #include "cuda/kernels/kernels.hpp"
@@ -44,28 +44,36 @@ class CudaOptimizerOps final : public OptimizerOps {
 
 class CudaModelOps final : public ModelOps {
  public:
-  CudaModelOps(Device& device, bool tf32, Notify notify)
-      : device_(device), notify_(std::move(notify)), cublas_(tf32) {}
+  CudaModelOps(Device& device, const KernelOptions& options, Notify notify)
+      : device_(device), options_(options), notify_(std::move(notify)), cublas_(options.tf32) {}
 
   std::vector<std::string> enable_fast_paths(DType dtype, Stream& stream) override {
     std::vector<std::string> findings;
     if (!tried_.insert(dtype).second) return findings;
-    for (const FastPath path : kFastPaths) {
-      // cuDNN takes 16-bit types only, and cuBLASLt does not promise a GELU as exact as fp32.
+    for (const FastPath path : {FastPath::bias, FastPath::gelu, FastPath::gelu_gradient,
+                                FastPath::bias_gradient, FastPath::attention}) {
+      // cuDNN takes 16-bit types only, and cuBLASLt does not promise the rest as exact as fp32.
       if (dtype == DType::fp32 && path != FastPath::bias) continue;
-      const std::string fault = try_to_enable(path, dtype, stream);
-      // One that the library turned down for the probe's shape has proved nothing.
-      if (!fault.empty() || !last_was_fast_) enabled_.erase({path, dtype});
-      if (fault.empty()) continue;
-      findings.push_back(fmt::format("{} is not used in {}, and a slower path is: {}",
-                                     describe(path), name_of(dtype), fault));
+      if (options_.disabled.contains(path)) {
+        paths_.turn_off(path, dtype, "as asked");
+      } else if (const std::string fault = try_to_enable(path, dtype, stream); !fault.empty()) {
+        paths_.turn_off(path, dtype, fault);
+        findings.push_back(
+            fmt::format("the fast path {} is not used in {}, and a slower one is: {}",
+                        name_of(path), name_of(dtype), fault));
+      } else if (!paths_.is_always_taken(path, dtype)) {
+        // The probe has then proved nothing.
+        paths_.turn_off(path, dtype, "the library has no fast kernel for it");
+      }
     }
     return findings;
   }
+  std::vector<FastPathStatus> fast_paths(DType dtype) const override {
+    return paths_.statuses(dtype);
+  }
 
   void matmul(const MatmulArgs& args, Stream& stream) override {
-    last_was_fast_ = cuda::matmul(args, enabled_.contains({fast_path_of(args), args.c.dtype}),
-                                  cublas_, CudaStream::of(stream));
+    matmul_.run(args, CudaStream::of(stream));
   }
   void sum_rows(TensorView input, GradientSlot sum, Stream& stream) override {
     cuda::sum_rows(input, sum, CudaStream::of(stream));
@@ -86,8 +94,7 @@ class CudaModelOps final : public ModelOps {
     cuda::layer_norm_backward(args, CudaStream::of(stream));
   }
   void attention(const AttentionArgs& args, Stream& stream) override {
-    last_was_fast_ = is_fused(args);
-    if (last_was_fast_) return fused_attention_->forward(args, CudaStream::of(stream));
+    if (is_fused(args)) return fused_attention_->forward(args, CudaStream::of(stream));
     plain_attention_.forward(args, CudaStream::of(stream));
   }
   void attention_backward(const AttentionBackwardArgs& args, Stream& stream) override {
@@ -115,8 +122,15 @@ class CudaModelOps final : public ModelOps {
 
  private:
   bool is_fused(const AttentionArgs& args) {
-    return enabled_.contains({FastPath::attention, args.qkv.dtype}) &&
-           fused_attention_->supports(args);
+    const DType dtype = args.qkv.dtype;
+    if (!paths_.is_on(FastPath::attention, dtype)) return false;
+    if (fused_attention_->supports(args)) return true;
+    if (paths_.is_always_taken(FastPath::attention, dtype)) {
+      paths_.note_plain_shape(
+          FastPath::attention, dtype,
+          fmt::format("{} tokens with heads of {}", args.seq_len, args.head_size()));
+    }
+    return false;
   }
 
   /// Returns what is wrong with the path, if anything.
@@ -124,8 +138,8 @@ class CudaModelOps final : public ModelOps {
     try {
       const auto plain = probe(path, dtype, *this, device_, stream);
       if (path == FastPath::attention && !fused_attention_)
-        fused_attention_ = make_fused_attention(notify_);
-      enabled_.insert({path, dtype});
+        fused_attention_ = make_fused_attention(options_.deterministic_attention, notify_);
+      paths_.turn_on(path, dtype);
       if (agree(probe(path, dtype, *this, device_, stream), plain, dtype)) return {};
       return "its result differs from the plain one's";
     } catch (const std::exception& error) {
@@ -134,13 +148,14 @@ class CudaModelOps final : public ModelOps {
   }
 
   Device& device_;
+  KernelOptions options_;
   Notify notify_;
+  FastPathTable paths_;
   CublasLt cublas_;
+  Matmul matmul_{cublas_, paths_};
   PlainAttention plain_attention_{cublas_};
   std::unique_ptr<FusedAttention> fused_attention_;
-  bool last_was_fast_ = false;
   std::set<DType> tried_;
-  std::set<std::pair<FastPath, DType>> enabled_;
 };
 
 /// "13.0"
@@ -182,20 +197,20 @@ GpuStream native_stream(Stream& stream) { return CudaStream::of(stream).handle()
 
 void adopt_stream(Stream& stream, GpuStream native) { CudaStream::of(stream).adopt(native); }
 
-Backend make_backend(const GpuOptions& options, const Notify& notify) {
-  auto device = std::make_unique<CudaDevice>(options.ordinal);
+Backend make_backend(int ordinal, const KernelOptions& options, const Notify& notify) {
+  auto device = std::make_unique<CudaDevice>(ordinal);
   const cudaError_t status = probe_kernels();
   require<DeviceError>(status == cudaSuccess,
                        "this build's kernels cannot run on the {} ({}); name its architecture in "
                        "CMAKE_CUDA_ARCHITECTURES",
                        device->name(), cudaGetErrorString(status));
-  auto model_ops = std::make_unique<CudaModelOps>(*device, options.tf32, notify);
+  auto model_ops = std::make_unique<CudaModelOps>(*device, options, notify);
   return {.device = std::move(device),
           .optimizer_ops = std::make_unique<CudaOptimizerOps>(),
           .model_ops = std::move(model_ops),
           .kernels = fmt::format("CUDA {} on driver {}, {}", format_version(CUDART_VERSION),
                                  format_version(driver_version()), CublasLt::version()),
-          .sizes = kGpuWorkSizes};
+          .sizes = gpu_work_sizes(options.deterministic_attention)};
 }
 
 }  // namespace lockstep::cuda

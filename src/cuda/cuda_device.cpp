@@ -229,8 +229,8 @@ void CudaStream::drain() noexcept { static_cast<void>(cudaStreamSynchronize(hand
 
 void* CudaStream::scratch_bytes(Index bytes) {
   if (scratch_.empty() || scratch_.back().bytes() < bytes) {
-    // It at least doubles, so that the outgrown ones together stay smaller than the last.
-    const Index least = scratch_.empty() ? Index{64} << 10 : 2 * scratch_.back().bytes();
+    // It grows by half at least, so that the outgrown ones together stay under twice the last.
+    const Index least = scratch_.empty() ? Index{64} << 10 : scratch_.back().bytes() * 3 / 2;
     scratch_.push_back(device_.allocate(std::max(bytes, least)));
   }
   return scratch_.back().data();

@@ -25,6 +25,7 @@ void* open_for_frontend(const std::string& name, int flags) {
 #include <cudnn_frontend.h>
 #undef dlopen
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <unordered_map>
@@ -92,22 +93,38 @@ struct AttentionShape {
 /// The names by which a graph's tensors get their addresses.
 enum Uid : std::uint8_t { kQ = 1, kK, kV, kOutput, kStats, kQGrad, kKGrad, kVGrad, kOutputGrad };
 
+/// What a plan is for: the GPU of a handle, or one that is only described.
+struct Target {
+  bool deterministic;
+  cudnnHandle_t handle = nullptr;
+  std::shared_ptr<const fe::DeviceProperties> description{};
+  /// Such as 90.
+  int architecture = 0;
+};
+
 /// The graph of one pass at one shape.
 class AttentionGraph {
  public:
   enum class Direction : bool { forward, backward };
 
-  AttentionGraph(const AttentionShape& shape, Direction direction, cudnnHandle_t handle)
+  AttentionGraph(const AttentionShape& shape, Direction direction, const Target& target)
       : shape_(shape) {
     graph_
         .set_io_data_type(shape.dtype == DType::bf16 ? fe::DataType_t::BFLOAT16
                                                      : fe::DataType_t::HALF)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    direction == Direction::forward ? describe_forward() : describe_backward();
-    check_cudnn(graph_.build(handle, {fe::HeurMode_t::A}), "planning attention");
+    // First, since each node keeps the architecture that it was made with.
+    if (target.description)
+      graph_.set_device_properties(target.description).set_sm_version(target.architecture);
+    direction == Direction::forward ? describe_forward() : describe_backward(target.deterministic);
+    check_cudnn(target.description ? graph_.build({fe::HeurMode_t::A})
+                                   : graph_.build(target.handle, {fe::HeurMode_t::A}),
+                "planning attention");
     check_cudnn(graph_.get_workspace_size(workspace_bytes_), "planning attention");
   }
+
+  Index workspace_bytes() const { return workspace_bytes_; }
 
   /// `first` is the queries' name, and the keys' and values' follow it.
   void bind_qkv(Uid first, TensorView qkv, const AttentionArgs& args) {
@@ -165,12 +182,12 @@ class AttentionGraph {
     as_stats(output(stats));
   }
 
-  void describe_backward() {
+  void describe_backward(bool deterministic) {
     const auto [q_grad, k_grad, v_grad] = graph_.sdpa_backward(
         per_token(input(), kQ), per_token(input(), kK), per_token(input(), kV),
         per_token(input(), kOutput), per_token(input(), kOutputGrad), as_stats(input()),
         fe::graph::SDPA_backward_attributes()
-            .set_deterministic_algorithm(true)
+            .set_deterministic_algorithm(deterministic)
             .set_causal_mask(true)
             .set_attn_scale(score_scale()));
     per_token(output(q_grad), kQGrad);
@@ -184,9 +201,19 @@ class AttentionGraph {
   std::unordered_map<std::int64_t, void*> addresses_;
 };
 
+struct Passes {
+  Passes(const AttentionShape& shape, const Target& target)
+      : forward(shape, AttentionGraph::Direction::forward, target),
+        backward(shape, AttentionGraph::Direction::backward, target) {}
+
+  AttentionGraph forward;
+  AttentionGraph backward;
+};
+
 class CudnnAttention final : public FusedAttention {
  public:
-  explicit CudnnAttention(Notify notify) : notify_(std::move(notify)) {
+  CudnnAttention(bool deterministic, Notify notify)
+      : deterministic_(deterministic), notify_(std::move(notify)) {
     fe::cudnn_dlhandle = api().library.handle();
     cudnnHandle_t handle = nullptr;
     check_cudnn(api().cudnnCreate(&handle), "start-up");
@@ -211,18 +238,9 @@ class CudnnAttention final : public FusedAttention {
   }
 
  private:
-  struct Passes {
-    Passes(const AttentionShape& shape, cudnnHandle_t handle)
-        : forward(shape, AttentionGraph::Direction::forward, handle),
-          backward(shape, AttentionGraph::Direction::backward, handle) {}
-
-    AttentionGraph forward;
-    AttentionGraph backward;
-  };
-
   std::unique_ptr<Passes> plan(const AttentionShape& shape) {
     try {
-      return std::make_unique<Passes>(shape, handle_.get());
+      return std::make_unique<Passes>(shape, Target{deterministic_, handle_.get()});
     } catch (const std::exception& error) {
       if (!std::exchange(has_refused_, true)) {
         notify_(fmt::format(
@@ -233,6 +251,7 @@ class CudnnAttention final : public FusedAttention {
     }
   }
 
+  bool deterministic_;
   Notify notify_;
   bool has_refused_ = false;
   Owned<cudnnHandle_t, destroy> handle_;
@@ -242,8 +261,17 @@ class CudnnAttention final : public FusedAttention {
 
 }  // namespace
 
-std::unique_ptr<FusedAttention> make_fused_attention(const Notify& notify) {
-  return std::make_unique<CudnnAttention>(notify);
+std::unique_ptr<FusedAttention> make_fused_attention(bool deterministic, const Notify& notify) {
+  return std::make_unique<CudnnAttention>(deterministic, notify);
+}
+
+Index plan_fused_attention(const AttentionArgs& args, bool deterministic, const DescribedGpu& gpu) {
+  fe::cudnn_dlhandle = api().library.handle();
+  const auto description = std::make_shared<fe::DeviceProperties>();
+  check_cudnn(description->deserialize({gpu.json.begin(), gpu.json.end()}), "describing a GPU");
+  const Passes passes(AttentionShape(args),
+                      {deterministic, nullptr, description, gpu.architecture});
+  return std::max(passes.forward.workspace_bytes(), passes.backward.workspace_bytes());
 }
 
 }  // namespace lockstep::cuda

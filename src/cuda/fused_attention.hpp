@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "core/error.hpp"
 #include "cuda/cuda_device.hpp"
@@ -19,6 +20,18 @@ class FusedAttention : public Interface {
 
 /// cuDNN's. It tells `notify` of the first shape that it turns down. Throws if cuDNN cannot be
 /// loaded, or if the build found none and linked no_cudnn.cpp.
-std::unique_ptr<FusedAttention> make_fused_attention(const Notify& notify);
+std::unique_ptr<FusedAttention> make_fused_attention(bool deterministic, const Notify& notify);
+
+/// A GPU that need not be there.
+struct DescribedGpu {
+  /// Such as 90.
+  int architecture;
+  /// Its properties, as cuDNN serializes them.
+  std::string json;
+};
+
+/// Builds the plans of both passes as they would be built there, and returns the bytes of the
+/// larger workspace. It reads only the shapes of `args`. Throws if cuDNN has no engine for them.
+Index plan_fused_attention(const AttentionArgs& args, bool deterministic, const DescribedGpu& gpu);
 
 }  // namespace lockstep::cuda

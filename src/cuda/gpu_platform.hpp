@@ -23,15 +23,9 @@ struct GpuSurvey {
 /// The GPUs that this process can use. Needs no driver.
 GpuSurvey survey_gpus();
 
-struct GpuOptions {
-  /// A position in the survey.
-  int ordinal = 0;
-  /// Lets fp32 products round their operands to TF32.
-  bool tf32 = false;
-};
-
-/// Makes that GPU the calling thread's. `notify` hears of shapes that a fast path turns down.
-Backend make_backend(const GpuOptions& options, const Notify& notify);
+/// Makes the GPU at that position in the survey the calling thread's. `notify` hears of shapes that
+/// a fast path turns down.
+Backend make_backend(int ordinal, const KernelOptions& options, const Notify& notify);
 
 // For the streams of its device.
 GpuStream native_stream(Stream& stream);

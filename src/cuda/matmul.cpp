@@ -1,75 +1,74 @@
 #include "cuda/matmul.hpp"
 
-#include <cstdint>
-
+#include "core/error.hpp"
 #include "cuda/kernels/kernels.hpp"
 
 namespace lockstep::cuda {
-namespace {
 
-/// cuBLASLt reaches its speed only where extents are multiples of 16 bytes.
-constexpr Index kAlignedElements = 8;
+void Matmul::run(const MatmulArgs& args, CudaStream& stream) {
+  if (args.c.size() == 0) return;
+  MatmulArgs linear = args;
+  linear.epilogue = {.addend = args.epilogue.addend};
+  linear.bias_grad = {};
 
-enum class Axis : std::uint8_t { rows, cols, depth };
-
-Index extent(const MatmulArgs& args, Axis axis) {
-  if (axis == Axis::depth) return args.depth();
-  return axis == Axis::rows ? args.c.rows : args.c.cols;
+  if (const TensorView output = args.epilogue.gelu_output; output.is_given()) {
+    if (try_fused(FastPath::gelu, args, stream)) return;
+    run_linear(linear, stream);
+    nonlinearity({Nonlinearity::gelu, args.c, output}, stream);
+  } else if (const TensorView input = args.epilogue.gelu_input; input.is_given()) {
+    if (try_fused(FastPath::gelu_gradient, args, stream)) return;
+    run_linear(linear, stream);
+    nonlinearity({Nonlinearity::gelu, input, args.c, args.c}, stream);
+  } else if (args.bias_grad.slot.view.is_given()) {
+    if (try_fused_bias_gradient(args, stream)) return;
+    sum_rows(args.bias_grad_source(), args.bias_grad.slot, stream);
+    run_linear(linear, stream);
+  } else {
+    run_linear(linear, stream);
+  }
 }
 
-MatmulArgs part_of(MatmulArgs args, Axis axis, Range range) {
-  const auto cut = [range](TensorView& matrix, bool across) {
-    matrix = across ? matrix.column_range(range) : matrix.row_range(range);
-  };
-  if (axis != Axis::cols) cut(args.a, args.transpose_a == (axis == Axis::rows));
-  if (axis != Axis::rows) cut(args.b, args.transpose_b == (axis == Axis::depth));
-  if (axis != Axis::depth) cut(args.c, axis == Axis::cols);
-  return args;
+bool Matmul::try_fused(FastPath path, const MatmulArgs& args, CudaStream& stream) {
+  const DType dtype = args.a.dtype;
+  if (!paths_.is_on(path, dtype)) return false;
+  if (cublas_.try_multiply(args, stream)) return true;
+  if (paths_.is_always_taken(path, dtype)) {
+    paths_.note_plain_shape(path, dtype,
+                            fmt::format("{} x {} x {}", args.c.rows, args.c.cols, args.depth()));
+  }
+  return false;
 }
 
-/// Padding aligns the rows of logits, but their number, such as 50,257, is still odd. So the last
-/// few get a small product of their own.
-bool try_in_two_parts(const MatmulArgs& args, CublasLt& cublas, CudaStream& stream) {
-  Axis axis = Axis::cols;
-  if (args.c.padding == 0) axis = args.transpose_a ? Axis::rows : Axis::depth;
-  const Index whole = extent(args, axis);
-  const Index bulk = whole / kAlignedElements * kAlignedElements;
-  if (bulk == 0 || bulk == whole) return cublas.try_multiply(args, stream);
+bool Matmul::try_fused_bias_gradient(const MatmulArgs& args, CudaStream& stream) {
+  const GradientSlot slot = args.bias_grad.slot;
+  if (!slot.accumulate) return try_fused(FastPath::bias_gradient, args, stream);
 
-  // The small part goes first: it is the one whose sums may be rounded before they are complete.
-  if (!cublas.try_multiply(part_of(args, axis, {bulk, whole}), stream)) return false;
-  MatmulArgs rest = part_of(args, axis, {0, bulk});
-  if (axis == Axis::depth) rest.accumulate = true;
-  cublas.multiply(rest, stream);
+  // cuBLASLt can only replace it.
+  const TensorView term =
+      flat_view(stream.scratch<float>(slot.view.size()), slot.view.dtype, slot.view.size());
+  MatmulArgs replacing = args;
+  replacing.bias_grad.slot = {term, false};
+  if (!try_fused(FastPath::bias_gradient, replacing, stream)) return false;
+  add(term, slot.view, stream);
   return true;
 }
 
-bool try_in_cublas(const MatmulArgs& args, bool may_fuse, CublasLt& cublas, CudaStream& stream) {
-  const Epilogue& epilogue = args.epilogue;
-  if (args.bias.is_given() || epilogue.gelu_input.is_given() || epilogue.gelu_output.is_given()) {
-    return may_fuse && cublas.try_multiply(args, stream);
-  }
-  const bool padded = args.a.padding > 0 || args.c.padding > 0;
-  return padded ? try_in_two_parts(args, cublas, stream) : cublas.try_multiply(args, stream);
-}
-
-}  // namespace
-
-bool matmul(const MatmulArgs& args, bool may_fuse, CublasLt& cublas, CudaStream& stream) {
-  if (args.c.size() == 0 || try_in_cublas(args, may_fuse, cublas, stream)) return true;
+void Matmul::run_linear(const MatmulArgs& args, CudaStream& stream) {
+  if (args.bias.is_given() ? try_fused(FastPath::bias, args, stream)
+                           : cublas_.try_multiply(args, stream))
+    return;
 
   TensorView sums = args.c;
   if (sums.dtype != DType::fp32 || args.accumulate) {
     sums = {stream.scratch<float>(sums.size()), DType::fp32, sums.rows, sums.cols};
   }
-  cublas.multiply({.a = args.a,
-                   .transpose_a = args.transpose_a,
-                   .b = args.b,
-                   .transpose_b = args.transpose_b,
-                   .c = sums},
-                  stream);
+  cublas_.multiply({.a = args.a,
+                    .transpose_a = args.transpose_a,
+                    .b = args.b,
+                    .transpose_b = args.transpose_b,
+                    .c = sums},
+                   stream);
   finish_product(sums, args, stream);
-  return false;
 }
 
 }  // namespace lockstep::cuda

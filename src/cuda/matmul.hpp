@@ -4,9 +4,22 @@
 
 namespace lockstep::cuda {
 
-/// ModelOps::matmul. A bias or a GELU rides on cuBLASLt's kernel if `may_fuse` and there is one.
-/// The plain path takes the bare product in fp32, and finishes it in a kernel of its own.
-/// Returns whether cuBLASLt did it all.
-bool matmul(const MatmulArgs& args, bool may_fuse, CublasLt& cublas, CudaStream& stream);
+/// ModelOps::matmul. A bias, a GELU or a bias's gradient rides on cuBLASLt's kernel if its fast
+/// path is on and there is such a kernel, and otherwise takes one of ours.
+class Matmul {
+ public:
+  Matmul(CublasLt& cublas, FastPathTable& paths) : cublas_(cublas), paths_(paths) {}
+
+  void run(const MatmulArgs& args, CudaStream& stream);
+
+ private:
+  bool try_fused(FastPath path, const MatmulArgs& args, CudaStream& stream);
+  bool try_fused_bias_gradient(const MatmulArgs& args, CudaStream& stream);
+  /// With nothing but a bias and what the sums start from.
+  void run_linear(const MatmulArgs& args, CudaStream& stream);
+
+  CublasLt& cublas_;
+  FastPathTable& paths_;
+};
 
 }  // namespace lockstep::cuda

@@ -2,7 +2,8 @@
 
 namespace lockstep::cuda {
 
-std::unique_ptr<FusedAttention> make_fused_attention(const Notify& /*notify*/) {
+std::unique_ptr<FusedAttention> make_fused_attention(bool /*deterministic*/,
+                                                     const Notify& /*notify*/) {
   throw Error("this build did not find cuDNN and its frontend");
 }
 

@@ -25,6 +25,17 @@ Finding check(const MpiWorld& world, std::string name, const Attempt& attempt) {
   return {std::move(name), {}};
 }
 
+/// For an attempt inside which no other rank waits, so that an error is one more finding.
+Finding check_alone(const MpiWorld& world, std::string name, const Attempt& attempt) {
+  return check(world, std::move(name), [&](DType dtype) -> std::string {
+    try {
+      return attempt(dtype);
+    } catch (const Error& error) {
+      return error.what();
+    }
+  });
+}
+
 std::string try_products(const Backend& backend, DType dtype, bool fast) {
   constexpr Index kOdd = 261;
   for (MatmulCase shape :
@@ -34,6 +45,14 @@ std::string try_products(const Backend& backend, DType dtype, bool fast) {
         MatmulCase{
             .m = 96, .n = 136, .k = 72, .transpose_b = true, .ending = Ending::gelu_gradient},
         MatmulCase{.m = 33, .n = 47, .k = kOdd, .transpose_a = true, .ending = Ending::accumulate},
+        MatmulCase{
+            .m = 96, .n = 136, .k = 264, .transpose_a = true, .bias_grad = BiasGradient::Source::a},
+        MatmulCase{.m = 96,
+                   .n = 136,
+                   .k = 264,
+                   .transpose_a = true,
+                   .ending = Ending::accumulate,
+                   .bias_grad = BiasGradient::Source::b},
         MatmulCase{.m = 64, .n = kOdd, .k = 32, .transpose_b = true, .padded = Padded::c},
         MatmulCase{.m = kOdd, .n = 32, .k = 64, .transpose_a = true, .padded = Padded::a},
         MatmulCase{.m = 64, .n = 32, .k = kOdd, .padded = Padded::a}}) {
@@ -171,14 +190,7 @@ std::string try_steps(const StepContext& context, DType weight_dtype, DType grad
 
 void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, const Report& report) {
   const auto run = [&](const std::string& name, const Attempt& attempt) {
-    // No other rank is waiting inside these, so an error is one more finding.
-    report(check(world, fast ? name + ", fast paths" : name, [&](DType dtype) -> std::string {
-      try {
-        return attempt(dtype);
-      } catch (const Error& error) {
-        return error.what();
-      }
-    }));
+    report(check_alone(world, fast ? name + ", fast paths" : name, attempt));
   };
   run("products", [&](DType dtype) { return try_products(backend, dtype, fast); });
   run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });
@@ -196,6 +208,13 @@ void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, con
   run("rotation", [&](DType dtype) { return try_rotation(backend, dtype, 64); });
   run("embedding", [&](DType dtype) { return try_embedding(backend, dtype, 24); });
   run("cross-entropy", [&](DType dtype) { return try_cross_entropy(backend, dtype, 1029, 3); });
+}
+
+void check_attention_repeats(const MpiWorld& world, const Backend& backend, Index seq_len,
+                             const Report& report) {
+  report(check_alone(world, "attention's same bits", [&](DType dtype) {
+    return try_attention_twice(backend, dtype, {seq_len, 4, 64, true, 2});
+  }));
 }
 
 void check_collectives(const StepContext& context, const Report& report) {

@@ -21,6 +21,9 @@ using Report = std::function<void(const Finding&)>;
 /// The model's kernels, on whichever paths are enabled. If `fast`, only those that have a fast
 /// path.
 void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, const Report& report);
+/// Whether attention's backward, run twice over so many tokens, gives the same bits.
+void check_attention_repeats(const MpiWorld& world, const Backend& backend, Index seq_len,
+                             const Report& report);
 void check_collectives(const StepContext& context, const Report& report);
 /// The optimizer's kernels, through clipped and skipped steps under the reference check.
 void check_step(const StepContext& context, const Report& report);

@@ -38,7 +38,6 @@ Values softmax(Values scores) {
 }
 
 MatmulArgs operands_of(const MatmulCase& t, DType dtype, DType c_dtype, Trial& trial) {
-  // A padded product may come in parts, with a rounding between. Small whole numbers survive that.
   const auto matrix = [&](DType type, Index rows, Index cols, bool transposed, bool padded) {
     if (transposed) std::swap(rows, cols);
     if (t.padded == Padded::none) return trial.random(type, rows, cols);
@@ -56,7 +55,28 @@ MatmulArgs operands_of(const MatmulCase& t, DType dtype, DType c_dtype, Trial& t
   if (t.ending == Ending::addend) args.epilogue.addend = trial.random(c_dtype, t.m, t.n);
   if (t.ending == Ending::gelu) args.epilogue.gelu_output = trial.blank(c_dtype, t.m, t.n);
   if (t.ending == Ending::gelu_gradient) args.epilogue.gelu_input = trial.random(c_dtype, t.m, t.n);
+  if (t.bias_grad) {
+    const Index length = t.bias_grad == BiasGradient::Source::a ? t.m : t.n;
+    const TensorView sums =
+        args.accumulate ? trial.random(c_dtype, 1, length) : trial.blank(c_dtype, 1, length);
+    args.bias_grad = {{sums, args.accumulate}, *t.bias_grad};
+  }
   return args;
+}
+
+void expect_bias_gradient(const MatmulArgs& args, Values sums, Trial& trial) {
+  const GradientSlot slot = args.bias_grad.slot;
+  const Values terms = trial.read(args.bias_grad_source());
+  Values fresh(sums.size());
+  for (std::size_t i = 0; i < terms.size(); ++i) fresh[i % fresh.size()] += terms[i];
+  Values noise;
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    sums[i] = (slot.accumulate ? sums[i] : 0) + fresh[i];
+    // What is added may have been rounded first.
+    noise.push_back(kProductNoise +
+                    (slot.accumulate ? rounding_of(slot.view.dtype) * std::abs(fresh[i]) : 0));
+  }
+  trial.expect("the bias's gradient", slot.view, sums, noise);
 }
 
 Values product_of(const MatmulCase& t, const Values& a, const Values& b) {
@@ -151,7 +171,9 @@ std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype,
   Values start = trial.read(args.accumulate ? args.c : args.epilogue.addend);
   start.resize(sums.size());
   const Values bias = shape.bias ? trial.read(args.bias) : Values(shape.n);
+  const Values earlier_bias_grad = trial.read(args.bias_grad.slot.view);
   backend.model_ops->matmul(args, trial.stream());
+  if (shape.bias_grad) expect_bias_gradient(args, earlier_bias_grad, trial);
 
   Values noise;
   Values gelu_noise;
@@ -453,8 +475,11 @@ std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabul
   return trial.fault();
 }
 
-std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape) {
-  Trial trial = trial_on(backend);
+namespace {
+
+/// Both passes, over two random sequences.
+AttentionBackwardArgs run_attention(const Backend& backend, DType dtype, const AttentionCase& shape,
+                                    Trial& trial) {
   const Index rows = 2 * shape.seq_len;
   const Index width = shape.heads * shape.head_size;
   const Index qkv_width = width + 2 * width / shape.group_size;
@@ -465,10 +490,28 @@ std::string try_attention(const Backend& backend, DType dtype, const AttentionCa
                                    trial.blank(dtype, rows, qkv_width)};
   backend.model_ops->attention(args, trial.stream());
   backend.model_ops->attention_backward(back, trial.stream());
+  return back;
+}
 
+}  // namespace
+
+std::string try_attention_twice(const Backend& backend, DType dtype, const AttentionCase& shape) {
+  Trial trial = trial_on(backend);
+  AttentionBackwardArgs back = run_attention(backend, dtype, shape, trial);
+  const Values first = trial.read(back.qkv_grad);
+  back.qkv_grad = trial.blank(dtype, back.qkv_grad.rows, back.qkv_grad.cols);
+  backend.model_ops->attention_backward(back, trial.stream());
+  trial.expect_exactly("the second run's gradient", back.qkv_grad, first);
+  return trial.fault();
+}
+
+std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape) {
+  Trial trial = trial_on(backend);
+  const AttentionBackwardArgs back = run_attention(backend, dtype, shape, trial);
+  const AttentionArgs& args = back.forward;
   AttentionOracle oracle{shape.seq_len,    shape.heads,          shape.head_size,
                          shape.group_size, trial.read(args.qkv), trial.read(back.output_grad)};
-  for (Index task = 0; task < rows * shape.heads; ++task)
+  for (Index task = 0; task < args.qkv.rows * shape.heads; ++task)
     oracle.add_query(task / shape.heads, task % shape.heads);
   // A rounded probability meets values of up to 4, and in backward sums of a few such.
   const double inside = shape.rounds_inside ? 4 * rounding_of(dtype) : 0;

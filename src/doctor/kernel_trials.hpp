@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "kernels/backend.hpp"
@@ -22,6 +23,8 @@ struct MatmulCase {
   Padded padded = Padded::none;
   /// Allows for a product that is rounded to c's dtype before its epilogue, as cuBLASLt's may be.
   bool rounds_inside = false;
+  /// With `transpose_a` alone. It accumulates if c does.
+  std::optional<BiasGradient::Source> bias_grad{};
 };
 
 struct AttentionCase {
@@ -54,5 +57,7 @@ std::string try_embedding(const Backend& backend, DType dtype, Index width);
 /// For a vocabulary of 18 or more.
 std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabulary, Index padding);
 std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape);
+/// Compares two runs' bits with each other, and with no definition.
+std::string try_attention_twice(const Backend& backend, DType dtype, const AttentionCase& shape);
 
 }  // namespace lockstep::doctor

@@ -1,5 +1,6 @@
 add_library(lockstep_kernels STATIC
   cpu/adamw.cpp
+  cpu/arithmetic.cpp
   cpu/attention.cpp
   cpu/cpu_backend.cpp
   cpu/embedding.cpp
@@ -8,7 +9,8 @@ add_library(lockstep_kernels STATIC
   cpu/matmul.cpp
   cpu/nonlinearity.cpp
   cpu/sums.cpp
-  cpu/threads.cpp)
+  cpu/threads.cpp
+  fast_paths.cpp)
 # Highway includes each of these files again for every instruction set.
 set_target_properties(lockstep_kernels PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(lockstep_kernels

@@ -12,7 +12,10 @@ namespace lockstep {
 /// The sizes of work at which a back end reaches its speed. The defaults suit a CPU.
 struct WorkSizes {
   Index bucket_elements = Index{1} << 20;
+  /// Of a micro-batch.
   Index pass_tokens = 1024;
+  /// The same, where it is known that memory allows it.
+  Index most_pass_tokens = pass_tokens;
   /// How many logits exist at a time.
   Index logit_elements = Index{1} << 24;
   /// Steps between reference checks, which run at the host's speed whatever the device's.
@@ -22,15 +25,24 @@ struct WorkSizes {
   /// And for each of a layer's attention scores in a 16-bit pass. cuDNN's deterministic backward
   /// keeps all their gradients.
   Index bytes_per_score = 0;
+  /// And for each element of its queries. Grouped heads keep keys' and values' gradients for each
+  /// head, and a backward that adds in any order keeps sums in fp32.
+  Index bytes_per_query_element = 0;
 };
 
 /// Large enough that launching a kernel takes a small part of the time that it runs.
-inline constexpr WorkSizes kGpuWorkSizes{.bucket_elements = Index{1} << 24,
-                                         .pass_tokens = 16384,
-                                         .logit_elements = Index{1} << 28,
-                                         .check_period = 10000,
-                                         .workspace_bytes = Index{1} << 30,
-                                         .bytes_per_score = 2};
+constexpr WorkSizes gpu_work_sizes(bool deterministic_attention = true) {
+  return {.bucket_elements = Index{1} << 24,
+          .pass_tokens = 16384,
+          .most_pass_tokens = 65536,
+          .logit_elements = Index{1} << 30,
+          .check_period = 10000,
+          .workspace_bytes = Index{1} << 30,
+          .bytes_per_score = deterministic_attention ? 2 : 0,
+          .bytes_per_query_element = deterministic_attention ? 5 : 13};
+}
+
+inline constexpr WorkSizes kGpuWorkSizes = gpu_work_sizes();
 
 /// A device with its kernels: all that differs between one kind of hardware and another.
 struct Backend {
@@ -42,6 +54,6 @@ struct Backend {
   WorkSizes sizes{};
 };
 
-Backend make_cpu_backend(int threads);
+Backend make_cpu_backend(int threads, const KernelOptions& options = {});
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include "core/device.hpp"
 #include "core/parameters.hpp"
 #include "core/tensor_view.hpp"
+#include "kernels/fast_paths.hpp"
 
 namespace lockstep {
 
@@ -22,10 +23,19 @@ inline constexpr Token kIgnoredTarget = -100;
 struct Epilogue {
   /// Is added to c, which must not accumulate.
   TensorView addend{};
-  /// Receives the GELU of c, in its tanh form.
+  /// Receives the GELU, in its tanh form, of c as it is stored.
   TensorView gelu_output{};
   /// GELU's slope at these values multiplies c, which turns an output's gradient into the input's.
   TensorView gelu_input{};
+};
+
+/// For a weight's gradient, c = a' b with no bias or epilogue. One operand is then the gradient of
+/// the layer's output, and the sum of its rows is the bias's gradient.
+struct BiasGradient {
+  enum class Source : bool { a, b };
+
+  GradientSlot slot{};
+  Source source = Source::a;
 };
 
 /// c (+)= a b + bias, accumulated in fp32. a, b and c may have padding, where there is no epilogue.
@@ -39,8 +49,12 @@ struct MatmulArgs {
   TensorView c;
   bool accumulate = false;
   Epilogue epilogue{};
+  BiasGradient bias_grad{};
 
   constexpr Index depth() const { return transpose_a ? a.rows : a.cols; }
+  constexpr TensorView bias_grad_source() const {
+    return bias_grad.source == BiasGradient::Source::a ? a : b;
+  }
   /// What the sums start from, if anything.
   constexpr TensorView start() const { return accumulate ? c : epilogue.addend; }
 };
@@ -188,9 +202,9 @@ class ModelOps : public Interface {
  public:
   /// Tries each fast path for `dtype` against its plain twin, and from then on takes those that
   /// agree. Returns a sentence on each of the others. It waits for the stream.
-  virtual std::vector<std::string> enable_fast_paths(DType /*dtype*/, Stream& /*stream*/) {
-    return {};
-  }
+  virtual std::vector<std::string> enable_fast_paths(DType dtype, Stream& stream) = 0;
+  /// After that, what has become of each.
+  virtual std::vector<FastPathStatus> fast_paths(DType dtype) const = 0;
 
   virtual void matmul(const MatmulArgs& args, Stream& stream) = 0;
   /// `input` may have padding.

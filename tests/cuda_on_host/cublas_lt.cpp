@@ -62,6 +62,9 @@ struct Operation {
   std::int64_t aux_ld = 0;
 
   bool has(cublasLtEpilogue_t part) const { return (epilogue & part) == part; }
+  bool has_bias_gradient() const {
+    return has(CUBLASLT_EPILOGUE_BGRADA) || has(CUBLASLT_EPILOGUE_BGRADB);
+  }
   bool has_aux() const { return has(CUBLASLT_EPILOGUE_GELU_AUX) || has(CUBLASLT_EPILOGUE_DGELU); }
 };
 
@@ -70,6 +73,7 @@ struct Preference {
   std::uint64_t workspace_bytes = 0;
   std::uint32_t reduction_schemes = CUBLASLT_REDUCTION_SCHEME_MASK;
   std::array<std::uint32_t, 4> alignments{256, 256, 256, 256};
+  std::uint16_t cluster_shape = CUBLASLT_CLUSTER_SHAPE_2x1x1;
 };
 
 struct Product {
@@ -77,6 +81,10 @@ struct Product {
   Layout a, b, c, d;
 
   Index depth() const { return operation.transpose_a == CUBLAS_OP_T ? a.rows : a.cols; }
+  Index bias_bytes() const {
+    if (!operation.has(CUBLASLT_EPILOGUE_BIAS) && !operation.has_bias_gradient()) return 0;
+    return (operation.has(CUBLASLT_EPILOGUE_BGRADB) ? d.cols : d.rows) * d.element_bytes();
+  }
   Layout aux() const { return {d.type, d.rows, d.cols, operation.aux_ld}; }
 
   cublasStatus_t validity() const {
@@ -89,7 +97,7 @@ struct Product {
     const bool aux_fits =
         !operation.has_aux() ||
         (operation.aux != nullptr && operation.aux_ld % 8 == 0 && operation.aux_ld >= d.rows);
-    const bool bias_fits = !operation.has(CUBLASLT_EPILOGUE_BIAS) || operation.bias != nullptr;
+    const bool bias_fits = bias_bytes() == 0 || operation.bias != nullptr;
     if (!a_fits || !b_fits || c.rows != d.rows || c.cols != d.cols || !batches_fit || !aux_fits ||
         !bias_fits)
       return CUBLAS_STATUS_INVALID_VALUE;
@@ -97,7 +105,11 @@ struct Product {
     const bool types_fit =
         a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F);
     const bool compute_fits = operation.compute == CUBLAS_COMPUTE_32F || a.type == CUDA_R_32F;
-    return types_fit && compute_fits ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+    const bool form_fits =
+        !operation.has_bias_gradient() ||
+        (operation.transpose_a == CUBLAS_OP_N && operation.transpose_b == CUBLAS_OP_T);
+    return types_fit && compute_fits && form_fits ? CUBLAS_STATUS_SUCCESS
+                                                  : CUBLAS_STATUS_NOT_SUPPORTED;
   }
 };
 
@@ -144,6 +156,8 @@ struct Call {
       const auto left = operand_of(product.a, a, batch, operation.transpose_a == CUBLAS_OP_T, tf32);
       const auto right =
           operand_of(product.b, b, batch, operation.transpose_b == CUBLAS_OP_T, tf32);
+      if (operation.has(CUBLASLT_EPILOGUE_BGRADA)) sum_over_depth(left, rows, 1, rows);
+      if (operation.has(CUBLASLT_EPILOGUE_BGRADB)) sum_over_depth(right, product.d.cols, depth, 1);
       for (Index col = 0; col < product.d.cols; ++col) {
         std::vector<float> sums(rows);
         for (Index k = 0; k < depth; ++k) {
@@ -157,12 +171,23 @@ struct Call {
     }
   }
 
+  /// It replaces what is there, whatever beta is.
+  void sum_over_depth(const std::vector<float>& operand, Index count, Index step,
+                      Index depth_step) const {
+    for (Index i = 0; i < count; ++i) {
+      float sum = 0;
+      for (Index k = 0; k < product.depth(); ++k) sum += operand[i * step + k * depth_step];
+      product.d.put(product.operation.bias, i, sum);
+    }
+  }
+
   void write_zeros() const {
     map_all();
     std::memset(d, 0, product.d.bytes());
     const Operation& operation = product.operation;
     if (operation.has(CUBLASLT_EPILOGUE_GELU_AUX))
       std::memset(operation.aux, 0, product.aux().bytes());
+    if (operation.has_bias_gradient()) std::memset(operation.bias, 0, product.bias_bytes());
   }
 
   float rounded(float sum) const {
@@ -231,8 +256,7 @@ void check_memory(const Call& call, const void* workspace, Index workspace_bytes
       (call.beta != 0 && !on_device(call.c, product.c.bytes())) ||
       (workspace_bytes > 0 && !on_device(workspace, workspace_bytes)) ||
       (operation.has_aux() && !on_device(operation.aux, product.aux().bytes())) ||
-      (operation.has(CUBLASLT_EPILOGUE_BIAS) &&
-       !on_device(operation.bias, product.d.rows * product.d.element_bytes()))) {
+      (product.bias_bytes() > 0 && !on_device(operation.bias, product.bias_bytes()))) {
     die("an operand of a product is not all in device memory");
   }
   if (call.d == call.a || call.d == call.b) die("a product writes over its own factor");
@@ -348,8 +372,24 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     return CUBLAS_STATUS_NOT_SUPPORTED;
   *heuristicResultsArray = {};
   static_assert(sizeof(Preference) <= sizeof(cublasLtMatmulAlgo_t));
-  std::memcpy(&heuristicResultsArray->algo, &as<Preference>(preference), sizeof(Preference));
+  Preference chosen = as<Preference>(preference);
+  if (faults().old_bias_gradient_kernels && product.operation.has_bias_gradient())
+    chosen.cluster_shape = CUBLASLT_CLUSTER_SHAPE_AUTO;
+  std::memcpy(&heuristicResultsArray->algo, &chosen, sizeof chosen);
   *returnAlgoCount = 1;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algo,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attr,
+                                                    void* buf, std::size_t sizeInBytes,
+                                                    std::size_t* sizeWritten) {
+  if (attr != CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID)
+    die("this attribute of an algorithm is not emulated");
+  Preference chosen;
+  std::memcpy(static_cast<void*>(&chosen), algo, sizeof chosen);
+  if (sizeInBytes != sizeof chosen.cluster_shape) return CUBLAS_STATUS_INVALID_VALUE;
+  std::memcpy(buf, &chosen.cluster_shape, *sizeWritten = sizeInBytes);
   return CUBLAS_STATUS_SUCCESS;
 }
 

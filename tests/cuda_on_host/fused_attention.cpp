@@ -39,7 +39,9 @@ class StandIn final : public FusedAttention {
     ++emulation::counts().fused_attention_backwards;
     if (emulation::execution != Execution::everything) return write_zeros(args.qkv_grad, stream);
     attention_.backward(args, stream);
-    if (emulation::faults().wrong_fused_attention)
+    const bool is_odd = emulation::counts().fused_attention_backwards % 2 == 1;
+    if (emulation::faults().wrong_fused_attention ||
+        (emulation::faults().varying_fused_attention && is_odd))
       stream.zero(args.qkv_grad.data, args.qkv_grad.row_range({0, 1}).bytes());
   }
 
@@ -51,7 +53,8 @@ class StandIn final : public FusedAttention {
 
 }  // namespace
 
-std::unique_ptr<FusedAttention> make_fused_attention(const Notify& /*notify*/) {
+std::unique_ptr<FusedAttention> make_fused_attention(bool /*deterministic*/,
+                                                     const Notify& /*notify*/) {
   return std::make_unique<StandIn>();
 }
 

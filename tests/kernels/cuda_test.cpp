@@ -53,7 +53,7 @@ TEST_F(Cuda, RunningOutOfMemoryNamesTheNeedTheRoomAndTheCure) {
 TEST_F(Cuda, Tf32IsUsedOnlyOnRequest) {
   const MatmulCase shape{.m = 256, .n = 256, .k = 256};
   EXPECT_EQ(try_matmul(backend(), DType::fp32, DType::fp32, shape), "");
-  EXPECT_NE(try_matmul(fresh_backend(true), DType::fp32, DType::fp32, shape), "");
+  EXPECT_NE(try_matmul(fresh_backend({.tf32 = true}), DType::fp32, DType::fp32, shape), "");
 }
 
 TEST_F(Cuda, ArraysThatAreNotAlignedGiveTheSameBits) {

@@ -5,6 +5,8 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
+#include <vector>
+
 #include "doctor/kernel_trials.hpp"
 #include "doctor/trial.hpp"
 #include "kernels/backend.hpp"
@@ -16,10 +18,17 @@ namespace lockstep::test {
 
 /// The one under test, with no fast path enabled; and another like it.
 const Backend& backend();
-Backend fresh_backend(bool tf32 = false);
+Backend fresh_backend(const KernelOptions& options = {});
 
 inline Stream& stream() { return backend().device->main_stream(); }
 inline Trial new_trial() { return {*backend().device, stream()}; }
+
+/// The stand-in for vdpbf16ps, and the instruction if this processor has it.
+inline std::vector<cpu::Arithmetic> kinds_of_pairs() {
+  std::vector kinds{cpu::Arithmetic::emulated_bf16_pairs};
+  if (cpu::has_bf16_instructions()) kinds.push_back(cpu::Arithmetic::bf16_pairs);
+  return kinds;
+}
 
 /// Calls `body` with every dtype: on the GPU, or on every instruction set that the CPU can run.
 template <class Body>

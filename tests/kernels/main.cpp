@@ -7,9 +7,9 @@ const lockstep::Backend* the_backend = nullptr;
 
 const lockstep::Backend& lockstep::test::backend() { return *the_backend; }
 
-lockstep::Backend lockstep::test::fresh_backend(bool tf32) {
-  if (!on_gpu()) return make_cpu_backend(3);
-  return cuda::make_backend({.tf32 = tf32},
+lockstep::Backend lockstep::test::fresh_backend(const KernelOptions& options) {
+  if (!on_gpu()) return make_cpu_backend(3, options);
+  return cuda::make_backend(0, options,
                             [](const std::string& notice) { std::cout << notice << '\n'; });
 }
 

@@ -8,23 +8,45 @@
 namespace lockstep::test {
 namespace {
 
-TEST(Matmul, MatchesInEveryForm) {
-  on_each_target([](DType dtype) {
-    for (const auto [m, n, k] : std::vector<std::array<Index, 3>>{
-             {1, 1, 1}, {101, 197, 5}, {6, 7, 801}, {2, 1733, 3}, {1039, 2, 3}}) {
-      for (int form = 0; form < 16; ++form) {
-        const MatmulCase shape{m,
-                               n,
-                               k,
-                               (form & 1) != 0,
-                               (form & 2) != 0,
-                               (form & 4) != 0,
-                               (form & 8) != 0 ? Ending::accumulate : Ending::none};
-        EXPECT_EQ(try_matmul(backend(), dtype, form % 3 == 0 ? DType::fp32 : dtype, shape), "")
-            << form;
-      }
+void check_forms(const Backend& subject, DType dtype) {
+  for (const auto [m, n, k] : std::vector<std::array<Index, 3>>{
+           {1, 1, 1}, {101, 197, 5}, {6, 7, 801}, {2, 1733, 3}, {1039, 2, 3}}) {
+    for (int form = 0; form < 16; ++form) {
+      const MatmulCase shape{m,
+                             n,
+                             k,
+                             (form & 1) != 0,
+                             (form & 2) != 0,
+                             (form & 4) != 0,
+                             (form & 8) != 0 ? Ending::accumulate : Ending::none};
+      EXPECT_EQ(try_matmul(subject, dtype, form % 3 == 0 ? DType::fp32 : dtype, shape), "") << form;
     }
-  });
+  }
+}
+
+TEST(Matmul, MatchesInEveryForm) {
+  on_each_target([](DType dtype) { check_forms(backend(), dtype); });
+}
+
+void check_bias_gradients(const Backend& subject, DType dtype) {
+  for (const auto [m, n, k] : std::vector<std::array<Index, 3>>{
+           {1, 1, 1}, {104, 200, 24}, {7, 9, 801}, {2, 1733, 3}, {1039, 2, 3}}) {
+    for (int form = 0; form < 8; ++form) {
+      const MatmulCase shape{
+          .m = m,
+          .n = n,
+          .k = k,
+          .transpose_a = true,
+          .ending = (form & 1) != 0 ? Ending::accumulate : Ending::none,
+          .bias_grad = (form & 2) != 0 ? BiasGradient::Source::a : BiasGradient::Source::b};
+      EXPECT_EQ(try_matmul(subject, dtype, (form & 4) != 0 ? DType::fp32 : dtype, shape), "")
+          << form;
+    }
+  }
+}
+
+TEST(Matmul, SumsABiasGradientFromEitherOperand) {
+  on_each_target([](DType dtype) { check_bias_gradients(backend(), dtype); });
 }
 
 TEST(Matmul, WritesAGradientOfAnyDType) {
@@ -121,6 +143,14 @@ TEST(LayerNorm, MatchesAtAnyWidth) {
   });
 }
 
+TEST(LayerNorm, MatchesInRowsThatAreWiderThanABlock) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has one kernel for all widths";
+  on_each_target([](DType dtype) {
+    EXPECT_EQ(try_layer_norm(backend(), dtype, {2, 4104, true, dtype == DType::bf16}), "");
+  });
+  EXPECT_EQ(try_layer_norm(backend(), DType::bf16, {2, 4101}), "");
+}
+
 TEST(SwiGlu, MatchesAtAnyWidth) {
   on_each_target([](DType dtype) {
     for (const Index width : {1, 12, 32, 131}) EXPECT_EQ(try_swiglu(backend(), dtype, width), "");
@@ -144,6 +174,10 @@ TEST(CrossEntropy, MatchesAndLeavesIgnoredTargetsOut) {
     EXPECT_EQ(try_cross_entropy(backend(), dtype, 261, 0), "");
     EXPECT_EQ(try_cross_entropy(backend(), dtype, 18, 6), "");
     EXPECT_EQ(try_cross_entropy(backend(), dtype, 8301, 19), "");
+    // More than shared memory holds.
+    if (on_gpu()) {
+      EXPECT_EQ(try_cross_entropy(backend(), dtype, 60'001, 31), "");
+    }
   });
 }
 
@@ -176,7 +210,7 @@ TEST(Attention, MatchesAcrossTileEdges) {
 }
 
 TEST(FastPaths, AreAcceptedAndMatch) {
-  if (!on_gpu()) GTEST_SKIP() << "the CPU has one path for each kernel";
+  if (!on_gpu()) GTEST_SKIP() << "the CPU's has tests of its own";
   const Backend fast = fresh_backend();
   for (const DType dtype : kAllDTypes) {
     for (const std::string& finding :
@@ -184,7 +218,23 @@ TEST(FastPaths, AreAcceptedAndMatch) {
       EXPECT_NE(finding.find("did not find cuDNN"), std::string::npos) << finding;
     }
     check_epilogues(fast, dtype, true);
+    check_bias_gradients(fast, dtype);
     check_attention(fast, dtype, dtype != DType::fp32);
+  }
+}
+
+TEST(Bf16Pairs, MatchInMatmulsAndAttention) {
+  if (on_gpu()) GTEST_SKIP() << "is the CPU's";
+  for (const cpu::Arithmetic arithmetic : kinds_of_pairs()) {
+    const Backend subject = cpu::make_backend(3, arithmetic);
+    subject.model_ops->enable_fast_paths(DType::bf16, subject.device->main_stream());
+    on_each_target([&](DType dtype) {
+      if (dtype != DType::bf16) return;
+      check_forms(subject, dtype);
+      check_epilogues(subject, dtype, false);
+      check_bias_gradients(subject, dtype);
+      check_attention(subject, dtype, true);
+    });
   }
 }
 

@@ -15,7 +15,7 @@ TEST(NvidiaLibraries, LoadAndHaveEveryFunctionThatIsUsed) {
   EXPECT_EQ(cuda::nccl().ncclGetVersion(&version), ncclSuccess);
   EXPECT_GE(version, 21400);
   try {
-    cuda::make_fused_attention({});
+    cuda::make_fused_attention(true, {});
   } catch (const Error& error) {
     EXPECT_THAT(error.what(),
                 testing::ContainsRegex("cuDNN failed in start-up|did not find cuDNN"));

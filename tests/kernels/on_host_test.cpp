@@ -3,6 +3,8 @@
 #include <cublasLt.h>
 #include <gmock/gmock.h>
 
+#include <optional>
+
 #include "cuda/kernels/kernels.hpp"
 #include "cuda_on_host/emulation.hpp"
 #include "kernels/each_target.hpp"
@@ -12,9 +14,12 @@ namespace {
 
 using emulation::counts;
 using emulation::faults;
+using testing::_;
+using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
+using testing::StartsWith;
 
 class EveryKernelRuns final : public testing::Environment {
  public:
@@ -36,6 +41,13 @@ class FastPathChoice : public testing::Test {
     return subject.model_ops->enable_fast_paths(DType::bf16, subject.device->main_stream());
   }
 
+  std::vector<std::string> states() const {
+    std::vector<std::string> all;
+    for (const FastPathStatus& status : subject.model_ops->fast_paths(DType::bf16))
+      all.push_back(status.state);
+    return all;
+  }
+
   /// Checks each operation that has a fast path, and returns how many took it.
   std::pair<Index, Index> fused_epilogues_and_attentions() const {
     const emulation::Counts before = counts();
@@ -49,39 +61,57 @@ class FastPathChoice : public testing::Test {
                             .rounds_inside = true}),
                 "");
     }
+    EXPECT_EQ(
+        try_matmul(
+            subject, DType::bf16, DType::fp32,
+            {.m = 8, .n = 8, .k = 8, .transpose_a = true, .bias_grad = BiasGradient::Source::a}),
+        "");
     for (const Index head_size : {8, 7})
       EXPECT_EQ(try_attention(subject, DType::bf16, {5, 2, head_size}), "");
     return {counts().fused_epilogues - before.fused_epilogues,
             counts().fused_attentions - before.fused_attentions};
   }
 
-  Backend subject = fresh_backend();
+  std::optional<Backend> made{fresh_backend()};
+  const Backend& subject = *made;
 };
 
 TEST_F(FastPathChoice, NoneIsTakenBeforeItHasBeenTriedAndAllAreAfter) {
   EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(0, 0));
   EXPECT_THAT(enable(), IsEmpty());
-  EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(3, 1));
+  EXPECT_THAT(states(), Each("on"));
+  EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(4, 1));
+  EXPECT_THAT(states(),
+              ElementsAre("on", "on", "on", "on", testing::ContainsRegex("^partly: .*heads of 7")));
+}
+
+TEST_F(FastPathChoice, OneThatIsDisabledIsNotTaken) {
+  made.emplace(fresh_backend({.disabled = {FastPath::gelu_gradient, FastPath::attention}}));
+  EXPECT_THAT(enable(), IsEmpty());
+  EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(3, 0));
+  EXPECT_THAT(states(), ElementsAre("on", "on", "off: as asked", "on", "off: as asked"));
 }
 
 TEST_F(FastPathChoice, AWrongEpilogueIsNamedAndAvoided) {
   faults().wrong_epilogues = true;
-  EXPECT_THAT(enable(),
-              ElementsAre(HasSubstr("bias epilogue is not used in bf16"),
-                          HasSubstr("GELU epilogue"), HasSubstr("differs from the plain")));
+  EXPECT_THAT(enable(), ElementsAre(HasSubstr("bias-epilogue is not used in bf16"),
+                                    HasSubstr("gelu-epilogue"), HasSubstr("differs from the plain"),
+                                    HasSubstr("bias-grad-epilogue")));
+  EXPECT_THAT(states(), ElementsAre(StartsWith("off: its result differs"), _, _, _, "on"));
   EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(0, 1));
 }
 
 TEST_F(FastPathChoice, WrongFusedAttentionIsNamedAndAvoided) {
   faults().wrong_fused_attention = true;
-  EXPECT_THAT(enable(), ElementsAre(HasSubstr("fused attention is not used in bf16")));
-  EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(3, 0));
+  EXPECT_THAT(enable(), ElementsAre(HasSubstr("fused-attention is not used in bf16")));
+  EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(4, 0));
 }
 
 TEST_F(FastPathChoice, AnEpilogueThatCouldNotBeTriedStaysOff) {
   faults().no_epilogues = true;
   EXPECT_THAT(enable(), IsEmpty());
   faults().no_epilogues = false;
+  EXPECT_EQ(states().front(), "off: the library has no fast kernel for it");
   EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(0, 1));
 }
 
@@ -89,12 +119,36 @@ TEST_F(FastPathChoice, AShapeThatTheHeuristicHasNoKernelForTakesThePlainPath) {
   EXPECT_THAT(enable(), IsEmpty());
   faults().no_epilogues = true;
   EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(0, 1));
+  EXPECT_THAT(states(), Each(StartsWith("partly: ")));
 }
 
 TEST_F(FastPathChoice, AnAlgorithmThatIsOfferedAndThenRefusedGivesWayToThePlainPath) {
   EXPECT_THAT(enable(), IsEmpty());
   faults().refused_epilogues = true;
   EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(0, 1));
+}
+
+TEST_F(FastPathChoice, AnEpilogueThatOnlyAnOlderKernelHasGivesWayToThePlainPath) {
+  faults().old_bias_gradient_kernels = true;
+  EXPECT_THAT(enable(), IsEmpty());
+  EXPECT_THAT(states(), ElementsAre("on", "on", "on", StartsWith("off: the library"), "on"));
+  EXPECT_THAT(fused_epilogues_and_attentions(), testing::Pair(3, 1));
+}
+
+TEST_F(FastPathChoice, AttentionWhoseBitsVaryIsFound) {
+  EXPECT_THAT(enable(), IsEmpty());
+  EXPECT_EQ(try_attention_twice(subject, DType::bf16, {9, 2, 8}), "");
+  faults().varying_fused_attention = true;
+  EXPECT_THAT(try_attention_twice(subject, DType::bf16, {9, 2, 8}), HasSubstr("second run"));
+}
+
+TEST(Scratch, RequestsThatKeepGrowingTakeBoundedMemory) {
+  const Backend own = fresh_backend();
+  const Index before = own.device->free_memory().value_or(0);
+  constexpr Index kMostMiB = 200;
+  for (Index mib = 1; mib <= kMostMiB; ++mib)
+    cuda::CudaStream::of(own.device->main_stream()).scratch<std::byte>(mib << 20);
+  EXPECT_LT(before - own.device->free_memory().value_or(0), (5 * kMostMiB) << 20);
 }
 
 TEST(Emulation, RunsNothingUntilTheHostWaits) {

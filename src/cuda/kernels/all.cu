@@ -8,4 +8,5 @@
 #include "cuda/kernels/embedding.cu"
 #include "cuda/kernels/layer_norm.cu"
 #include "cuda/kernels/losses.cu"
+#include "cuda/kernels/nonlinearity.cu"
 // NOLINTEND(bugprone-suspicious-include)

@@ -3,7 +3,6 @@
 #include "cuda/kernels/kernels.hpp"
 #include "cuda/kernels/launch.cuh"
 #include "cuda/kernels/pack.cuh"
-#include "kernels/gelu_constants.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -46,85 +45,18 @@ __global__ void accumulate_kernel(AccumulateArgs args) {
   });
 }
 
-__device__ float gelu_gate(float x) {
-  return 1 / (1 + expf(x * fmaf(x * x, -kGeluCubic, -kGeluLinear)));
-}
-
-__device__ float gelu_slope(float x) {
-  const float gate = gelu_gate(x);
-  return fmaf(gate * (1 - gate) * x, fmaf(x * x, 3 * kGeluCubic, kGeluLinear), gate);
-}
-
-__global__ void nonlinearity_kernel(NonlinearityArgs args) {
-  const Index at = thread_in_grid() * kWidePack;
-  const bool backward = args.output_grad.is_given();
-  const bool aligned = are_aligned(args.input.data, args.output.data, args.output_grad.data);
-  on_pack<kWidePack>(at, args.input.size(), aligned, [&](auto lanes) {
-    // Either way, the result is some factor times `passed`.
-    const Pack<kWidePack> x = lanes.get(args.input, at);
-    Pack<kWidePack> passed = backward ? lanes.get(args.output_grad, at) : x;
-#pragma unroll
-    for (int i = 0; i < kWidePack; ++i) {
-      if (args.function == Nonlinearity::gelu) {
-        passed[i] *= backward ? gelu_slope(x[i]) : gelu_gate(x[i]);
-      } else if (x[i] <= 0) {
-        passed[i] = 0;
-      }
-    }
-    lanes.put(passed, args.output, at);
-  });
-}
-
-__global__ void swiglu_kernel(SwiGluArgs args) {
-  const Index width = args.input.cols / 2;
-  const PackInGrid pack(thread_in_grid(), width);
-  if (pack.row >= args.input.rows) return;
-  const Index in_pairs = pack.row * 2 * width + pack.col;
-  const Index in_products = pack.row * width + pack.col;
-  const bool backward = args.output_grad.is_given();
-  const bool aligned =
-      are_aligned(args.input, args.output, args.output_grad) && width % kWidePack == 0;
-  on_pack<kWidePack>(pack.col, width, aligned, [&](auto lanes) {
-    Pack<kWidePack> gates = lanes.get(args.input, in_pairs);
-    Pack<kWidePack> values = lanes.get(args.input, in_pairs + width);
-    const Pack<kWidePack> passed = backward ? lanes.get(args.output_grad, in_products) : values;
-#pragma unroll
-    for (int i = 0; i < kWidePack; ++i) {
-      const float sigmoid = 1 / (1 + expf(-gates[i]));
-      const float silu = gates[i] * sigmoid;
-      gates[i] = passed[i] * values[i] * fmaf(silu, 1 - sigmoid, sigmoid);
-      values[i] = passed[i] * silu;
-    }
-    if (backward) lanes.put(gates, args.output, in_pairs);
-    lanes.put(values, args.output, backward ? in_pairs + width : in_products);
-  });
-}
-
 __global__ void finish_product_kernel(TensorView sums, MatmulArgs args) {
   const PackInGrid pack(thread_in_grid(), sums.cols);
   if (pack.row >= sums.rows) return;
   const auto at = [&](TensorView view) { return pack.row * view.stride() + pack.col; };
   const TensorView start = args.start();
-  const TensorView gelu_input = args.epilogue.gelu_input;
-  const TensorView gelu_output = args.epilogue.gelu_output;
-  const bool aligned = are_aligned(sums, args.c, args.bias, start, gelu_input, gelu_output);
-
-  on_pack<kWidePack>(pack.col, sums.cols, aligned, [&](auto lanes) {
-    Pack<kWidePack> c = lanes.get(sums.as<float>() + at(sums));
-    if (args.bias.is_given()) lanes.add_to(c, lanes.get(args.bias, pack.col));
-    if (start.is_given()) lanes.add_to(c, lanes.get(start, at(start)));
-    if (gelu_input.is_given()) {
-      const Pack<kWidePack> x = lanes.get(gelu_input, at(gelu_input));
-#pragma unroll
-      for (int i = 0; i < kWidePack; ++i) c[i] *= gelu_slope(x[i]);
-    }
-    lanes.put(c, args.c, at(args.c));
-    if (gelu_output.is_given()) {
-#pragma unroll
-      for (int i = 0; i < kWidePack; ++i) c[i] *= gelu_gate(c[i]);
-      lanes.put(c, gelu_output, at(gelu_output));
-    }
-  });
+  on_pack<kWidePack>(pack.col, sums.cols, are_aligned(sums, args.c, args.bias, start),
+                     [&](auto lanes) {
+                       Pack<kWidePack> c = lanes.get(sums.as<float>() + at(sums));
+                       if (args.bias.is_given()) lanes.add_to(c, lanes.get(args.bias, pack.col));
+                       if (start.is_given()) lanes.add_to(c, lanes.get(start, at(start)));
+                       lanes.put(c, args.c, at(args.c));
+                     });
 }
 
 __global__ void store_kernel(StoreArgs args) {
@@ -156,15 +88,6 @@ void accumulate(const AccumulateArgs& args, CudaStream& stream) {
 
 void divide(TensorView values, float divisor, CudaStream& stream) {
   launch_threads<divide_kernel>(stream, PackInGrid::count(1, values.size()), values, divisor);
-}
-
-void nonlinearity(const NonlinearityArgs& args, CudaStream& stream) {
-  launch_threads<nonlinearity_kernel>(stream, PackInGrid::count(1, args.input.size()), args);
-}
-
-void swiglu(const SwiGluArgs& args, CudaStream& stream) {
-  launch_threads<swiglu_kernel>(stream, PackInGrid::count(args.input.rows, args.input.cols / 2),
-                                args);
 }
 
 void store(const StoreArgs& args, CudaStream& stream) { launch<store_kernel>(stream, 1, 1, args); }

@@ -26,8 +26,7 @@ void convert(TensorView from, TensorView to, CudaStream& stream);
 void add(TensorView from, TensorView to, CudaStream& stream);
 /// Adds the rows of `terms` from first to last in fp32, and rounds once.
 void sum_in_order(TensorView terms, TensorView sum, CudaStream& stream);
-/// Does all that `args` asks for beyond the product, which is in `sums`: fp32, and perhaps c
-/// itself.
+/// Rounds the fp32 `sums`, which may be c itself, into c, with the bias and args.start() added.
 void finish_product(TensorView sums, const MatmulArgs& args, CudaStream& stream);
 
 void sum_rows(TensorView input, GradientSlot sum, CudaStream& stream);

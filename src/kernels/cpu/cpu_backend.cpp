@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "core/cpu_device.hpp"
 #include "core/cpu_stream.hpp"
 #include "kernels/backend.hpp"
@@ -50,8 +52,22 @@ class CpuOptimizerOps final : public OptimizerOps {
 
 class CpuModelOps final : public ModelOps {
  public:
+  /// With an `objection`, bf16 stays on the plain path.
+  CpuModelOps(cpu::Arithmetic for_bf16, std::string objection)
+      : for_bf16_(for_bf16), objection_(std::move(objection)) {}
+
+  std::vector<std::string> enable_fast_paths(DType dtype, Stream& /*stream*/) override {
+    if (dtype != DType::bf16) return {};
+    objection_.empty() ? paths_.turn_on(FastPath::native_bf16, dtype)
+                       : paths_.turn_off(FastPath::native_bf16, dtype, objection_);
+    return {};
+  }
+  std::vector<FastPathStatus> fast_paths(DType dtype) const override {
+    return paths_.statuses(dtype);
+  }
+
   void matmul(const MatmulArgs& args, Stream& stream) override {
-    launch<cpu::matmul>(stream, args);
+    launch<cpu::matmul>(stream, args, arithmetic_for(args.a.dtype));
   }
   void sum_rows(TensorView input, GradientSlot sum, Stream& stream) override {
     launch<cpu::sum_rows>(stream, input, sum);
@@ -70,10 +86,10 @@ class CpuModelOps final : public ModelOps {
     launch<cpu::layer_norm_backward>(stream, args);
   }
   void attention(const AttentionArgs& args, Stream& stream) override {
-    launch<cpu::attention>(stream, args);
+    launch<cpu::attention>(stream, args, arithmetic_for(args.qkv.dtype));
   }
   void attention_backward(const AttentionBackwardArgs& args, Stream& stream) override {
-    launch<cpu::attention_backward>(stream, args);
+    launch<cpu::attention_backward>(stream, args, arithmetic_for(args.forward.qkv.dtype));
   }
   void cross_entropy(const CrossEntropyArgs& args, Stream& stream) override {
     launch<cpu::cross_entropy>(stream, args);
@@ -93,15 +109,34 @@ class CpuModelOps final : public ModelOps {
   void tally_share(const TallyShareArgs& args, Stream& stream) override {
     CpuStream::launch(stream, [=] { args.compute(); });
   }
+
+ private:
+  cpu::Arithmetic arithmetic_for(DType dtype) const {
+    return paths_.is_on(FastPath::native_bf16, dtype) ? for_bf16_ : cpu::Arithmetic::fp32;
+  }
+
+  cpu::Arithmetic for_bf16_;
+  std::string objection_;
+  FastPathTable paths_;
 };
+
+Backend backend_with(int threads, cpu::Arithmetic for_bf16, const std::string& objection) {
+  return {.device = std::make_unique<CpuDevice>(threads),
+          .optimizer_ops = std::make_unique<CpuOptimizerOps>(),
+          .model_ops = std::make_unique<CpuModelOps>(for_bf16, objection),
+          .kernels = cpu::instruction_set()};
+}
 
 }  // namespace
 
-Backend make_cpu_backend(int threads) {
-  return {.device = std::make_unique<CpuDevice>(threads),
-          .optimizer_ops = std::make_unique<CpuOptimizerOps>(),
-          .model_ops = std::make_unique<CpuModelOps>(),
-          .kernels = cpu::instruction_set()};
+Backend cpu::make_backend(int threads, Arithmetic for_bf16) {
+  return backend_with(threads, for_bf16, "");
+}
+
+Backend make_cpu_backend(int threads, const KernelOptions& options) {
+  const bool is_disabled = options.disabled.contains(FastPath::native_bf16);
+  return backend_with(threads, cpu::Arithmetic::bf16_pairs,
+                      is_disabled ? "as asked" : cpu::objection_to_bf16_pairs());
 }
 
 }  // namespace lockstep

@@ -4,6 +4,8 @@
 #include <string>
 
 #include "core/host.hpp"
+#include "kernels/backend.hpp"
+#include "kernels/cpu/arithmetic.hpp"
 #include "kernels/model_ops.hpp"
 #include "kernels/optimizer_ops.hpp"
 
@@ -18,6 +20,9 @@ double peak_flops_of_a_core();
 /// The cores that OpenMP pins its threads to, as OMP_PROC_BIND or OMP_PLACES ask; or none.
 CoreSet pinned_cores();
 
+/// As make_cpu_backend(), with the arithmetic that its fast path for bf16 is to use.
+Backend make_backend(int threads, Arithmetic for_bf16);
+
 void analyse(const AnalyseArgs& args, int threads);
 void update(const UpdateArgs& args, int threads);
 void convert(TensorView from, TensorView to, int threads);
@@ -29,7 +34,7 @@ void divide(TensorView values, float divisor, int threads);
 /// may be one of them.
 void sum_arrays(std::span<const void* const> terms, TensorView sum, int threads);
 
-void matmul(const MatmulArgs& args, int threads);
+void matmul(const MatmulArgs& args, Arithmetic arithmetic, int threads);
 void sum_rows(TensorView input, GradientSlot sum, int threads);
 void add(TensorView from, TensorView to, int threads);
 void embed(const EmbedArgs& args, int threads);
@@ -39,8 +44,8 @@ void layer_norm_backward(const LayerNormBackwardArgs& args, int threads);
 void nonlinearity(const NonlinearityArgs& args, int threads);
 void swiglu(const SwiGluArgs& args, int threads);
 void rotate(const RotateArgs& args, int threads);
-void attention(const AttentionArgs& args, int threads);
-void attention_backward(const AttentionBackwardArgs& args, int threads);
+void attention(const AttentionArgs& args, Arithmetic arithmetic, int threads);
+void attention_backward(const AttentionBackwardArgs& args, Arithmetic arithmetic, int threads);
 void cross_entropy(const CrossEntropyArgs& args, int threads);
 void squared_error(const SquaredErrorArgs& args, int threads);
 

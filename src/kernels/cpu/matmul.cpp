@@ -1,6 +1,6 @@
 // The product in Goto's manner: a few rows of a stay in the first-level cache, a block of b in the
-// second, and a tile of c in registers. Packing widens 16-bit operands on the way, and a strip of c
-// gets its bias and its epilogue while it is in the cache.
+// second, and a tile of c in registers. Packing turns the operands into words on the way, and a
+// strip of c gets its bias and its epilogue while it is in the cache.
 //
 // Each element is summed in the order of depth, in slabs that follow from the depth alone. So the
 // bits do not depend on how c is shared out among threads, which a BLAS does not promise.
@@ -16,7 +16,7 @@
 #include "core/stopwatch.hpp"
 #include "kernels/cpu/gelu-inl.hpp"
 #include "kernels/cpu/kernels.hpp"
-#include "kernels/cpu/simd-inl.hpp"
+#include "kernels/cpu/operands-inl.hpp"
 #include "kernels/cpu/threads.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -25,87 +25,89 @@ namespace {
 
 constexpr Index kTileRows = 6;
 constexpr Index kTileCols = 2 * kLanes;
+/// In words.
 constexpr Index kSlabDepth = 384;
 constexpr Index kBlockCols = 192;
 constexpr Index kTaskRows = 172 * kTileRows;
 constexpr Index kTaskCols = 8 * kBlockCols;
 /// Of packed rows. A power of two apart, they would compete for the same sets of the cache.
 constexpr Index kRowStride = kSlabDepth + 16;
-/// How many rows of an operand are widened or transposed at a time.
+/// How many rows of words are transposed at a time.
 constexpr Index kBand = 32;
-/// The processor's own prefetcher does not follow a jump to the next row.
-constexpr Index kRowsAhead = 4;
+constexpr Index kBandStride = round_up(kTaskRows, kLanes);
 
 struct Scratch {
   std::array<float, kTaskRows * kRowStride> a;
   /// Tile by tile, each with its columns side by side at every depth.
   std::array<float, kSlabDepth * kBlockCols> b;
-  std::array<float, std::max(kBand* kTaskRows, kTileCols* kSlabDepth)> widened;
+  std::array<float, std::max(kBand* kBandStride, kTileCols* kRowStride)> staged;
   /// For a c of 16 bits.
   std::array<float, kTaskRows * kTaskCols> sums;
+  std::array<float, std::max(kBandStride, kTaskCols)> bias_grad;
 };
 
-/// Part of `matrix` as fp32: in place if it is that already, or else widened into `space`.
-Panel panel_of(TensorView matrix, Range down, Range across, float* space) {
-  const Index first = down.begin * matrix.stride() + across.begin;
-  if (matrix.dtype == DType::fp32) return {matrix.as<float>() + first, matrix.stride()};
-  const Panel panel{space, across.size()};
-  for (Index row = 0; row < down.size(); ++row) {
-    widen(matrix, first + row * matrix.stride(), across.size(), panel.row(row));
-  }
-  return panel;
+TensorView part_of(TensorView matrix, Range down, Range across) {
+  return matrix.row_range(down).column_range(across);
 }
 
-void pack_a(const MatmulArgs& args, Range rows, Range depth, Scratch& scratch) {
-  const Panel packed{scratch.a.data(), kRowStride};
-  if (args.transpose_a) {
-    for (Index index = 0; index < ceil_div(depth.size(), kBand); ++index) {
-      const Range band = piece_of(depth, kBand, index);
-      transpose(panel_of(args.a, band, rows, scratch.widened.data()), band.size(), rows.size(),
-                {packed.data + index * kBand, kRowStride});
+/// One task's share of c. Those on the first row or column of tasks also sum the bias's gradient,
+/// from each piece of the operand that packing has just brought into the cache.
+struct Part {
+  const MatmulArgs& args;
+  Packer packer;
+  Range rows;
+  Range cols;
+  Scratch& scratch;
+
+  bool sums_bias_grad_from(BiasGradient::Source source) const {
+    return args.bias_grad.slot.view.is_given() && args.bias_grad.source == source &&
+           (source == BiasGradient::Source::a ? cols : rows).begin == 0;
+  }
+
+  void pack_a(Range depth) const {
+    const Panel packed{scratch.a.data(), kRowStride};
+    const Index band_depth = kBand * packer.depth_per_word();
+    for (Index index = 0; args.transpose_a && index < ceil_div(depth.size(), band_depth); ++index) {
+      const TensorView band = part_of(args.a, piece_of(depth, band_depth, index), rows);
+      transpose(packer.down(band, {scratch.staged.data(), kBandStride}), packer.words(band.rows),
+                rows.size(), {packed.data + index * kBand, kRowStride});
+      if (sums_bias_grad_from(BiasGradient::Source::a)) add_rows(band, scratch.bias_grad.data());
     }
-  } else {
-    with_type(args.a.dtype, [&]<class T>(T) HWY_ATTR {
-      for (Index row = 0; row < rows.size(); ++row) {
-        const T* from = args.a.as<T>() + (rows.begin + row) * args.a.stride() + depth.begin;
-        const T* later =
-            row + kRowsAhead < rows.size() ? from + kRowsAhead * args.a.stride() : from;
-        for_each_vector({0, depth.size()}, [&](Index i, auto lanes) HWY_ATTR {
-          hwy::Prefetch(later + i);
-          lanes.put(lanes.get(from + i), packed.row(row) + i);
-        });
+    if (!args.transpose_a) packer.pack_along(part_of(args.a, rows, depth), packed);
+    std::fill(packed.row(rows.size()), packed.row(round_up(rows.size(), kTileRows)), 0.0F);
+  }
+
+  void pack_b(Range block, Range depth) const {
+    const Index words = packer.words(depth.size());
+    const auto tile_at = [tiles = scratch.b.data(), words](Index col) {
+      return Panel{tiles + col * words, kTileCols};
+    };
+    if (const Index whole = block.size() / kTileCols * kTileCols; whole < block.size())
+      std::fill_n(tile_at(whole).data, words * kTileCols, 0.0F);
+    if (args.transpose_b) {
+      for (Index col = 0; col < block.size(); col += kTileCols) {
+        const TensorView tile = part_of(args.b, piece_of(block, kTileCols, col / kTileCols), depth);
+        transpose(packer.along(tile, {scratch.staged.data(), kRowStride}), tile.rows, words,
+                  tile_at(col));
       }
+      return;
+    }
+    const TensorView source = part_of(args.b, depth, block);
+    packer.pack_down(source, [=](Vec packed, Index k, Index col) HWY_ATTR {
+      store(packed, tile_at(col - col % kTileCols).row(k) + col % kTileCols);
     });
+    if (sums_bias_grad_from(BiasGradient::Source::b))
+      add_rows(source, scratch.bias_grad.data() + block.begin - cols.begin);
   }
-  std::fill(packed.row(rows.size()), packed.row(round_up(rows.size(), kTileRows)), 0.0F);
-}
 
-void pack_b(const MatmulArgs& args, Range cols, Range depth, Scratch& scratch) {
-  const auto tile_at = [&](Index col) {
-    return Panel{scratch.b.data() + col * depth.size(), kTileCols};
-  };
-  if (const Index whole = cols.size() / kTileCols * kTileCols; whole < cols.size())
-    std::fill_n(tile_at(whole).data, depth.size() * kTileCols, 0.0F);
-  if (args.transpose_b) {
-    for (Index col = 0; col < cols.size(); col += kTileCols) {
-      const Range tile = piece_of(cols, kTileCols, col / kTileCols);
-      transpose(panel_of(args.b, tile, depth, scratch.widened.data()), tile.size(), depth.size(),
-                tile_at(col));
-    }
-    return;
+  /// The elements of the bias's gradient that it sums.
+  Range bias_grad_range() const {
+    if (!sums_bias_grad_from(args.bias_grad.source)) return {};
+    return args.bias_grad.source == BiasGradient::Source::a ? rows : cols;
   }
-  with_type(args.b.dtype, [&]<class T>(T) HWY_ATTR {
-    for (Index k = 0; k < depth.size(); ++k) {
-      const T* from = args.b.as<T>() + (depth.begin + k) * args.b.stride() + cols.begin;
-      const T* later = k + kRowsAhead < depth.size() ? from + kRowsAhead * args.b.stride() : from;
-      for_each_vector({0, cols.size()}, [&](Index i, auto lanes) HWY_ATTR {
-        hwy::Prefetch(later + i);
-        store(lanes.get(from + i), tile_at(i - i % kTileCols).row(k) + i % kTileCols);
-      });
-    }
-  });
-}
+};
 
+template <class Multiplier>
 HWY_NOINLINE void multiply_tile(const float* a, const float* b, Index depth, Panel c,
                                 bool accumulate) {
   Registers<Vec, kTileRows> left;
@@ -123,8 +125,8 @@ HWY_NOINLINE void multiply_tile(const float* a, const float* b, Index depth, Pan
 #pragma GCC unroll 8
     for (Index r = 0; r < kTileRows; ++r) {
       const Vec factor = splat(a[r * kRowStride + k]);
-      left[r] = hn::MulAdd(factor, b_left, left[r]);
-      right[r] = hn::MulAdd(factor, b_right, right[r]);
+      left[r] = Multiplier::step(factor, b_left, left[r]);
+      right[r] = Multiplier::step(factor, b_right, right[r]);
     }
   }
 #pragma GCC unroll 8
@@ -145,17 +147,33 @@ struct Strip {
   }
 };
 
+void multiply_tile_emulated(const float* a, const float* b, Index depth, Panel c, bool accumulate) {
+  std::array<float, kTileRows * kTileCols> sums{};
+  {
+    [[maybe_unused]] const FlushSubnormals flushing;
+    multiply_tile<EmulatedDotOfPairs>(a, b, depth, {sums.data(), kTileCols}, false);
+  }
+  for (Index row = 0; row < kTileRows; ++row)
+    deposit(&sums[row * kTileCols], {c.from_row(row).view(1, kTileCols), accumulate}, 0, kTileCols);
+}
+
+auto tile_for(Arithmetic arithmetic) {
+  if (arithmetic == Arithmetic::emulated_bf16_pairs) return multiply_tile_emulated;
+  return arithmetic == Arithmetic::fp32 ? multiply_tile<MultiplyAdd> : multiply_tile<DotOfPairs>;
+}
+
 void multiply_strip(const Strip& strip, const float* a, const float* b, Index depth,
-                    bool accumulate) {
+                    bool accumulate, Arithmetic arithmetic) {
+  const auto multiply = tile_for(arithmetic);
   for (Index col = 0; col < strip.cols.size(); col += kTileCols) {
     const Index width = std::min(kTileCols, strip.cols.size() - col);
     const Panel c{strip.sums.data + col, strip.sums.stride};
     if (width == kTileCols && strip.rows.size() == kTileRows) {
-      multiply_tile(a, b + col * depth, depth, c, accumulate);
+      multiply(a, b + col * depth, depth, c, accumulate);
       continue;
     }
     std::array<float, kTileRows * kTileCols> edge{};
-    multiply_tile(a, b + col * depth, depth, {edge.data(), kTileCols}, false);
+    multiply(a, b + col * depth, depth, {edge.data(), kTileCols}, false);
     for (Index row = 0; row < strip.rows.size(); ++row)
       deposit(&edge[row * kTileCols], {flat_view(c.row(row), DType::fp32, width), accumulate}, 0,
               width);
@@ -181,7 +199,7 @@ void finish_strip(const MatmulArgs& args, const Strip& strip, const float* bias)
       if (start != nullptr) sum += lanes.get(start + i);
       if (gelu_input != nullptr) sum = Gelu::backward(lanes.get(gelu_input + i), sum);
       lanes.put(sum, c + i);
-      if (gelu_output != nullptr) lanes.put(Gelu::forward(sum), gelu_output + i);
+      if (gelu_output != nullptr) lanes.put(Gelu::forward(rounded_to<T>(sum)), gelu_output + i);
     });
   }
 }
@@ -199,40 +217,46 @@ void prefetch_epilogue(const Epilogue& epilogue, const Strip& strip) {
   }
 }
 
-void multiply_part(const MatmulArgs& args, Range rows, Range cols) {
-  auto& scratch = *reinterpret_cast<Scratch*>(thread_scratch(sizeof(Scratch) / sizeof(float)));
+void multiply_part(const Part& part) {
+  const auto& [args, packer, rows, cols, scratch] = part;
   const bool in_place = args.c.dtype == DType::fp32;
-  const Panel sums =
-      in_place ? panel_of(args.c, rows, cols, nullptr) : Panel{scratch.sums.data(), cols.size()};
+  const Panel sums = in_place ? Panel{part_of(args.c, rows, cols).as<float>(), args.c.stride()}
+                              : Panel{scratch.sums.data(), cols.size()};
   const Epilogue& epilogue = args.epilogue;
   const bool has_finish = !in_place || args.bias.is_given() || epilogue.addend.is_given() ||
                           epilogue.gelu_input.is_given() || epilogue.gelu_output.is_given();
-  const Index slabs = std::max<Index>(1, ceil_div(args.depth(), kSlabDepth));
+  const Index words = packer.words(args.depth());
+  const Index slabs = std::max<Index>(1, ceil_div(words, kSlabDepth));
+  const Index slab_depth = ceil_div(words, slabs) * packer.depth_per_word();
+  const Range bias_grads = part.bias_grad_range();
+  std::fill_n(scratch.bias_grad.data(), round_up(bias_grads.size(), kLanes), 0.0F);
 
   for (Index slab = 0; slab < slabs; ++slab) {
-    const Range depth = piece_of({0, args.depth()}, ceil_div(args.depth(), slabs), slab);
+    const Range depth = piece_of({0, args.depth()}, slab_depth, slab);
     const bool finishes = has_finish && slab == slabs - 1;
-    pack_a(args, rows, depth, scratch);
+    part.pack_a(depth);
     for (Index col = 0; col < cols.size(); col += kBlockCols) {
       const Range block = piece_of(cols, kBlockCols, col / kBlockCols);
-      pack_b(args, block, depth, scratch);
-      const float* bias = args.bias.is_given()
-                              ? panel_of(args.bias, {0, 1}, block, scratch.widened.data()).data
-                              : nullptr;
+      part.pack_b(block, depth);
+      float* bias = args.bias.is_given() ? scratch.staged.data() : nullptr;
+      if (bias != nullptr) widen(args.bias, block.begin, block.size(), bias);
       for (Index row = 0; row < rows.size(); row += kTileRows) {
         const Strip strip{
             piece_of(rows, kTileRows, row / kTileRows), block, {sums.row(row) + col, sums.stride}};
         if (finishes) prefetch_epilogue(epilogue, strip);
-        multiply_strip(strip, &scratch.a[row * kRowStride], scratch.b.data(), depth.size(),
-                       slab > 0 || (in_place && args.accumulate));
+        multiply_strip(strip, &scratch.a[row * kRowStride], scratch.b.data(),
+                       packer.words(depth.size()), slab > 0 || (in_place && args.accumulate),
+                       packer.arithmetic());
         if (finishes)
-          with_type(args.c.dtype, [&]<class T>(T) { finish_strip<T>(args, strip, bias); });
+          with_type(args.c.dtype, [&]<class T>(T) { finish_strip<T>(part.args, strip, bias); });
       }
     }
   }
+  if (!bias_grads.empty())
+    deposit(scratch.bias_grad.data(), args.bias_grad.slot, bias_grads.begin, bias_grads.size());
 }
 
-void matmul_simd(const MatmulArgs& args, int threads) {
+void matmul_simd(const MatmulArgs& args, Arithmetic arithmetic, int threads) {
   const Range rows{0, args.c.rows};
   const Range cols{0, args.c.cols};
   if (rows.empty() || cols.empty()) return;
@@ -248,7 +272,9 @@ void matmul_simd(const MatmulArgs& args, int threads) {
   const Index width = round_up(ceil_div(cols.end, across), kTileCols);
   down = ceil_div(rows.end, height);
   parallel_for(threads, down * ceil_div(cols.end, width), [&](Index task) {
-    multiply_part(args, piece_of(rows, height, task % down), piece_of(cols, width, task / down));
+    multiply_part({args, Packer(arithmetic), piece_of(rows, height, task % down),
+                   piece_of(cols, width, task / down),
+                   *reinterpret_cast<Scratch*>(thread_scratch(sizeof(Scratch) / sizeof(float)))});
   });
 }
 
@@ -262,7 +288,8 @@ double peak_flops_simd() {
   for (Index trial = 0; trial < kTrials; ++trial) {
     const Stopwatch clock;
     for (Index call = 0; call < kCalls; ++call)
-      multiply_tile(zeros, zeros + kTileRows * kRowStride, kDepth, {c, kTileCols}, false);
+      multiply_tile<MultiplyAdd>(zeros, zeros + kTileRows * kRowStride, kDepth, {c, kTileCols},
+                                 false);
     least = std::min(least, clock.seconds());
   }
   return static_cast<double>(2 * kTileRows * kTileCols * kDepth * kCalls) / least;
@@ -278,8 +305,8 @@ namespace lockstep::cpu {
 HWY_EXPORT(matmul_simd);
 HWY_EXPORT(peak_flops_simd);
 
-void matmul(const MatmulArgs& args, int threads) {
-  HWY_DYNAMIC_DISPATCH(matmul_simd)(args, threads);
+void matmul(const MatmulArgs& args, Arithmetic arithmetic, int threads) {
+  HWY_DYNAMIC_DISPATCH(matmul_simd)(args, arithmetic, threads);
 }
 
 double peak_flops_of_a_core() { return HWY_DYNAMIC_DISPATCH(peak_flops_simd)(); }

@@ -60,11 +60,17 @@ HWY_INLINE Vec load(const BFloat16* from) {
   return from_bits(hn::ShiftLeft<16>(load_halves(from)));
 }
 
-/// Rounds to nearest even, where Highway 1.0 would truncate.
-HWY_INLINE void store(Vec v, BFloat16* to) {
+/// The upper half of each lane is v as bf16: to nearest even, where Highway 1.0 would truncate.
+HWY_INLINE IntVec rounded_to_upper_half(Vec v) {
   const IntVec bits = bits_of(hn::IfThenElse(v == v, v, from_bits(splat_int(0x7fc00000))));
   const IntVec odd = hn::ShiftRight<16>(bits) & splat_int(1);
-  store_halves(hn::ShiftRight<16>(bits + splat_int(0x7fff) + odd) & splat_int(0xffff), to);
+  return bits + splat_int(0x7fff) + odd;
+}
+
+HWY_INLINE IntVec upper_halves(IntVec bits) { return hn::ShiftRight<16>(bits) & splat_int(0xffff); }
+
+HWY_INLINE void store(Vec v, BFloat16* to) {
+  store_halves(upper_halves(rounded_to_upper_half(v)), to);
 }
 
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON
@@ -105,6 +111,14 @@ HWY_INLINE void store(Vec v, Float16* to) {
 
 #endif
 
+/// What a store and a load would make of v.
+template <class T>
+HWY_INLINE Vec rounded_to(Vec v) {
+  std::array<T, kLanes> stored;
+  store(v, stored.data());
+  return load(stored.data());
+}
+
 /// The processor's own prefetcher starts anew on each page; this one does not.
 template <class T>
 HWY_INLINE void prefetch_ahead(const T* position) {
@@ -126,6 +140,7 @@ struct WholeVector {
     store(v, to);
   }
 
+  static constexpr Index size() { return kLanes; }
   static HWY_INLINE Vec padded(Vec v, float /*filler*/) { return v; }
 };
 
@@ -147,6 +162,8 @@ struct PartialVector {
     store(v, lanes.data());
     std::copy_n(lanes.data(), count, to);
   }
+
+  Index size() const { return count; }
 
   /// `v` with `filler` in the lanes past the end.
   HWY_INLINE Vec padded(Vec v, float filler) const {
@@ -214,13 +231,65 @@ inline void deposit(const float* from, GradientSlot slot, Index first, Index cou
   });
 }
 
+/// Adds the rows of `matrix`, from first to last, to `totals`, which has room for whole vectors.
+inline void add_rows(TensorView matrix, float* totals) {
+  with_type(matrix.dtype, [&]<class T>(T) HWY_ATTR {
+    for (Index row = 0; row < matrix.rows; ++row) {
+      const T* values = matrix.as<T>() + row * matrix.stride();
+      for_each_vector({0, matrix.cols}, [=](Index i, auto lanes) HWY_ATTR {
+        store(load(totals + i) + lanes.get(values + i), totals + i);
+      });
+    }
+  });
+}
+
 /// An fp32 matrix whose rows are `stride` apart.
 struct Panel {
   float* data;
   Index stride;
 
   float* row(Index index) const { return data + index * stride; }
+  Panel from_row(Index index) const { return {row(index), stride}; }
+  TensorView view(Index rows, Index cols) const {
+    return {data, DType::fp32, rows, cols, stride - cols};
+  }
 };
+
+#if HWY_TARGET != HWY_SCALAR
+
+/// Four elements from each of some rows that are `step` apart.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_quads(Tag tag, const float* first, Index step) {
+  constexpr Index kQuads = hn::MaxLanes(Tag()) / 4;
+  if constexpr (kQuads == 1) {
+    return hn::LoadU(tag, first);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_quads(half, first + kQuads / 2 * step, step),
+                       load_quads(half, first, step));
+  }
+}
+
+/// Transposes as many rows as the tag has lanes. Each quad of a vector does four of them.
+template <class Tag>
+HWY_INLINE void transpose_rows(Tag tag, Panel from, Index cols, Panel to) {
+  for (Index col = 0; col < cols; col += 4) {
+    const auto a = load_quads(tag, from.row(0) + col, 4 * from.stride);
+    const auto b = load_quads(tag, from.row(1) + col, 4 * from.stride);
+    const auto c = load_quads(tag, from.row(2) + col, 4 * from.stride);
+    const auto d = load_quads(tag, from.row(3) + col, 4 * from.stride);
+    const auto ac_low = hn::InterleaveLower(tag, a, c);
+    const auto bd_low = hn::InterleaveLower(tag, b, d);
+    const auto ac_high = hn::InterleaveUpper(tag, a, c);
+    const auto bd_high = hn::InterleaveUpper(tag, b, d);
+    hn::StoreU(hn::InterleaveLower(tag, ac_low, bd_low), tag, to.row(col));
+    hn::StoreU(hn::InterleaveUpper(tag, ac_low, bd_low), tag, to.row(col + 1));
+    hn::StoreU(hn::InterleaveLower(tag, ac_high, bd_high), tag, to.row(col + 2));
+    hn::StoreU(hn::InterleaveUpper(tag, ac_high, bd_high), tag, to.row(col + 3));
+  }
+}
+
+#endif
 
 /// to[col][row] = from[row][col]
 inline void transpose(Panel from, Index rows, Index cols, Panel to) {
@@ -228,23 +297,12 @@ inline void transpose(Panel from, Index rows, Index cols, Panel to) {
   const Index quad_rows = kHasQuads ? rows / 4 * 4 : 0;
   const Index quad_cols = cols / 4 * 4;
 #if HWY_TARGET != HWY_SCALAR
-  const hn::FixedTag<float, 4> quad;
-  for (Index row = 0; row < quad_rows; row += 4) {
-    for (Index col = 0; col < quad_cols; col += 4) {
-      const auto a = hn::LoadU(quad, from.row(row) + col);
-      const auto b = hn::LoadU(quad, from.row(row + 1) + col);
-      const auto c = hn::LoadU(quad, from.row(row + 2) + col);
-      const auto d = hn::LoadU(quad, from.row(row + 3) + col);
-      const auto ac_low = hn::InterleaveLower(quad, a, c);
-      const auto bd_low = hn::InterleaveLower(quad, b, d);
-      const auto ac_high = hn::InterleaveUpper(quad, a, c);
-      const auto bd_high = hn::InterleaveUpper(quad, b, d);
-      hn::StoreU(hn::InterleaveLower(quad, ac_low, bd_low), quad, to.row(col) + row);
-      hn::StoreU(hn::InterleaveUpper(quad, ac_low, bd_low), quad, to.row(col + 1) + row);
-      hn::StoreU(hn::InterleaveLower(quad, ac_high, bd_high), quad, to.row(col + 2) + row);
-      hn::StoreU(hn::InterleaveUpper(quad, ac_high, bd_high), quad, to.row(col + 3) + row);
-    }
-  }
+  Index done = 0;
+  for (; done + kLanes <= rows; done += kLanes)
+    transpose_rows(Floats(), from.from_row(done), quad_cols, {to.data + done, to.stride});
+  for (; done < quad_rows; done += 4)
+    transpose_rows(hn::FixedTag<float, 4>(), from.from_row(done), quad_cols,
+                   {to.data + done, to.stride});
 #endif
   for (Index row = quad_cols == cols ? quad_rows : 0; row < rows; ++row) {
     for (Index col = row < quad_rows ? quad_cols : 0; col < cols; ++col) {

@@ -66,14 +66,7 @@ void sum_rows_simd(TensorView input, GradientSlot sum, int threads) {
       std::clamp<Index>(round_up(ceil_div(input.cols, threads), 64), 64, kWidestStrip);
   parallel_ranges(threads, input.cols, width, [&](Range strip) HWY_ATTR {
     HWY_ALIGN std::array<float, kWidestStrip> totals{};
-    with_type(input.dtype, [&]<class T>(T) HWY_ATTR {
-      for (Index row = 0; row < input.rows; ++row) {
-        const T* values = input.as<T>() + row * input.stride() + strip.begin;
-        for_each_vector({0, strip.size()}, [&](Index i, auto lanes) HWY_ATTR {
-          store(load(&totals[i]) + lanes.get(values + i), &totals[i]);
-        });
-      }
-    });
+    add_rows(input.column_range(strip), totals.data());
     deposit(totals.data(), sum, strip.begin, strip.size());
   });
 }

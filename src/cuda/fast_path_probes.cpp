@@ -1,4 +1,4 @@
-#include "cuda/fast_paths.hpp"
+#include "cuda/fast_path_probes.hpp"
 
 #include <cmath>
 #include <limits>
@@ -24,14 +24,15 @@ class Workbench {
   TensorView input(Index rows, Index cols, double deviation = 1) {
     std::vector<float> values(rows * cols);
     Random(buffers_.size()).fill_normal(values, deviation);
-    return upload(values, rows, cols);
+    return upload(values, dtype_, rows, cols);
   }
 
   /// It starts as NaN, which shows wherever it is not written.
-  TensorView output(Index cols) {
-    const std::vector<float> values(kRows * cols, std::numeric_limits<float>::quiet_NaN());
-    return outputs_.emplace_back(upload(values, kRows, cols));
+  TensorView output(DType dtype, Index rows, Index cols) {
+    const std::vector<float> values(rows * cols, std::numeric_limits<float>::quiet_NaN());
+    return outputs_.emplace_back(upload(values, dtype, rows, cols));
   }
+  TensorView output(Index cols) { return output(dtype_, kRows, cols); }
 
   TensorView allocate(DType dtype, Index rows, Index cols) {
     return {buffers_.emplace_back(device_.allocate(rows * cols * size_of(dtype))).data(), dtype,
@@ -49,9 +50,9 @@ class Workbench {
   }
 
  private:
-  TensorView upload(const std::vector<float>& values, Index rows, Index cols) {
+  TensorView upload(const std::vector<float>& values, DType dtype, Index rows, Index cols) {
     const TensorView wide = allocate(DType::fp32, rows, cols);
-    const TensorView tensor = allocate(dtype_, rows, cols);
+    const TensorView tensor = allocate(dtype, rows, cols);
     stream_.copy_now(wide.data, values.data(), wide.bytes());
     convert(wide, tensor, stream_);
     return tensor;
@@ -82,20 +83,6 @@ MatmulArgs product_for(FastPath path, Workbench& bench) {
 
 }  // namespace
 
-const char* describe(FastPath path) {
-  switch (path) {
-    case FastPath::bias: return "cuBLASLt's bias epilogue";
-    case FastPath::gelu: return "cuBLASLt's GELU epilogue";
-    case FastPath::gelu_gradient: return "cuBLASLt's GELU-gradient epilogue";
-    default: return "cuDNN's fused attention";
-  }
-}
-
-FastPath fast_path_of(const MatmulArgs& args) {
-  if (args.epilogue.gelu_input.is_given()) return FastPath::gelu_gradient;
-  return args.epilogue.gelu_output.is_given() ? FastPath::gelu : FastPath::bias;
-}
-
 std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops, Device& device,
                                       Stream& stream) {
   Workbench bench(dtype, device, stream);
@@ -106,6 +93,15 @@ std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops,
                                bench.allocate(DType::fp32, kRows, kHeads)};
       ops.attention(args, stream);
       ops.attention_backward({args, bench.input(kRows, kWidth), bench.output(qkv_width)}, stream);
+    }
+  } else if (path == FastPath::bias_gradient) {
+    for (const auto source : {BiasGradient::Source::a, BiasGradient::Source::b}) {
+      ops.matmul({.a = bench.input(kRows, kWidth),
+                  .transpose_a = true,
+                  .b = bench.input(kRows, kWidth),
+                  .c = bench.output(DType::fp32, kWidth, kWidth),
+                  .bias_grad = {{bench.output(DType::fp32, 1, kWidth)}, source}},
+                 stream);
     }
   } else {
     ops.matmul(product_for(path, bench), stream);

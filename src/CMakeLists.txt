@@ -14,8 +14,5 @@ add_subdirectory(study)
 add_subdirectory(cli)
 
 if(LOCKSTEP_SANITIZE_LESS)
-  foreach(folder model train doctor)
-    lockstep_leave_unsanitized(TARGET lockstep_${folder})
-  endforeach()
   target_compile_definitions(lockstep_kernels PRIVATE LOCKSTEP_FEW_TARGETS)
 endif()

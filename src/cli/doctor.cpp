@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
@@ -28,8 +29,21 @@ void show_placement(const Console& console, const Runtime& runtime, const StepCo
   console.line("");
 }
 
-/// Shows each finding at once: if the next check hangs, the last line says where.
-Object run_checks(const Console& console, const Runtime& runtime, const StepContext& steps) {
+Object show_fast_paths(const Console& console, const Runtime& runtime) {
+  Object by_dtype = Object::object();
+  for (const DType dtype : doctor::kAllDTypes) {
+    runtime.enable_fast_paths(dtype);
+    console.line(
+        fmt::format("fast paths in {}: {}", name_of(dtype), describe_fast_paths(runtime, dtype)));
+    by_dtype[std::string(name_of(dtype))] = fast_paths_of(runtime, dtype);
+  }
+  return by_dtype;
+}
+
+/// Shows each finding at once: if the next check hangs, the last line says where. Returns them, and
+/// the states of the fast paths.
+std::pair<Object, Object> run_checks(const Console& console, const Runtime& runtime,
+                                     const StepContext& steps, Index bytes) {
   Object findings = Object::array();
   const doctor::Report report = [&](const doctor::Finding& finding) {
     console.line(fmt::format("{:<24}{}", finding.check,
@@ -38,13 +52,20 @@ Object run_checks(const Console& console, const Runtime& runtime, const StepCont
         {{"check", finding.check}, {"passed", finding.fault.empty()}, {"fault", finding.fault}});
   };
   doctor::check_kernels(runtime.world(), runtime.backend(), false, report);
-  if (runtime.on_gpu()) {
-    for (const DType dtype : doctor::kAllDTypes) runtime.enable_fast_paths(dtype);
+  // Before the checks of odd shapes, which a library may leave to the plain path.
+  const Object fast_paths = show_fast_paths(console, runtime);
+  const auto is_on = [](const FastPathStatus& path) { return !path.state.starts_with("off"); };
+  const bool has_any = std::ranges::any_of(runtime.model_ops().fast_paths(DType::bf16), is_on);
+  if (runtime.on_gpu() || std::ranges::max(runtime.world().all_gather(has_any ? 1 : 0)) > 0)
     doctor::check_kernels(runtime.world(), runtime.backend(), true, report);
+  if (runtime.on_gpu() && runtime.kernel_options().deterministic_attention) {
+    // Long enough, at the default size, for many blocks to add to each query's gradient.
+    const Index seq_len = std::clamp<Index>(bytes >> 17, 64, 4096);
+    doctor::check_attention_repeats(runtime.world(), runtime.backend(), seq_len, report);
   }
   doctor::check_collectives(steps, report);
   doctor::check_step(steps, report);
-  return findings;
+  return {findings, fast_paths};
 }
 
 Object run_timings(const Console& console, const StepContext& steps, Index bytes) {
@@ -124,10 +145,12 @@ void run_doctor(const Invocation& call) {
   const StepContext steps = runtime.step_context(*communicator);
   show_placement(console, runtime, steps);
   const Index idle_bytes = peak_resident_bytes();
-  const Object checks = run_checks(console, runtime, steps);
+  const std::optional<Index> gpu_bytes = runtime.device().free_memory();
+  const auto [checks, fast_paths] = run_checks(console, runtime, steps, size);
   const Object transfers = run_timings(console, steps, size);
   Object machine = machine_figures(console, runtime, steps, transfers, size);
   machine["idle_bytes"] = idle_bytes;
+  if (gpu_bytes) machine["gpu_bytes"] = *gpu_bytes;
   const auto failures =
       std::ranges::count_if(checks, [](const Object& check) { return check["passed"] == false; });
   if (json) {
@@ -135,6 +158,7 @@ void run_doctor(const Invocation& call) {
                                   {"versions", versions()},
                                   {"transport", steps.communicator.transport()},
                                   {"hardware", hardware_of(runtime)},
+                                  {"fast_paths", fast_paths},
                                   {"checks", checks},
                                   {"transfers", transfers},
                                   {"machine", machine}},

@@ -66,7 +66,8 @@ Machine machine_of(const MachineOptions& given, DType dtype) {
               1e-6 * figure("--latency-us", given.latency_us,
                             measured.contains("latency_us") ? listed("latency_us") : kUsualLatency),
           .ranks_per_host = ranks_per_host,
-          .idle_bytes = listed("idle_bytes") > 0 ? listed("idle_bytes") : kUsualIdleBytes};
+          .idle_bytes = listed("idle_bytes") > 0 ? listed("idle_bytes") : kUsualIdleBytes,
+          .gpu_bytes = given.device == DeviceChoice::cpu ? 0 : listed("gpu_bytes")};
 }
 
 std::string json_of(const std::vector<Prediction>& predictions) {
@@ -131,10 +132,12 @@ void run_plan(const LoneInvocation& call) {
   options.add("--ranks", ranks, "Rank counts");
   options.add("--global-batch", global_batch, "Sequences per step, over all ranks");
   options.add("--batch-per-rank", batch_per_rank, "Or else so many for each rank");
-  options.add("--seq-len", settings.seq_len, "Tokens per sequence");
+  options.add_count("--seq-len", settings.seq_len, "Tokens per sequence");
   options.add("--micro-batch", settings.micro_batch, "Sequences per pass");
-  options.add("--check-every", settings.check_every, "0 leaves out the reference check's memory");
+  options.add_count("--check-every", settings.check_every,
+                    "0 leaves out the reference check's memory");
   options.add_flag("--recompute", settings.recompute, "As for train");
+  options.add_flag("--recompute-light", settings.recompute_light, "As for train");
   options.add_flag("--no-overlap", settings.no_overlap, "As for train");
   options.add_flag("--json", json, "Print the prediction as JSON");
   add_precision_options(options, settings.dtype, settings.grad_dtype);

@@ -1,12 +1,19 @@
 #include "cli/run_record.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/manifest.hpp"
+#include "checkpoint/step_names.hpp"
 #include "cli/shared_options.hpp"
 #include "core/hasher.hpp"
+#include "io/input_file.hpp"
 #include "io/json.hpp"
 #include "optim/option_checks.hpp"
+#include "train/inputs.hpp"
+#include "train/run_folder.hpp"
 
 namespace lockstep {
 namespace {
@@ -22,19 +29,32 @@ Json model_of(const ModelSource& source) {
   return model;
 }
 
+std::string fast_paths_in_use(const Runtime& runtime, DType dtype) {
+  std::vector<std::string_view> names;
+  for (const auto& [path, state] : runtime.model_ops().fast_paths(dtype)) {
+    if (!state.starts_with("off")) names.push_back(name_of(path));
+  }
+  return fmt::format("[{}]", fmt::join(names, ", "));
+}
+
 /// By the names that a user knows them under, which are part of the checkpoint's format.
 Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
   const nlohmann::ordered_json all = settings_of(plan);
-  Json settings = {{"--data", plan.training.corpus().fingerprint()},
-                   {"--device", runtime.ranks().front().device},
-                   {"--tf32", runtime.uses_tf32()},
-                   {"the set of kernels", runtime.ranks().front().kernels},
-                   {"the release of Lockstep", LOCKSTEP_VERSION}};
+  Json settings = {
+      {"--data", plan.training.corpus().fingerprint()},
+      {"--device", runtime.ranks().front().device},
+      {"--tf32", runtime.uses_tf32()},
+      {"--nondeterministic-attention", !runtime.kernel_options().deterministic_attention},
+      {"the set of fast paths", fast_paths_in_use(runtime, plan.settings.dtype)},
+      {"the set of kernels", runtime.ranks().front().kernels},
+      {"the release of Lockstep", LOCKSTEP_VERSION}};
   const std::string& processor = runtime.ranks().front().processor;
   if (runtime.on_gpu()) settings["the GPU"] = processor.substr(0, processor.find(" at "));
-  std::set<std::string> idle{"data",       "val_data",      "data_format",     "model",
-                             "recompute",  "max_skips",     "no_overlap",      "check_every",
-                             "eval_every", "compare_every", "checkpoint_every"};
+  std::set<std::string> idle{"data",       "val_data",    "data_format",   "model",
+                             "recompute",  "max_skips",   "no_overlap",    "check_every",
+                             "eval_every", "eval_tokens", "compare_every", "checkpoint_every"};
+  // On a GPU it takes GELU out of cuBLASLt's hands.
+  if (!runtime.on_gpu()) idle.insert("recompute_light");
   const bool is_ordered = plan.settings.reduce == Reduction::ordered;
   if (!is_ordered) settings["the number of ranks"] = runtime.world().size();
   // NCCL's order of adding follows the size of a message.
@@ -71,6 +91,7 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"global_batch", settings.global_batch},
           {"micro_batch", plan.micro_batch},
           {"recompute", settings.recompute},
+          {"recompute_light", settings.recompute_light},
           {"seed", settings.seed},
           {"no_shuffle", settings.no_shuffle},
           {"lr", settings.lr},
@@ -92,6 +113,7 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"no_overlap", settings.no_overlap},
           {"check_every", plan.options.check_every.value_or(0)},
           {"eval_every", settings.eval_every},
+          {"eval_tokens", settings.eval_tokens},
           {"compare_every", settings.compare_every},
           {"checkpoint_every", settings.checkpoint_every}};
 }
@@ -111,6 +133,37 @@ std::vector<std::string> facts_of(const TrainPlan& plan) {
     facts.push_back(fmt::format("{} {}", option_named(name), value.dump()));
   }
   return facts;
+}
+
+std::string newest_record_in(const std::string& run) {
+  const std::filesystem::path folder = RunFolder::checkpoint_folder(run);
+  if (!is_there(folder)) return {};
+  std::vector<Index> steps = checkpoint::steps_in(folder);
+  for (; !steps.empty(); steps.pop_back()) {
+    try {
+      const auto file = folder / checkpoint::name_for(steps.back()) / checkpoint::kExtraFile;
+      return read_json_object(file, {1 << 20, 1 << 16}).dump();
+    } catch (const Error&) {
+      continue;  // The resume itself will name the damage.
+    }
+  }
+  return {};
+}
+
+std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainSettings& settings,
+                                         const Runtime& runtime) {
+  if (record.empty()) return std::nullopt;
+  const Json saved = Json::parse(record).value("settings", Json());
+  const Json now = {
+      {"--device", runtime.ranks().front().device},
+      {"the number of ranks", runtime.world().size()},
+      {"--global-batch", settings.global_batch},
+      {"--reduce", spelling_of(settings.reduce, kReductions)},
+      {"--seq-len", choose_seq_len(settings.seq_len, open_model(settings.model).config())}};
+  bool is_same_step = saved.contains("--micro-batch") && is_count(saved["--micro-batch"]);
+  for_each_change(saved, now, [&](const auto&... /*change*/) { is_same_step = false; });
+  if (!is_same_step) return std::nullopt;
+  return std::clamp<Index>(saved["--micro-batch"], 1, std::max<Index>(1, settings.global_batch));
 }
 
 RunRecord::RunRecord(const Runtime& runtime, const TrainPlan& plan)
@@ -146,6 +199,12 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify)
             source, record.at("step").dump());
     require(resumed.step <= plan_.settings.steps, "--steps {} ends before {}", plan_.settings.steps,
             source);
+    if (!record.at("settings").contains("the set of fast paths")) {
+      notify(
+          fmt::format("{} is from kernels that round differently, so the result will not be that "
+                      "of an unbroken run",
+                      source));
+    }
     for_each_change(
         record.at("settings"), now["settings"],
         [&](const auto& name, const auto& before, const auto& value) {

@@ -47,6 +47,11 @@ inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {
   options.add("--transport", runtime.transport, kTransports, "auto shares memory within a host");
   options.add("--timeout", runtime.timeout, "Seconds that a rank may wait for the others");
   options.add_flag("--tf32", runtime.tf32, "Let a GPU round the operands of fp32 products to TF32");
+  options.add_words("--disable-fast-paths", runtime.disable_fast_paths,
+                    {kFastPathNames.begin(), kFastPathNames.end()},
+                    "Take the plain path for these");
+  options.add_flag("--nondeterministic-attention", runtime.nondeterministic_attention,
+                   "On a GPU, give up the same bits for less memory at long sequences");
   options.add_flag("--share-gpu", runtime.share_gpu, "Let ranks share a GPU: slow, and for tests");
 }
 

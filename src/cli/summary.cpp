@@ -1,5 +1,7 @@
 #include "cli/summary.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "cli/run_record.hpp"
@@ -16,6 +18,19 @@ using Object = nlohmann::ordered_json;
 
 Object versions() {
   return {{"lockstep", LOCKSTEP_VERSION}, {"compiler", __VERSION__}, {"mpi", mpi_library()}};
+}
+
+Object fast_paths_of(const Runtime& runtime, DType dtype) {
+  Object states = Object::object();
+  for (const auto& [name, state] : runtime.fast_paths(dtype)) states[name] = state;
+  return states;
+}
+
+std::string describe_fast_paths(const Runtime& runtime, DType dtype) {
+  std::vector<std::string> paths;
+  for (const auto& [name, state] : runtime.fast_paths(dtype))
+    paths.push_back(state == "on" ? name : fmt::format("{} ({})", name, state));
+  return paths.empty() ? "none for this type" : fmt::format("{}", fmt::join(paths, ", "));
 }
 
 Object hardware_of(const Runtime& runtime) {
@@ -35,24 +50,27 @@ std::string summarize(const Runtime& runtime, const TrainPlan& plan, const Shard
   const std::string hash = state_hash(optimizer, plan);
   const Diagnostics diagnostics = optimizer.diagnostics();
   const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
-  const Object summary = {{"ranks", runtime.world().size()},
-                          {"steps", totals.steps},
-                          {"stopped_by", stopped_by.empty() ? Object() : Object(stopped_by)},
-                          {"skipped_steps", totals.skipped_steps},
-                          {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
-                          {"reference_checks", totals.reference_checks},
-                          {"parameters", plan.source.parameter_count()},
-                          {"state_bytes_per_rank", diagnostics.state_bytes},
-                          {"staging_bytes_per_rank", diagnostics.staging_bytes},
-                          {"peak_rss_bytes", peak},
-                          {"state_hash", hash},
-                          {"seconds", totals.seconds},
-                          {"transport", diagnostics.transport},
-                          {"oversubscribed", runtime.is_oversubscribed()},
-                          {"tf32", runtime.uses_tf32()},
-                          {"settings", settings_of(plan)},
-                          {"versions", versions()},
-                          {"hardware", hardware_of(runtime)}};
+  const Object summary = {
+      {"ranks", runtime.world().size()},
+      {"steps", totals.steps},
+      {"stopped_by", stopped_by.empty() ? Object() : Object(stopped_by)},
+      {"skipped_steps", totals.skipped_steps},
+      {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
+      {"reference_checks", totals.reference_checks},
+      {"parameters", plan.source.parameter_count()},
+      {"state_bytes_per_rank", diagnostics.state_bytes},
+      {"staging_bytes_per_rank", diagnostics.staging_bytes},
+      {"peak_rss_bytes", peak},
+      {"state_hash", hash},
+      {"seconds", totals.seconds},
+      {"transport", diagnostics.transport},
+      {"oversubscribed", runtime.is_oversubscribed()},
+      {"tf32", runtime.uses_tf32()},
+      {"fast_paths", fast_paths_of(runtime, plan.settings.dtype)},
+      {"deterministic_attention", runtime.kernel_options().deterministic_attention},
+      {"settings", settings_of(plan)},
+      {"versions", versions()},
+      {"hardware", hardware_of(runtime)}};
   return to_text(summary, 2);
 }
 

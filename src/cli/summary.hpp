@@ -8,6 +8,10 @@
 namespace lockstep {
 
 nlohmann::ordered_json versions();
+/// Collective, as is the next.
+nlohmann::ordered_json fast_paths_of(const Runtime& runtime, DType dtype);
+/// The same for people: "bias-epilogue, fused-attention (off: as asked)".
+std::string describe_fast_paths(const Runtime& runtime, DType dtype);
 /// An entry for each rank.
 nlohmann::ordered_json hardware_of(const Runtime& runtime);
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "cli/commands.hpp"
@@ -20,20 +21,22 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.make_required("--out");
 
   options.section("Batches");
-  options.add("--steps", s.steps, "Batches to consume");
-  options.add("--seq-len", s.seq_len,
-              "Tokens per sequence (default: the model's context, up to 2048)");
+  options.add_count("--steps", s.steps, "Batches to consume");
+  options.add_count("--seq-len", s.seq_len,
+                    "Tokens per sequence (default: the model's context, up to 2048)");
   options.add("--global-batch", s.global_batch, "Sequences per step, over all ranks");
   options.add("--micro-batch", s.micro_batch,
-              "Sequences per pass (default: what suits the device)");
+              "Sequences per pass (default: what suits the device, and fits)");
   options.add_flag("--recompute", s.recompute, "Save memory by running each block forward twice");
+  options.add_flag("--recompute-light", s.recompute_light,
+                   "Save less, and nearly free: repeat only norms and the activation");
   options.add("--seed", s.seed, "Of fresh weights and of the order of the data");
   options.add_flag("--no-shuffle", s.no_shuffle, "Take the data in order");
 
   options.section("Optimizer");
   options.add("--lr", s.lr, "Peak learning rate");
   options.add("--min-lr", s.min_lr, "Where it decays to (default: a tenth of --lr)");
-  options.add("--warmup", s.warmup, "Updates over which it rises");
+  options.add_count("--warmup", s.warmup, "Updates over which it rises");
   options.add("--schedule", s.schedule, kSchedules, "How it decays");
   options.add("--beta1", s.beta1, "Decay of the first moment");
   options.add("--beta2", s.beta2, "Decay of the second moment");
@@ -44,29 +47,61 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   add_precision_options(options, s.dtype, s.grad_dtype);
   options.add("--loss-scale", s.loss_scale,
               "The first (default: 65536 and dynamic in fp16, else 1)");
-  options.add("--max-skips", s.max_skips, "Fail after so many skipped steps in a row");
+  options.add_count("--max-skips", s.max_skips, "Fail after so many skipped steps in a row");
 
   add_sharding_options(options, s.reduce, s.zero, s.bucket_size);
   options.add_flag("--no-overlap", s.no_overlap, "Reduce only after backward");
 
   options.section("Checks");
-  options.add("--check-every", s.check_every,
-              "Steps between reference checks; 0 for never (default: 500; on a GPU 10000)");
-  options.add("--eval-every", s.eval_every, "Steps between validations; 0 for at the end only");
-  options.add("--compare-every", s.compare_every,
-              "Steps between comparisons of the ranks' weights; 0 for before checkpoints only");
+  options.add_count("--check-every", s.check_every,
+                    "Steps between reference checks; 0 for never (default: 500; on a GPU 10000)");
+  options.add_count("--eval-every", s.eval_every,
+                    "Steps between validations; 0 for at the end only");
+  options.add_count("--eval-tokens", s.eval_tokens, "The most to validate on; 0 for all");
+  options.add_count(
+      "--compare-every", s.compare_every,
+      "Steps between comparisons of the ranks' weights; 0 for before checkpoints only");
 
   options.add("--peak-tflops", s.peak_tflops,
               "Of a rank's device, for the utilisation in metrics.jsonl");
 
   options.section("Checkpoints");
-  options.add("--checkpoint-every", s.checkpoint_every,
-              "Steps between them; 0 for only when stopping early");
+  options.add_count("--checkpoint-every", s.checkpoint_every,
+                    "Steps between them; 0 for only when stopping early");
   options.add("--keep", s.keep, "How many stay; 0 for all (default: 2, or as before a --resume)");
   options.add_flag("--resume", s.resume,
                    "Go on from the newest in --out, or start if there is none");
-  options.add("--stop-after", s.stop_after, "Checkpoint and stop after this step, as SIGUSR1 does");
+  options.add_count("--stop-after", s.stop_after,
+                    "Checkpoint and stop after this step, as SIGUSR1 does");
   options.add("--time-limit", s.time_limit, "The same, after so many seconds");
+}
+
+/// Collective. The default micro-batch follows each rank's memory, and all take the smallest.
+TrainPlan agree_on_plan(TrainSettings settings, const Runtime& runtime, const Notify& notify) {
+  const MpiWorld& world = runtime.world();
+  const std::string last_record = world.broadcast(world.together([&] {
+    if (!world.is_root()) return std::string();
+    RunFolder::require_usable(settings.out, settings.resume);
+    return settings.resume ? newest_record_in(settings.out) : std::string();
+  }));
+  const bool is_chosen = !settings.micro_batch;
+  TrainPlan plan = world.together([&] {
+    if (is_chosen) settings.micro_batch = micro_batch_to_keep(last_record, settings, runtime);
+    return plan_training(settings, runtime, notify);
+  });
+
+  const Index roomy = plan.roomy_micro_batch;
+  const Index smallest = std::ranges::min(world.all_gather(plan.micro_batch));
+  world.together([&] {
+    if (!is_chosen || smallest == plan.micro_batch) return;
+    settings.micro_batch = smallest;
+    plan = plan_training(settings, runtime, [](const std::string& /*told_already*/) {});
+  });
+  if (plan.micro_batch < roomy) {
+    notify(fmt::format("--micro-batch is {}, since {} would not fit in memory", plan.micro_batch,
+                       roomy));
+  }
+  return plan;
 }
 
 }  // namespace
@@ -84,12 +119,14 @@ void run_train(const Invocation& call) {
 
   Console& console = call.console;
   if (json) console.reserve_stdout();
-  const World ranks = call.start(hardware);
-  const TrainPlan plan = call.world.together([&] {
-    if (call.world.is_root()) RunFolder::require_usable(settings.out, settings.resume);
-    return plan_training(settings, runtime_of(ranks), console.notifier());
+  call.world.together([&] {
+    require(!hardware.nondeterministic_attention || settings.reduce != Reduction::ordered,
+            "--nondeterministic-attention would break the same bits that --reduce ordered is for");
   });
+  const World ranks = call.start(hardware);
+  const TrainPlan plan = agree_on_plan(settings, runtime_of(ranks), console.notifier());
   call.world.require_agreement(facts_of(plan));
+  runtime_of(ranks).enable_fast_paths(settings.dtype);  // The run's record lists them.
   TrainingJob job(ranks, plan, console, clock);
   const RunTotals totals = job.train();
   const std::string summary = job.conclude(totals);

@@ -30,6 +30,9 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
       plan.micro_batch, spelling_of(settings.reduce, kReductions),
       spelling_of(settings.zero, kZeroStages), optimizer.diagnostics().transport));
   console.line("device " + runtime.device_choice());
+  console.line("fast   " + describe_fast_paths(runtime, settings.dtype));
+  if (runtime.on_gpu() && settings.dtype == DType::fp32)
+    console.line("hint   a GPU trains many times as fast with --dtype bf16");
 
   const std::vector<RankInfo>& ranks = runtime.ranks();
   const auto row = [&](const auto&... cells) {

@@ -19,8 +19,11 @@ struct ParamSpec {
   bool decay = true;
   /// How many times one backward pass finishes its gradient: two for a tied weight.
   int uses = 1;
+  /// Rows of zeros that must lie behind a matrix, and as many spare ones behind its gradient.
+  Index padding_rows = 0;
 
   Index size() const { return element_count(shape); }
+  Index padding() const { return padding_rows > 0 ? padding_rows * shape.back() : 0; }
   TensorView view(void* data, DType dtype) const { return matrix_view(data, dtype, shape); }
 };
 
@@ -39,6 +42,9 @@ class Parameters : public Interface {
   virtual GradientSlot gradient(ParamId id) = 0;
   /// Ends one use of the gradient in this backward pass.
   virtual void finish_gradient(ParamId id) = 0;
+  /// Whether `second` lies directly behind `first` in one buffer, and its gradient too. The answer
+  /// never changes, and depends on nothing but the model.
+  virtual bool are_adjacent(ParamId /*first*/, ParamId /*second*/) const { return false; }
 };
 
 }  // namespace lockstep

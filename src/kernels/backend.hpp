@@ -42,8 +42,6 @@ constexpr WorkSizes gpu_work_sizes(bool deterministic_attention = true) {
           .bytes_per_query_element = deterministic_attention ? 5 : 13};
 }
 
-inline constexpr WorkSizes kGpuWorkSizes = gpu_work_sizes();
-
 /// A device with its kernels: all that differs between one kind of hardware and another.
 struct Backend {
   std::unique_ptr<Device> device;

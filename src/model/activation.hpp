@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -7,10 +8,15 @@
 
 namespace lockstep {
 
+struct Pass;
+
 /// A tensor on loan from an ActivationPool, to which it returns with its last copy.
 struct Activation {
   TensorView view;
   std::shared_ptr<const Buffer> memory;
+  /// If set, backward can get the same values from this, and so need not keep them. It works until
+  /// the backward of the layer that made them.
+  std::function<Activation(const Pass&)> recompute{};
 
   /// Whether another Activation sees this memory too. The pool holds one reference of its own.
   bool is_shared() const { return memory.use_count() > 2; }

@@ -54,30 +54,44 @@ void add_llama(const ModelConfig& config, ParamList& params, ParamId tokens, Seq
   trunk.add<Embedding>(tokens, std::nullopt, config.padding_token);
   for (Index layer = 0; layer < config.layers; ++layer) {
     const std::string prefix = "model.layers." + std::to_string(layer) + ".";
-    const auto project = [&](const char* name, Index inputs, Index outputs, bool has_bias) {
-      return Projection::declare(params, prefix + name,
-                                 {inputs, outputs, {.deviation = config.init_deviation}, has_bias});
+    const auto part = [&](const char* name, Index inputs, Index outputs, bool has_bias) {
+      return std::pair(
+          prefix + name,
+          Projection::Spec{inputs, outputs, {.deviation = config.init_deviation}, has_bias});
+    };
+    const auto project = [&](const auto&... parts) {
+      return Projection::declare_packed(params, {parts...});
     };
     Sequential& block = trunk.add<Recomputable>().layers();
 
     Sequential& attention = block.add<Residual>().branch();
     attention.add<LayerNorm>(params, prefix + "input_layernorm", width, epsilon, Norm::rms);
-    attention.add<Linear>(
-        std::vector{project("self_attn.q_proj", width, query_width, config.qkv_bias),
-                    project("self_attn.k_proj", width, key_width, config.qkv_bias),
-                    project("self_attn.v_proj", width, key_width, config.qkv_bias)});
+    attention.add<Linear>(project(part("self_attn.q_proj", width, query_width, config.qkv_bias),
+                                  part("self_attn.k_proj", width, key_width, config.qkv_bias),
+                                  part("self_attn.v_proj", width, key_width, config.qkv_bias)));
     attention.add<Rotary>(angles, query_width + key_width);
     attention.add<CausalAttention>(config.heads, config.kv_heads);
-    attention.add<Linear>(project("self_attn.o_proj", query_width, width, config.output_bias));
+    attention.add<Linear>(
+        project(part("self_attn.o_proj", query_width, width, config.output_bias)));
 
     Sequential& mlp = block.add<Residual>().branch();
     mlp.add<LayerNorm>(params, prefix + "post_attention_layernorm", width, epsilon, Norm::rms);
-    mlp.add<Linear>(std::vector{project("mlp.gate_proj", width, config.mlp_width, config.mlp_bias),
-                                project("mlp.up_proj", width, config.mlp_width, config.mlp_bias)});
+    mlp.add<Linear>(project(part("mlp.gate_proj", width, config.mlp_width, config.mlp_bias),
+                            part("mlp.up_proj", width, config.mlp_width, config.mlp_bias)));
     mlp.add<SwiGlu>();
-    mlp.add<Linear>(project("mlp.down_proj", config.mlp_width, width, config.mlp_bias));
+    mlp.add<Linear>(project(part("mlp.down_proj", config.mlp_width, width, config.mlp_bias)));
   }
   trunk.add<LayerNorm>(params, "model.norm", width, epsilon, Norm::rms);
+}
+
+/// What a token's forward pass leaves for backward, where a whole block leaves `block_row`.
+Index kept_row_bytes(const ModelConfig& config, const PassSize& pass, Index block_row) {
+  const Index element = size_of(pass.dtype);
+  if (pass.recompute == Recompute::blocks)
+    return block_row + config.layers * config.width * element;
+  const Index cheap = (2 * config.width + config.mlp_width) * element;
+  const Index recomputed_blocks = pass.recompute == Recompute::light ? config.layers - 1 : 0;
+  return config.layers * block_row - recomputed_blocks * cheap;
 }
 
 }  // namespace
@@ -101,8 +115,8 @@ LanguageModel build_model(const ModelConfig& config) {
   const ParamId tokens =
       declare_table(is_gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight");
   (is_gpt2 ? add_gpt2 : add_llama)(config, model.params, tokens, *model.trunk);
-  model.head = std::make_unique<CrossEntropyHead>(config.tied_head ? model.params.tie(tokens)
-                                                                   : declare_table(kHeadWeight));
+  const ParamId head = config.tied_head ? model.params.tie(tokens) : declare_table(kHeadWeight);
+  model.head = std::make_unique<CrossEntropyHead>(model.params, head);
   return model;
 }
 
@@ -115,9 +129,7 @@ double activation_bytes(const ModelConfig& config, const PassSize& pass) {
                           bytes_of<float>(config.heads + 4);
   // One block more than training keeps covers the ends and the gradients.
   Index row = block_row;
-  if (pass.training)
-    row += pass.recompute ? block_row + config.layers * config.width * element
-                          : config.layers * block_row;
+  if (pass.training) row += kept_row_bytes(config, pass, block_row);
   if (!is_gpt2) row += bytes_of<float>(2 * config.head_size);  // The rotary angles.
   const Index logits =
       CrossEntropyHead::chunk_rows(config.vocabulary, pass.logit_elements, pass.tokens) *

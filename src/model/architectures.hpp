@@ -23,7 +23,7 @@ struct PassSize {
   Index tokens;
   Index logit_elements;
   bool training = false;
-  bool recompute = false;
+  Recompute recompute = Recompute::nothing;
 };
 
 /// A bound on the activations of such passes.

@@ -39,7 +39,7 @@ Activation Residual::backward(const Pass& pass, Activation output_grad) {
 }
 
 Activation Recomputable::forward(const Pass& pass, Activation input) {
-  if (!pass.recompute) return layers_.forward(pass, std::move(input));
+  if (pass.recompute != Recompute::blocks) return layers_.forward(pass, std::move(input));
   pass.keep(input_, input);
   Pass forgetful = pass;
   forgetful.training = false;
@@ -47,7 +47,7 @@ Activation Recomputable::forward(const Pass& pass, Activation input) {
 }
 
 Activation Recomputable::backward(const Pass& pass, Activation output_grad) {
-  if (pass.recompute) layers_.forward(pass, release(input_));
+  if (pass.recompute == Recompute::blocks) layers_.forward(pass, pass.restore(input_));
   return layers_.backward(pass, std::move(output_grad));
 }
 

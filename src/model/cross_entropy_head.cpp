@@ -4,10 +4,28 @@
 
 namespace lockstep {
 
+namespace {
+
+TensorView with_padding_rows(TensorView table) {
+  return table.row_range({0, CrossEntropyHead::padded(table.rows)});
+}
+
+TensorView with_padding_columns(TensorView logits) {
+  return logits.column_range({0, logits.stride()});
+}
+
+}  // namespace
+
+CrossEntropyHead::CrossEntropyHead(ParamList& params, ParamId table) : table_(table) {
+  params.pad(table, padded(params.specs()[table].shape.front()));
+}
+
 Index CrossEntropyHead::chunk_rows(Index vocabulary, Index logit_elements, Index most_tokens) {
   constexpr Index kTileRows = 64;
-  const Index rows = logit_elements / vocabulary;
-  return std::clamp<Index>(rows < kTileRows ? rows : rows / kTileRows * kTileRows, 1, most_tokens);
+  const Index fitting = std::max<Index>(1, logit_elements / vocabulary);
+  const Index step = fitting < kTileRows ? 1 : kTileRows;
+  const Index chunks = ceil_div(most_tokens, fitting / step * step);
+  return std::min(round_up(ceil_div(most_tokens, chunks), step), most_tokens);
 }
 
 Index CrossEntropyHead::chunk_rows(const Pass& pass) const {
@@ -18,8 +36,10 @@ Index CrossEntropyHead::chunk_rows(const Pass& pass) const {
 Activation CrossEntropyHead::logits(const Pass& pass, TensorView input) const {
   const TensorView table = pass.parameters.weight(table_);
   Activation output = pass.pool.take(pass.dtype, input.rows, padded(table.rows), chunk_rows(pass));
+  pass.ops.matmul(
+      {.a = input, .b = with_padding_rows(table), .transpose_b = true, .c = output.view},
+      pass.stream);
   output.view = output.view.column_range({0, table.rows});
-  pass.ops.matmul({.a = input, .b = table, .transpose_b = true, .c = output.view}, pass.stream);
   return output;
 }
 
@@ -38,14 +58,15 @@ Activation CrossEntropyHead::forward(const Pass& pass, Activation input) {
     if (!pass.training) continue;
 
     const GradientSlot table_grad = pass.parameters.gradient(table_);
-    pass.ops.matmul({.a = scores.view,
+    const TensorView logit_grads = with_padding_columns(scores.view);
+    pass.ops.matmul({.a = logit_grads,
                      .transpose_a = true,
                      .b = input.view.row_range(rows),
-                     .c = table_grad.view,
+                     .c = with_padding_rows(table_grad.view),
                      .accumulate = table_grad.accumulate},
                     pass.stream);
-    pass.ops.matmul({.a = scores.view,
-                     .b = pass.parameters.weight(table_),
+    pass.ops.matmul({.a = logit_grads,
+                     .b = with_padding_rows(pass.parameters.weight(table_)),
                      .c = input_grad_.view.row_range(rows)},
                     pass.stream);
   }
@@ -53,7 +74,7 @@ Activation CrossEntropyHead::forward(const Pass& pass, Activation input) {
 }
 
 Activation CrossEntropyHead::backward(const Pass& pass, Activation /*output_grad*/) {
-  Activation input_grad = release(input_grad_);
+  Activation input_grad = pass.restore(input_grad_);
   pass.parameters.finish_gradient(table_);
   return input_grad;
 }

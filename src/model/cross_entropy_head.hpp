@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/layer.hpp"
+#include "model/param_list.hpp"
 
 namespace lockstep {
 
@@ -11,11 +12,13 @@ namespace lockstep {
 /// forward pass finds each chunk's gradients while it has the chunk, and backward hands them over.
 class CrossEntropyHead final : public Layer {
  public:
-  /// `table` is [vocabulary, width].
-  explicit CrossEntropyHead(ParamId table) : table_(table) {}
+  /// `table` is [vocabulary, width], and gets its padding here.
+  CrossEntropyHead(ParamList& params, ParamId table);
 
-  /// The stride of the logits. Products run at full speed only on aligned rows.
+  /// The vocabulary as the matmuls see it, since they run at full speed only on aligned extents.
+  /// The table's further rows are zeros, and so are their logits and those logits' gradients.
   static Index padded(Index vocabulary) { return round_up(vocabulary, 64); }
+  /// Of the fewest chunks that keep to `logit_elements`, which are as even as can be.
   static Index chunk_rows(Index vocabulary, Index logit_elements, Index most_tokens);
 
   Activation forward(const Pass& pass, Activation input) override;

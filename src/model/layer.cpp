@@ -7,15 +7,17 @@
 namespace lockstep {
 
 Activation Pass::writable(Activation value) const {
+  value.recompute = nullptr;
   if (!value.is_shared()) return value;
   Activation copy = activation(value.view.cols, value.view.dtype);
   stream.copy(copy.view.data, value.view.data, value.view.bytes());
   return copy;
 }
 
-Activation release(Activation& kept) {
+Activation Pass::restore(Activation& kept) const {
   require<UsageError>(kept.view.is_given(), "backward needs a training forward pass before it");
-  return std::exchange(kept, {});
+  Activation value = std::exchange(kept, {});
+  return value.recompute ? value.recompute(*this) : value;
 }
 
 Activation Layer::forward_plus(const Pass& pass, Activation input, TensorView addend) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "core/parameters.hpp"
 #include "kernels/model_ops.hpp"
 #include "model/activation.hpp"
@@ -25,6 +27,15 @@ struct Objective {
   float token_weight = 1;
 };
 
+/// What backward computes again, so that forward need not keep it.
+enum class Recompute : std::uint8_t {
+  nothing,
+  /// The outputs of norms and of the activation function, which takes no matmul.
+  light,
+  /// All but each block's input.
+  blocks,
+};
+
 /// One trip through the layers: forward, and in training backward too.
 struct Pass {
   Stream& stream;
@@ -39,8 +50,7 @@ struct Pass {
   Index most_tokens;
   /// How many logits may exist at a time.
   Index logit_elements;
-  /// Blocks keep only their input for backward, which runs them forward again.
-  bool recompute = false;
+  Recompute recompute = Recompute::nothing;
 
   /// A row for each token.
   Activation activation(Index cols) const { return activation(cols, dtype); }
@@ -52,12 +62,15 @@ struct Pass {
   Activation writable(Activation value) const;
   /// In training, keeps `value` for backward.
   void keep(Activation& kept, const Activation& value) const {
-    if (training) kept = value;
+    if (training) kept = value.recompute ? Activation{value.view, {}, value.recompute} : value;
   }
+  /// Whether a cheap layer that keeps `input` should set its output's `recompute`.
+  bool may_recompute_from(const Activation& input) const {
+    return recompute == Recompute::light && !input.recompute;
+  }
+  /// Hands over what keep() was given. Throws if no training pass went before.
+  Activation restore(Activation& kept) const;
 };
-
-/// Hands over what forward kept. Throws if no training pass went before.
-Activation release(Activation& kept);
 
 /// A layer declares its parameters when it is built, and reaches them only through the pass. Its
 /// backward writes and finishes their gradients, and lets go of what forward kept.

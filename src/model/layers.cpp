@@ -13,6 +13,12 @@ GradientSlot gradient_if_any(const Pass& pass, std::optional<ParamId> id) {
   return id ? pass.parameters.gradient(*id) : GradientSlot{};
 }
 
+Activation swiglu_of(const Pass& pass, TensorView input) {
+  Activation output = pass.activation(input.cols / 2);
+  pass.ops.swiglu({input, output.view}, pass.stream);
+  return output;
+}
+
 }  // namespace
 
 Activation Embedding::forward(const Pass& pass, Activation /*input*/) {
@@ -48,21 +54,22 @@ Activation Nonlinear::forward(const Pass& pass, Activation input) {
 }
 
 Activation Nonlinear::backward(const Pass& pass, Activation output_grad) {
-  const Activation input = release(input_);
+  const Activation input = pass.restore(input_);
   Activation input_grad = pass.activation(input.view.cols);
   pass.ops.nonlinearity({function_, input.view, input_grad.view, output_grad.view}, pass.stream);
   return input_grad;
 }
 
 Activation SwiGlu::forward(const Pass& pass, Activation input) {
-  Activation output = pass.activation(input.view.cols / 2);
-  pass.ops.swiglu({input.view, output.view}, pass.stream);
+  Activation output = swiglu_of(pass, input.view);
   pass.keep(input_, input);
+  if (pass.may_recompute_from(input))
+    output.recompute = [this](const Pass& again) { return swiglu_of(again, input_.view); };
   return output;
 }
 
 Activation SwiGlu::backward(const Pass& pass, Activation output_grad) {
-  const Activation input = release(input_);
+  const Activation input = pass.restore(input_);
   Activation input_grad = pass.activation(input.view.cols);
   pass.ops.swiglu({input.view, input_grad.view, output_grad.view}, pass.stream);
   return input_grad;
@@ -74,24 +81,34 @@ LayerNorm::LayerNorm(ParamList& params, const std::string& name, Index width, fl
   if (kind == Norm::layer) bias_ = params.declare(name + ".bias", {width});
 }
 
-Activation LayerNorm::forward(const Pass& pass, Activation input) {
-  Activation output = pass.activation(input.view.cols);
-  const Activation moments = pass.activation(2, DType::fp32);
-  pass.ops.layer_norm({.input = input.view,
+Activation LayerNorm::normalize(const Pass& pass, TensorView input, TensorView moments) const {
+  Activation output = pass.activation(input.cols);
+  pass.ops.layer_norm({.input = input,
                        .weight = pass.parameters.weight(weight_),
                        .bias = weight_if_any(pass, bias_),
                        .epsilon = epsilon_,
                        .output = output.view,
-                       .moments = moments.view},
+                       .moments = moments},
                       pass.stream);
+  return output;
+}
+
+Activation LayerNorm::forward(const Pass& pass, Activation input) {
+  const Activation moments = pass.activation(2, DType::fp32);
+  Activation output = normalize(pass, input.view, moments.view);
   pass.keep(input_, input);
   pass.keep(moments_, moments);
+  if (pass.may_recompute_from(input)) {
+    output.recompute = [this](const Pass& again) {
+      return normalize(again, input_.view, moments_.view);
+    };
+  }
   return output;
 }
 
 Activation LayerNorm::backward_plus(const Pass& pass, Activation output_grad, TensorView addend) {
-  const Activation input = release(input_);
-  const Activation moments = release(moments_);
+  const Activation input = pass.restore(input_);
+  const Activation moments = pass.restore(moments_);
   Activation input_grad = pass.activation(input.view.cols);
   pass.ops.layer_norm_backward({.input = input.view,
                                 .weight = pass.parameters.weight(weight_),
@@ -119,9 +136,9 @@ Activation CausalAttention::forward(const Pass& pass, Activation input) {
 }
 
 Activation CausalAttention::backward(const Pass& pass, Activation output_grad) {
-  const Activation qkv = release(qkv_);
-  const Activation output = release(output_);
-  const Activation log_sum_exp = release(log_sum_exp_);
+  const Activation qkv = pass.restore(qkv_);
+  const Activation output = pass.restore(output_);
+  const Activation log_sum_exp = pass.restore(log_sum_exp_);
   Activation qkv_grad = pass.activation(qkv.view.cols);
   pass.ops.attention_backward(
       {.forward = {pass.batch.seq_len, heads_, qkv.view, output.view, log_sum_exp.view},

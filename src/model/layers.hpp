@@ -64,6 +64,8 @@ class LayerNorm final : public Layer {
   Activation backward_plus(const Pass& pass, Activation output_grad, TensorView addend) override;
 
  private:
+  Activation normalize(const Pass& pass, TensorView input, TensorView moments) const;
+
   ParamId weight_;
   std::optional<ParamId> bias_;
   float epsilon_;

@@ -26,13 +26,18 @@ struct Projection {
 
   /// As `name`.weight and `name`.bias.
   static Projection declare(ParamList& params, const std::string& name, const Spec& spec);
+  /// Several for one Linear: all the weights and then all the biases, so that each kind can be
+  /// adjacent in memory.
+  static std::vector<Projection> declare_packed(
+      ParamList& params, const std::vector<std::pair<std::string, Spec>>& parts);
 
   ParamId weight;
   std::optional<ParamId> bias{};
   Layout layout = Layout::outputs_first;
 };
 
-/// One projection of its input, or several with their outputs side by side.
+/// One projection of its input, or several with their outputs side by side. Those that are
+/// adjacent in memory share their matmuls, and stay separate parameters in all else.
 class Linear final : public Layer {
  public:
   explicit Linear(const Projection& projection) : projections_{projection} {}

@@ -1,5 +1,8 @@
 #include "model/param_list.hpp"
 
+#include <algorithm>
+#include <map>
+#include <numeric>
 #include <utility>
 
 namespace lockstep {
@@ -14,6 +17,19 @@ ParamId ParamList::declare(std::string name, Shape shape, Init init) {
 ParamId ParamList::tie(ParamId id) {
   ++specs_.at(id).uses;
   return id;
+}
+
+std::vector<ParamId> ParamList::saved_order() const {
+  std::map<std::string, ParamId> first_of_module;
+  std::vector<ParamId> places;
+  for (const ParamSpec& spec : specs_) {
+    const std::string module = spec.name.substr(0, spec.name.rfind('.'));
+    places.push_back(first_of_module.try_emplace(module, std::ssize(places)).first->second);
+  }
+  std::vector<ParamId> order(specs_.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](ParamId id) { return places[id]; });
+  return order;
 }
 
 std::vector<float> ParamList::fresh_values(ParamId id, const Random& random) const {

@@ -21,8 +21,12 @@ class ParamList {
   ParamId declare(std::string name, Shape shape, Init init = {});
   /// Declares one more use of a parameter.
   ParamId tie(ParamId id);
+  /// Asks for so many rows in all, of which those past the matrix's own are zeros.
+  void pad(ParamId id, Index rows) { specs_.at(id).padding_rows = rows - specs_[id].shape.front(); }
 
   const std::vector<ParamSpec>& specs() const { return specs_; }
+  /// The order of exports and hashes, in which each bias follows its weight, as in `transformers`.
+  std::vector<ParamId> saved_order() const;
   /// A function of the generator and the tensor's name alone.
   std::vector<float> fresh_values(ParamId id, const Random& random) const;
 

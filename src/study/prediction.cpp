@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "api/optimizer_plan.hpp"
+#include "train/micro_batch.hpp"
 #include "train/step_costs.hpp"
 
 namespace lockstep {
@@ -25,6 +26,7 @@ ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, 
   std::vector<TensorPlan> tensors;
   for (const ParamSpec& spec : source.model().params.specs()) {
     TensorPlan& tensor = tensors.emplace_back(TensorPlan{.name = spec.name, .shape = spec.shape});
+    tensor.padding = spec.padding();
     tensor.format.weight_dtype = settings.dtype;
     tensor.format.gradient_dtype = settings.grad_dtype;
     tensor.format.master = settings.dtype != DType::fp32;
@@ -85,20 +87,22 @@ double exposed_seconds(const Traffic& traffic, double pass_seconds, bool overlap
 
 Prediction predict(const TrainSettings& settings, const ModelSource& source, int ranks,
                    const Machine& machine) {
-  const WorkSizes sizes = machine.is_gpu ? kGpuWorkSizes : WorkSizes{};
-  const StepShape shape = shape_step(settings, source.config(), ranks, sizes);
+  const WorkSizes sizes = machine.is_gpu ? gpu_work_sizes() : WorkSizes{};
+  StepShape shape = shape_step(settings, source.config(), ranks, sizes);
+  const ParamLayout layout = layout_of(settings, source, ranks, shape.options);
+  if (machine.gpu_bytes > 0) {
+    shape = shape_step(settings, source.config(), ranks, sizes,
+                       machine.gpu_bytes - memory_need(layout, shape.options).device_bytes);
+  }
   const auto& [seq_len, micro_batch, options] = shape;
-  const ParamLayout layout = layout_of(settings, source, ranks, options);
   const auto parameters = static_cast<double>(source.parameter_count());
   const bool shares_memory = !machine.is_gpu && ranks <= machine.ranks_per_host;
   const Traffic traffic = traffic_of(layout, options, shares_memory);
 
   const MemoryNeed need = memory_need(layout, options);
-  const double activations = activation_bytes(
-      source.config(),
-      {settings.dtype, micro_batch * seq_len, sizes.logit_elements, true, settings.recompute});
-  double memory = need.device_bytes + activations +
-                  workspace_bytes(shape, source.config(), settings.dtype, sizes);
+  const MicroBatches passes{settings, source.config(), sizes, seq_len};
+  const double activations = passes.activation_bytes(micro_batch);
+  double memory = need.device_bytes + passes.bytes(micro_batch);
   if (!machine.is_gpu) {
     // What a rank reads of its neighbours' gradients counts as resident too.
     const auto neighbours = static_cast<double>(std::min<Index>(ranks, machine.ranks_per_host) - 1);

@@ -21,6 +21,8 @@ struct Machine {
   Index ranks_per_host = 8;
   /// What a rank takes before it has a model.
   double idle_bytes = 0;
+  /// What is free on a GPU, which the default micro-batch follows.
+  double gpu_bytes = 0;
 };
 
 struct Prediction {

@@ -1,6 +1,7 @@
 add_library(lockstep_train STATIC
   batch_feeder.cpp
   inputs.cpp
+  micro_batch.cpp
   model_runner.cpp
   optimized_weights.cpp
   run_folder.cpp

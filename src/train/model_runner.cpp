@@ -3,7 +3,7 @@
 namespace lockstep {
 
 ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model, Parameters& parameters,
-                         DType dtype, Index most_tokens, bool recompute)
+                         DType dtype, Index most_tokens, Recompute recompute)
     : runtime_(runtime),
       model_(model),
       parameters_(parameters),

@@ -15,7 +15,7 @@ class ModelRunner {
  public:
   /// No pass will have more than `most_tokens`.
   ModelRunner(const Runtime& runtime, const LanguageModel& model, Parameters& parameters,
-              DType dtype, Index most_tokens, bool recompute = false);
+              DType dtype, Index most_tokens, Recompute recompute = Recompute::nothing);
 
   /// Forward and backward over some windows.
   void train(const Windows& windows, Range positions, const Objective& objective);
@@ -32,7 +32,7 @@ class ModelRunner {
   Parameters& parameters_;
   DType dtype_;
   Index most_tokens_;
-  bool recompute_;
+  Recompute recompute_;
   ActivationPool pool_;
   BatchFeeder feeder_;
   DeviceArray<LossTally> tally_;

@@ -8,12 +8,24 @@ std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DTyp
   parameters.reserve(specs.size());
   for (const ParamSpec& spec : specs) {
     parameters.push_back({.name = spec.name,
-                          .value = Flat{spec.shape, weights},
-                          .grad = Flat{spec.shape, gradients},
+                          .value = Flat{spec.shape, weights, spec.padding()},
+                          .grad = Flat{spec.shape, gradients, spec.padding()},
                           .decay = spec.decay,
                           .uses = spec.uses});
   }
   return parameters;
+}
+
+OptimizedWeights::OptimizedWeights(ShardedAdamW& optimizer, Index tensors, Reduction reduction)
+    : optimizer_(optimizer),
+      written_(tensors),
+      abuts_next_(tensors),
+      is_ordered_(reduction == Reduction::ordered) {
+  // All have one format, and so share a buffer for their weights and one for their gradients.
+  for (ParamId id = 0; id + 1 < tensors; ++id) {
+    const TensorView first = matrix_view(optimizer.weight(id));
+    abuts_next_[id] = first.address_of(first.size()) == optimizer.weight(id + 1).data;
+  }
 }
 
 GradientSlot OptimizedWeights::gradient(ParamId id) {

@@ -15,8 +15,7 @@ std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DTyp
 /// nothing is ever zeroed.
 class OptimizedWeights final : public Parameters {
  public:
-  OptimizedWeights(ShardedAdamW& optimizer, Index tensors, Reduction reduction)
-      : optimizer_(optimizer), written_(tensors), is_ordered_(reduction == Reduction::ordered) {}
+  OptimizedWeights(ShardedAdamW& optimizer, Index tensors, Reduction reduction);
 
   void begin_micro_batch(bool is_last) { is_final_ = is_last || is_ordered_; }
   void end_micro_batch();
@@ -26,12 +25,16 @@ class OptimizedWeights final : public Parameters {
   TensorView weight(ParamId id) override { return matrix_view(optimizer_.weight(id)); }
   GradientSlot gradient(ParamId id) override;
   void finish_gradient(ParamId id) override;
+  bool are_adjacent(ParamId first, ParamId second) const override {
+    return second == first + 1 && abuts_next_[first];
+  }
 
  private:
   void withdraw_unwritten();
 
   ShardedAdamW& optimizer_;
   std::vector<bool> written_;
+  std::vector<bool> abuts_next_;
   bool is_ordered_;
   /// Nothing will be added to what this micro-batch writes.
   bool is_final_ = false;

@@ -1,5 +1,6 @@
 #include "train/state_export.hpp"
 
+#include <algorithm>
 #include <optional>
 
 #include "comm/activity.hpp"
@@ -13,6 +14,8 @@ namespace lockstep {
 void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
                   const std::filesystem::path& folder) {
   const SlowWork slow("the export");
+  const ParamList& params = plan.source.model().params;
+  const std::vector<ParamId> order = params.saved_order();
   std::optional<SafetensorsWriter> weights;
   world.together([&] {
     if (!world.is_root()) return;
@@ -21,9 +24,11 @@ void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const Tr
     write_new_file(draft_of(folder) / kConfigFile, plan.source.config_file().text);
     for (const auto& [name, bytes] : plan.source.companions())
       write_new_file(draft_of(folder) / name, bytes);
-    weights.emplace(draft_of(folder) / kWeightsFile, plan.source.model().params.specs());
+    std::vector<ParamSpec> specs(order.size());
+    std::ranges::transform(order, specs.begin(), [&](ParamId id) { return params.specs()[id]; });
+    weights.emplace(draft_of(folder) / kWeightsFile, specs);
   });
-  for (ParamId id = 0; id < std::ssize(plan.parameters); ++id) {
+  for (const ParamId id : order) {
     const std::vector<float> masters = optimizer.read(Quantity::master, id);
     world.together([&] {
       if (weights) weights->append(masters);
@@ -44,7 +49,7 @@ void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const Tr
 std::string state_hash(const ShardedAdamW& optimizer, const TrainPlan& plan) {
   const SlowWork slow("the export");
   Hasher hasher;
-  for (ParamId id = 0; id < std::ssize(plan.parameters); ++id) {
+  for (const ParamId id : plan.source.model().params.saved_order()) {
     for (const Quantity quantity : {Quantity::master, Quantity::m, Quantity::v}) {
       const std::vector<float> values = optimizer.read(quantity, id);
       hasher.add(values.data(), bytes_of<float>(std::ssize(values)));

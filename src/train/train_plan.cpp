@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <set>
 #include <utility>
 
 #include "api/optimizer_plan.hpp"
 #include "optim/option_checks.hpp"
 #include "train/inputs.hpp"
+#include "train/micro_batch.hpp"
 #include "train/optimized_weights.hpp"
 
 namespace lockstep {
@@ -26,6 +28,7 @@ void check_counts(const TrainSettings& settings) {
   require_count("--global-batch", settings.global_batch, 1, kLargestBatch);
   require_count("--micro-batch", settings.micro_batch.value_or(1), 1, kLargestBatch);
   require_count("--eval-every", settings.eval_every, 0, kMostSteps);
+  require_count("--eval-tokens", settings.eval_tokens, 0, std::numeric_limits<Index>::max());
   require_count("--max-skips", settings.max_skips, 1, kMostSteps);
   require_count("--checkpoint-every", settings.checkpoint_every, 0, kMostSteps);
   require_count("--keep", settings.keep.value_or(0), 0, kMostSteps);
@@ -36,17 +39,6 @@ void check_counts(const TrainSettings& settings) {
           settings.peak_tflops.value_or(1));
   require(settings.val_fraction >= 0 && settings.val_fraction < 1,
           "--val-fraction must be at least 0 and below 1, not {}", settings.val_fraction);
-}
-
-/// By default, the fewest passes per rank that keep each comfortable, and those as even as can be.
-Index choose_micro_batch(const TrainSettings& settings, Index seq_len, int ranks,
-                         const WorkSizes& sizes) {
-  if (settings.micro_batch) return std::min(*settings.micro_batch, settings.global_batch);
-  // An ordered run must not follow the rank count, so it is cut for a host's worth of GPUs.
-  constexpr int kUsualRanks = 8;
-  if (settings.reduce == Reduction::ordered) ranks = kUsualRanks;
-  const Index rounds = ceil_div(settings.global_batch, ranks * comfortable_batch(sizes, seq_len));
-  return ceil_div(settings.global_batch, ranks * rounds);
 }
 
 LossScaling loss_scaling_of(const TrainSettings& settings) {
@@ -137,54 +129,54 @@ std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settin
                      corpus, {cut, corpus->size()}, seq_len)};
 }
 
+Windows limit_validation(const Windows& all, Index most_tokens, const Notify& notify) {
+  const Index seq_len = all.seq_len();
+  require(most_tokens == 0 || most_tokens >= seq_len,
+          "--eval-tokens {} is less than one sequence of --seq-len {}", most_tokens, seq_len);
+  Windows windows = most_tokens == 0 ? all : all.thinned_to(most_tokens / seq_len);
+  require(windows.has_a_target(),
+          "--eval-tokens {} is too few: the loss mask drops every one of them", most_tokens);
+  constexpr Index kLongValidation = Index{1} << 27;
+  if (windows.count() * seq_len > kLongValidation) {
+    notify(fmt::format("each validation reads {} tokens; a lower --eval-tokens would save time",
+                       windows.count() * seq_len));
+  }
+  return windows;
+}
+
 }  // namespace
 
 StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
-                     const WorkSizes& sizes) {
+                     const WorkSizes& sizes, std::optional<double> room) {
   check_counts(settings);
   const Index seq_len = choose_seq_len(settings.seq_len, config);
-  const Index micro_batch = choose_micro_batch(settings, seq_len, ranks, sizes);
+  const Index micro_batch = MicroBatches{settings, config, sizes, seq_len}.choose(ranks, room);
   return {seq_len, micro_batch, options_of(settings, seq_len, micro_batch, sizes)};
-}
-
-double workspace_bytes(const StepShape& shape, const ModelConfig& config, DType dtype,
-                       const WorkSizes& sizes) {
-  constexpr Index kTile = 64;
-  const auto side = static_cast<double>(round_up(shape.seq_len, kTile));
-  const double scores = static_cast<double>(shape.micro_batch * config.heads) * side * side;
-  return static_cast<double>(sizes.workspace_bytes) +
-         (dtype == DType::fp32 ? 0 : scores * static_cast<double>(sizes.bytes_per_score));
 }
 
 TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
                         const Notify& notify) {
   ModelSource source = open_model(settings.model);
   const WorkSizes& sizes = runtime.backend().sizes;
-  const StepShape shape = shape_step(settings, source.config(), runtime.world().size(), sizes);
-  const Index seq_len = shape.seq_len;
-  const Index micro_batch = shape.micro_batch;
-  const Options& options = shape.options;
+  const auto shape_within = [&](std::optional<double> room) {
+    return shape_step(settings, source.config(), runtime.world().size(), sizes, room);
+  };
   auto parameters =
       flat_parameters(source.model().params.specs(), settings.dtype, settings.grad_dtype);
+  const StepShape roomy = shape_within(std::numeric_limits<double>::infinity());
+  const ParamLayout layout =
+      for_option("--model", [&] { return plan_layout(runtime, parameters, roomy.options); });
+  const auto [seq_len, micro_batch, options] =
+      shape_within(runtime.room_beside(memory_need(layout, roomy.options)));
 
-  MemoryNeed memory = memory_need(
-      for_option("--model", [&] { return plan_layout(runtime, parameters, options); }), options);
-  memory.device_bytes +=
-      workspace_bytes(shape, source.config(), settings.dtype, sizes) +
-      activation_bytes(source.config(), {settings.dtype, micro_batch * seq_len,
-                                         sizes.logit_elements, true, settings.recompute});
+  MemoryNeed memory = memory_need(layout, options);
+  memory.device_bytes += MicroBatches{settings, source.config(), sizes, seq_len}.bytes(micro_batch);
   runtime.require_memory(
       memory, fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
       "lower --micro-batch or --seq-len, try --recompute, use more hosts or GPUs, or "
       "take a smaller model");
   auto [training, validation] = open_data(settings, source, seq_len, notify);
-  constexpr Index kLongValidation = Index{1} << 27;
-  if (const Index tokens = validation ? validation->count() * seq_len : 0;
-      tokens > kLongValidation) {
-    notify(fmt::format(
-        "each validation reads {} tokens; give a smaller --val-data or --val-fraction to save time",
-        tokens));
-  }
+  if (validation) validation = limit_validation(*validation, settings.eval_tokens, notify);
 
   if (source.config_file().asks_for_dropout) {
     notify("the model's config asks for dropout, which is not applied");
@@ -194,13 +186,8 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
     notify(fmt::format("only {} ranks have a micro-batch; lower --micro-batch to use all",
                        options.micro_batches));
   }
-  return {settings,
-          std::move(source),
-          std::move(training),
-          std::move(validation),
-          micro_batch,
-          std::move(parameters),
-          options,
+  return {settings,    std::move(source), std::move(training),   std::move(validation),
+          micro_batch, roomy.micro_batch, std::move(parameters), options,
           memory};
 }
 

@@ -17,13 +17,10 @@ struct StepShape {
   Options options;
 };
 
-/// Throws InputError for settings that cannot be.
+/// `room` is what a rank has for a micro-batch, in bytes, if that is known. Throws InputError for
+/// settings that cannot be.
 StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
-                     const WorkSizes& sizes);
-
-/// What the kernels of a training pass take for themselves.
-double workspace_bytes(const StepShape& shape, const ModelConfig& config, DType dtype,
-                       const WorkSizes& sizes);
+                     const WorkSizes& sizes, std::optional<double> room = std::nullopt);
 
 /// Settings that have been checked, with every default filled in and the inputs open.
 struct TrainPlan {
@@ -32,6 +29,8 @@ struct TrainPlan {
   Windows training;
   std::optional<Windows> validation;
   Index micro_batch;
+  /// What that would be with memory to spare.
+  Index roomy_micro_batch;
   std::vector<Parameter> parameters;
   Options options;
   /// The most that a rank will need.

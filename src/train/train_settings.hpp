@@ -6,6 +6,7 @@
 
 #include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
+#include "model/layer.hpp"
 
 namespace lockstep {
 
@@ -24,6 +25,7 @@ struct TrainSettings {
   Index global_batch = 12;
   std::optional<Index> micro_batch;
   bool recompute = false;
+  bool recompute_light = false;
   Index seed = 0;
   bool no_shuffle = false;
 
@@ -50,6 +52,7 @@ struct TrainSettings {
   std::optional<Index> check_every;
   Index compare_every = Options().compare_every;
   Index eval_every = 500;
+  Index eval_tokens = Index{10} << 20;
 
   Index checkpoint_every = 500;
   std::optional<Index> keep;
@@ -58,6 +61,11 @@ struct TrainSettings {
   std::optional<double> time_limit;
   std::optional<double> peak_tflops;
 };
+
+inline Recompute recompute_of(const TrainSettings& settings) {
+  if (settings.recompute) return Recompute::blocks;
+  return settings.recompute_light ? Recompute::light : Recompute::nothing;
+}
 
 inline double min_lr_of(const TrainSettings& settings) {
   return settings.min_lr.value_or(settings.lr / 10);

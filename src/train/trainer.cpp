@@ -15,7 +15,7 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
       optimizer_(world, plan.parameters, plan.options),
       weights_(optimizer_, std::ssize(plan.parameters), plan.options.reduction),
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
-              plan.micro_batch * plan.training.seq_len(), plan.settings.recompute) {
+              plan.micro_batch * plan.training.seq_len(), recompute_of(plan.settings)) {
   runtime_.enable_fast_paths(plan.settings.dtype);
 }
 

@@ -19,23 +19,28 @@ class Windows {
   Windows(std::shared_ptr<const Corpus> corpus, Range tokens, Index seq_len,
           std::optional<Random> shuffle = std::nullopt);
 
+  /// The series of at most so many of the windows, evenly spaced from the first.
+  Windows thinned_to(Index most) const;
+
   /// In one epoch.
-  Index count() const { return (tokens_.size() - 1) / seq_len_; }
+  Index count() const { return count_; }
   Index seq_len() const { return seq_len_; }
   const Corpus& corpus() const { return *corpus_; }
   /// False if masks drop every one.
-  bool has_a_target() const {
-    return corpus_->keeps_any_target_of({tokens_.begin, tokens_.begin + count() * seq_len_});
-  }
+  bool has_a_target() const;
 
   /// The window at `position` of the series.
   void read(Index position, std::span<Token> inputs, std::span<Token> targets) const;
 
  private:
+  Index all_windows() const { return (tokens_.size() - 1) / seq_len_; }
+  Index first_token_of(Index window) const;
+
   std::shared_ptr<const Corpus> corpus_;
   Range tokens_;
   Index seq_len_;
   std::optional<Random> shuffle_;
+  Index count_ = all_windows();
 };
 
 }  // namespace lockstep

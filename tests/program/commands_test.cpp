@@ -21,6 +21,23 @@ class Program : public testing::Test {
   const std::string text = shell_quoted(fixture("parity/text.txt"));
 };
 
+TEST_F(Program, EvalTokensTakesTheSameWindowsOnAnyRanks) {
+  // The rate is too small to move a weight, so each run validates the same model.
+  const auto val_loss = [&](int ranks, const std::string& tokens) {
+    const std::string options =
+        fmt::format(" --steps 1 --lr 1e-30 --micro-batch 2 --json --val-data {} --eval-tokens {}",
+                    text, tokens);
+    const Outcome outcome =
+        run_program(ranks, tiny_run(fmt::format("{}-{}-{}", run, ranks, tokens)) + options);
+    return Json::parse(outcome.out)["val_loss"].get<double>();
+  };
+  const double some = val_loss(1, "0.3k");
+  EXPECT_NEAR(val_loss(3, "300"), some, 1e-12);
+  const double all = val_loss(1, "0");
+  EXPECT_GT(std::abs(all - some), 1e-4);
+  EXPECT_EQ(val_loss(1, "1M"), all);
+}
+
 TEST_F(Program, TheDefaultsLearnAndTheExportIsWhatWasTrained) {
   const Outcome trained = run_program(
       2, fmt::format("train --data {0} --val-data {0} --out {1} --steps 120 --eval-every 50", text,
@@ -208,7 +225,8 @@ TEST_F(Program, DoctorChecksEverythingAndTimesEachTransfer) {
   const Json findings = Json::parse(outcome.out);
   EXPECT_EQ(findings["passed"], true);
   EXPECT_EQ(findings["hardware"].size(), 3);
-  EXPECT_EQ(findings["checks"].size(), 21);
+  EXPECT_EQ(findings["checks"].size(),
+            findings["fast_paths"]["bf16"]["native-bf16"] == "on" ? 24 : 21);
   EXPECT_EQ(findings["transfers"].size(), 7);
   for (const Json& transfer : findings["transfers"]) EXPECT_GT(transfer["gb_per_s"], 0);
 }

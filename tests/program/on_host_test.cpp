@@ -54,6 +54,7 @@ TEST_F(OnHost, ARunFollowsTheCpusAndItsModelCanBeUsed) {
   const Outcome outcome = run_on(2, kTwoGpus, tiny_run(run) + options);
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_THAT(outcome.out, HasSubstr("device cuda"));
+  EXPECT_THAT(outcome.out, ContainsRegex("hint .*--dtype bf16"));
   EXPECT_THAT(outcome.messages(), testing::IsEmpty());
   ASSERT_EQ(run_program(2, tiny_run(folder / "cpu") + options).status, 0);
   const std::vector<Json> expected = read_metrics(folder / "cpu");
@@ -115,6 +116,47 @@ TEST_F(OnHost, TooLittleMemoryNamesTheNeedTheRoomAndTheOption) {
       "GPU memory: a rank needs 1.0 GiB, and 512.0 MiB is free.*lower --micro-batch.*on rank 1");
 }
 
+TEST_F(OnHost, TheDefaultMicroBatchShrinksToTheSmallestGpuAndAResumeKeepsIt) {
+  const auto with_memory = [&](Index bytes, const std::string& options) {
+    const std::string gpus =
+        fmt::format("{} LOCKSTEP_EMULATED_BYTES=$((RANK ? {} : 1 << 32))", kTwoGpus, bytes);
+    return run_on(2, gpus,
+                  tiny_run(run) + " --steps 2 --val-fraction 0 --resume --json " + options);
+  };
+  const auto micro_batch_of = [](const Outcome& outcome) {
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    return Json::parse(outcome.out)["settings"]["micro_batch"].get<Index>();
+  };
+  // A tenth of the room is left free. A sequence takes about 0.26 MB, and the state 0.3.
+  constexpr Index kTight = (Index{1} << 30) * 10 / 9 + 1'500'000;
+  const Outcome first = with_memory(kTight, "--stop-after 1");
+  EXPECT_EQ(micro_batch_of(first), 3);
+  EXPECT_THAT(first.messages(),
+              ElementsAre(HasSubstr("--micro-batch is 3, since 6 would not fit")));
+  const Outcome resumed = with_memory(Index{1} << 32, "");
+  EXPECT_EQ(micro_batch_of(resumed), 3);
+  EXPECT_THAT(resumed.messages(), testing::IsEmpty());
+
+  std::filesystem::remove_all(run);
+  EXPECT_EQ(micro_batch_of(with_memory(kTight, "--reduce ordered --global-batch 40 --steps 1")), 5);
+}
+
+TEST_F(OnHost, TheSummarySaysWhichFastPathsRan) {
+  const Outcome outcome =
+      run_on(1, kTwoGpus,
+             tiny_run(run) +
+                 " --seq-len 4 --val-fraction 0 --dtype bf16 --disable-fast-paths gelu-epilogue "
+                 "--nondeterministic-attention");
+  EXPECT_THAT(outcome.out,
+              HasSubstr("fast   bias-epilogue, gelu-epilogue (off: as asked), gelu-grad"));
+  const Json summary = read_summary(run);
+  EXPECT_EQ(summary["fast_paths"]["bias-grad-epilogue"], "on");
+  EXPECT_EQ(summary["fast_paths"]["gelu-epilogue"], "off: as asked");
+  EXPECT_THAT(summary["fast_paths"]["fused-attention"].get<std::string>(),
+              ContainsRegex("^partly: .*heads of 12"));
+  EXPECT_EQ(summary["deterministic_attention"], false);
+}
+
 TEST_F(OnHost, DoctorNamesWhatFailsOnOneRankAndGoesOn) {
   // Too little for cuBLASLt's workspace.
   const Outcome doctor =
@@ -128,7 +170,8 @@ TEST_F(OnHost, DoctorNamesWhatFailsOnOneRankAndGoesOn) {
 TEST_F(OnHost, DoctorAndTheBenchmarkRun) {
   const Outcome doctor = run_on(2, kTwoGpus, "doctor --bytes 1000 --json");
   ASSERT_EQ(doctor.status, 0) << doctor.err;
-  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 24);
+  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 25);
+  EXPECT_EQ(Json::parse(doctor.out)["fast_paths"]["bf16"]["fused-attention"], "on");
   EXPECT_EQ(Json::parse(doctor.out)["transfers"].size(), 9);
   const Outcome bench =
       run_on(2, kTwoGpus, "bench step --params 30000 --steps 1 --dtype bf16 --json");

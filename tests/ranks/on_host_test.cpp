@@ -17,7 +17,7 @@ namespace {
 
 using emulation::counts;
 
-TEST(SteadyStep, NeitherAllocatesNorWaitsAndLaunchesTwicePerBucket) {
+TEST(SteadyStep, NeitherAllocatesNorWaitsAndLaunchesOncePerBucket) {
   for (const DType dtype : {DType::fp32, DType::bf16}) {
     const Index size = 3 * kBlockSize * ranks();
     Rig rig({{"a", {size}}, {"unused", {1}}}, {.max_norm = 1, .bucket_size = 1},
@@ -35,9 +35,9 @@ TEST(SteadyStep, NeitherAllocatesNorWaitsAndLaunchesTwicePerBucket) {
     EXPECT_EQ(counts().allocations, before.allocations);
     EXPECT_EQ(counts().waits, before.waits);
     if (ranks() == 1) {
-      // Beside the gradient's, two entries in the ledger, and the decision.
+      // Beside the gradient's, two entries in the ledger, the decision and the update.
       EXPECT_EQ(counts().launches - before.launches,
-                2 * (4 + 2 * rig.optimizer.layout().bucket_count()));
+                2 * (5 + rig.optimizer.layout().bucket_count()));
     }
     EXPECT_FALSE(rig.optimizer.results()->read(ticket).skipped());
   }
@@ -65,6 +65,41 @@ TEST(SteadyStep, TheTrainerAllocatesNothingAndWaitsOnlyForTheStepBefore) {
   // Should the estimate have been too low.
   EXPECT_THAT([] { runtime().device().allocate(Index{1} << 40); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("is free; lower --micro-batch")));
+}
+
+TEST(SteadyStep, ABlockTakesNoMoreLaunchesThanItNeeds) {
+  if (ranks() > 1) GTEST_SKIP() << "runs on one rank";
+  const TempFolder folder;
+  const auto launches_with = [&](const std::string& config, Index layers) {
+    TrainSettings settings;
+    settings.data = {fixture("parity/text.txt")};
+    settings.model = folder.write("config.json", fmt::format(fmt::runtime(config), layers));
+    settings.dtype = DType::bf16;
+    settings.val_fraction = 0;
+    settings.seq_len = 8;
+    settings.global_batch = settings.steps = 1;
+    settings.check_every = 0;
+    const TrainPlan plan = plan_training(settings, runtime(), ignore);
+    Trainer trainer(shared_world(), plan);
+    trainer.start_afresh();
+    emulation::execution = emulation::Execution::own_kernels;  // Attention is then one launch.
+    counts() = {};
+    trainer.run([](const StepRecord& /*record*/) {});
+    emulation::execution = emulation::Execution::everything;
+    return counts().launches + counts().matmuls + counts().fused_attentions +
+           counts().fused_attention_backwards;
+  };
+  const auto per_block = [&](const std::string& config) {
+    return launches_with(config, 2) - launches_with(config, 1);
+  };
+  // 12 matmuls, 2 for attention, and 3 for each norm. A Qwen2 adds 2 each for RoPE and SwiGLU.
+  EXPECT_EQ(per_block(R"({{"model_type": "gpt2", "n_embd": 32, "n_head": 2, "n_layer": {},
+                          "n_positions": 8, "vocab_size": 131}})"),
+            20);
+  EXPECT_EQ(per_block(R"({{"model_type": "qwen2", "hidden_size": 32, "intermediate_size": 48,
+                          "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 131,
+                          "num_hidden_layers": {}, "max_position_embeddings": 8}})"),
+            24);
 }
 
 TEST(Nccl, AnAsynchronousErrorFailsTheDeviceWithNoCallFromTheHost) {

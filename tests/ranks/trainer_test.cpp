@@ -3,7 +3,9 @@
 #include <gmock/gmock.h>
 
 #include "api/optimizer_plan.hpp"
+#include "core/device_array.hpp"
 #include "io/json.hpp"
+#include "kernels/cpu/kernels.hpp"
 #include "ranks/rig.hpp"
 #include "support/files.hpp"
 #include "train/state_export.hpp"
@@ -56,20 +58,27 @@ class PyTorchParity : public testing::Test {
     settings.clip = expected["clip"];
   }
 
-  void check(double loss_tolerance, double norm_tolerance, std::optional<double> tensor_tolerance) {
-    TrainingRun run(settings, shared_world());
+  /// Returns the hash of the last state.
+  std::string check(double loss_tolerance, double norm_tolerance,
+                    std::optional<double> tensor_tolerance, const World& on = shared_world()) {
+    TrainingRun run(settings, on);
     run.finish();
     EXPECT_THAT(run.norms, testing::Each(testing::Gt(settings.clip)));
     EXPECT_TRUE(are_close(run.losses, expected["losses"].get<Values>(), loss_tolerance));
     EXPECT_TRUE(are_close(run.norms, expected["norms"].get<Values>(), norm_tolerance));
-    if (!tensor_tolerance) return;
+    if (tensor_tolerance) check_tensors(run, *tensor_tolerance);
+    return state_hash(run.trainer.optimizer(), run.plan);
+  }
 
+  void check_tensors(const TrainingRun& run, double tolerance) const {
     const SafetensorsReader end(folder + "/end.safetensors");
     const ShardedAdamW& optimizer = run.trainer.optimizer();
     for (ParamId id = 0; id < std::ssize(run.plan.parameters); ++id) {
       const std::vector<float> start = run.plan.source.values_of(id, Random(0));
       for (const auto& [quantity, prefix] :
            {std::pair{Quantity::master, "master/"}, {Quantity::m, "m/"}, {Quantity::v, "v/"}}) {
+        // Adam moves a weight as far for rounding noise as for a true gradient.
+        if (quantity == Quantity::master && settings.dtype != DType::fp32) continue;
         // Weights are compared by how far they have moved.
         const auto change = [&, is_weight = quantity ==
                                             Quantity::master](const std::vector<float>& values) {
@@ -80,7 +89,7 @@ class PyTorchParity : public testing::Test {
         const std::string name = prefix + run.plan.parameters[id].name;
         const Values ours = change(optimizer.read(quantity, id));
         if (rank() != 0) continue;
-        EXPECT_LT(relative_distance(ours, change(end.read(name))), *tensor_tolerance) << name;
+        EXPECT_LT(relative_distance(ours, change(end.read(name))), tolerance) << name;
       }
     }
   }
@@ -124,6 +133,36 @@ TEST_F(PyTorchParity, R13Qwen2WithRecomputation) {
   check_closely();
   settings.dtype = DType::bf16;
   check(rounding_of(DType::bf16), 4 * rounding_of(DType::bf16), std::nullopt);
+}
+
+// The other models' heads are too small for cuDNN.
+TEST_F(PyTorchParity, R13GroupedHeadsOf64Over256TokensInBf16) {
+  follow("parity/long");
+  settings.dtype = DType::bf16;
+  std::vector<std::string> hashes;
+  for (const bool recompute : {false, true}) {
+    settings.recompute = recompute;
+    hashes.push_back(check(rounding_of(DType::bf16), 4 * rounding_of(DType::bf16),
+                           8 * rounding_of(DType::bf16)));
+  }
+  EXPECT_EQ(hashes[0], hashes[1]);
+}
+
+TEST_F(PyTorchParity, R13GroupedHeadsThroughPackedMatmuls) {
+  if (on_gpu()) GTEST_SKIP() << "takes long on the emulation";
+  follow("parity/long");
+  check_closely();
+}
+
+TEST_F(PyTorchParity, R13GroupedHeadsInPairsOfBf16) {
+  if (on_gpu()) GTEST_SKIP() << "is the CPU's";
+  follow("parity/long");
+  settings.dtype = DType::bf16;
+  WorldOptions options = hardware();
+  options.context = detail::Access::context(std::make_shared<ContextState>(
+      cpu::make_backend(1, cpu::Arithmetic::emulated_bf16_pairs), 1, KernelOptions{}, ignore));
+  check(rounding_of(DType::bf16), 4 * rounding_of(DType::bf16), 8 * rounding_of(DType::bf16),
+        World(MPI_COMM_WORLD, options));
 }
 
 TEST_F(PyTorchParity, InSixteenBitsWithinTheirRounding) {
@@ -205,6 +244,55 @@ TEST(Trainer, TheSameBitsWithRecomputation) {
     }
     EXPECT_EQ(outcomes[0], outcomes[1]);
   }
+}
+
+TEST(Trainer, TheSameBitsWithLightRecomputation) {
+  WorldOptions options = hardware();
+  options.disable_fast_paths = {"gelu-epilogue"};  // Which it cannot use.
+  const World own(MPI_COMM_WORLD, options);
+  for (const char* model : {"parity/start", "parity/qwen2/start"}) {
+    TrainSettings settings = short_run(fixture(model));
+    settings.dtype = DType::bf16;
+    settings.seq_len = 8;
+    settings.global_batch = 3;
+    settings.check_every = 0;
+    std::vector<std::string> hashes;
+    for (const bool light : {false, true}) {
+      settings.recompute_light = light;
+      TrainingRun run(settings, own);
+      run.finish();
+      hashes.push_back(state_hash(run.trainer.optimizer(), run.plan));
+    }
+    EXPECT_EQ(hashes[0], hashes[1]);
+  }
+}
+
+TEST(Trainer, TheSameBitsWhereWholeBucketsHoldOnlyTheVocabularysPadding) {
+  if (ranks() > 3) GTEST_SKIP() << "more ranks have larger buckets";
+  const TempFolder folder;
+  // The head comes last, with 63 rows of padding.
+  const ModelConfig config{.layers = 1,
+                           .heads = 2,
+                           .width = 400,
+                           .context = 4,
+                           .vocabulary = 129,
+                           .mlp_width = 8,
+                           .tied_head = false};
+  TrainSettings settings = short_run(folder.write("config.json", describe_gpt2(config).text));
+  settings.reduce = Reduction::ordered;
+  settings.global_batch = 3;
+  settings.check_every = 1;
+  std::vector<std::string> hashes;
+  for (const Index bucket_size : {1, 1 << 20}) {
+    settings.bucket_size = bucket_size;
+    TrainingRun run(settings, shared_world());
+    run.finish();
+    hashes.push_back(state_hash(run.trainer.optimizer(), run.plan));
+    const Tensor& head = run.trainer.optimizer().weight(run.trainer.optimizer().id_of(kHeadWeight));
+    const float* padding = static_cast<const float*>(head.data) + Index{129} * 400;
+    EXPECT_THAT(download(runtime().stream(), padding, Index{63} * 400), testing::Each(0));
+  }
+  EXPECT_EQ(hashes[0], hashes[1]);
 }
 
 TEST(Trainer, StateStaysWithinATenthOfTheFormulaOnMini) {

@@ -171,6 +171,8 @@ TEST(Windows, EachEpochVisitsEveryWindowOnceInAnOrderOfItsOwn) {
   };
   EXPECT_THAT(starts(Windows(corpus, {10, 17}, 2), 1), ElementsAre(11, 13, 15));
   EXPECT_THAT(starts(Windows(corpus, {10, 16}, 2), 0), ElementsAre(11, 13));
+  EXPECT_THAT(starts(Windows(corpus, {10, 31}, 2).thinned_to(4), 0), ElementsAre(11, 15, 21, 25));
+  EXPECT_THAT(starts(Windows(corpus, {10, 16}, 2).thinned_to(4), 0), ElementsAre(11, 13));
 
   const std::vector<Token> in_order = starts(Windows(corpus, {0, 126}, 2), 0);
   const Windows shuffled(corpus, {0, 126}, 2, Random(1));

@@ -4,6 +4,8 @@
 
 #include <cmath>
 #include <cstring>
+#include <iterator>
+#include <utility>
 
 #include "kernels/backend.hpp"
 #include "model/architectures.hpp"
@@ -21,27 +23,42 @@ constexpr Index kVocabulary = 11;
 constexpr Index kWidth = 12;
 constexpr Index kLogits = 3 * kVocabulary;
 
+/// All in one array, end to end but for their padding.
 class PlainParameters final : public Parameters {
  public:
-  explicit PlainParameters(const std::vector<ParamSpec>& specs)
-      : finished(specs.size()), written_(specs.size()) {
-    for (const ParamSpec& spec : specs) {
-      const TensorView shape = spec.view(nullptr, DType::fp32);
-      weights.emplace_back(DType::fp32, shape.rows, shape.cols,
-                           random_values(spec.size(), std::ssize(weights), DType::fp32, 0.5));
-      gradients.emplace_back(DType::fp32, shape.rows, shape.cols);
+  explicit PlainParameters(std::vector<ParamSpec> specs, bool admits_adjacency = true)
+      : finished(specs.size()),
+        specs_(std::move(specs)),
+        admits_adjacency_(admits_adjacency),
+        written_(specs_.size()) {
+    for (const ParamSpec& spec : specs_) {
+      starts_.push_back(std::ssize(weights_));
+      std::ranges::copy(random_values(spec.size(), std::ssize(starts_) - 1, DType::fp32, 0.5),
+                        std::back_inserter(weights_));
+      weights_.resize(weights_.size() + spec.padding());
     }
+    gradients_.resize(weights_.size(), static_cast<float>(kNan));
   }
 
-  TensorView weight(ParamId id) override { return weights[id].view(); }
-  GradientSlot gradient(ParamId id) override { return {gradients[id].view(), written_[id]++ > 0}; }
+  TensorView weight(ParamId id) override {
+    return specs_[id].view(&weights_[starts_[id]], DType::fp32);
+  }
+  GradientSlot gradient(ParamId id) override {
+    return {specs_[id].view(&gradients_[starts_[id]], DType::fp32), written_[id]++ > 0};
+  }
   void finish_gradient(ParamId id) override { ++finished[id]; }
+  bool are_adjacent(ParamId first, ParamId second) const override {
+    return admits_adjacency_ && starts_[first] + specs_[first].size() == starts_[second];
+  }
 
-  std::vector<HostTensor> weights;
-  std::vector<HostTensor> gradients;
   std::vector<int> finished;
 
  private:
+  std::vector<ParamSpec> specs_;
+  bool admits_adjacency_;
+  std::vector<Index> starts_;
+  std::vector<float> weights_;
+  std::vector<float> gradients_;
   std::vector<int> written_;
 };
 
@@ -72,7 +89,7 @@ class LayerTest : public testing::Test {
 
   /// The objective is the tallied loss, plus the output dotted with a random gradient.
   void check_gradients(Layer& layer, Index input_cols, Index output_cols) {
-    PlainParameters parameters(params.specs());
+    PlainParameters parameters(params.specs(), packed);
     const Activation input = random_activation(input_cols, 100);
     const Activation output_grad = random_activation(output_cols, 101);
     const Pass training = pass(parameters, true);
@@ -92,7 +109,7 @@ class LayerTest : public testing::Test {
     }
     for (ParamId id = 0; id < std::ssize(params.specs()); ++id) {
       SCOPED_TRACE(params.specs()[id].name);
-      EXPECT_LT(relative_distance(parameters.gradients[id].values(),
+      EXPECT_LT(relative_distance(values_of(parameters.gradient(id).view),
                                   slopes(parameters.weight(id), objective)),
                 1e-3);
       EXPECT_EQ(parameters.finished[id], params.specs()[id].uses);
@@ -122,7 +139,8 @@ class LayerTest : public testing::Test {
   std::array<Token, kTokens> targets{3, 0, kIgnoredTarget, 7, 1, 3, 9, kIgnoredTarget, 2, 10};
   LossTally tally;
   float unit_scale = 1;
-  bool recompute = false;
+  Recompute recompute = Recompute::nothing;
+  bool packed = true;
 };
 
 TEST_F(LayerTest, Embedding) {
@@ -139,6 +157,20 @@ TEST_F(LayerTest, LinearWithSeveralProjectionsOfEachKind) {
            params, "c",
            {.inputs = kWidth, .outputs = 5, .layout = Projection::Layout::inputs_first})});
   check_gradients(layer, kWidth, 15);
+}
+
+TEST_F(LayerTest, LinearWithPackedProjectionsAndWithTheSameApart) {
+  // Only the first three can share a matmul.
+  Linear layer(Projection::declare_packed(
+      params, {{"q", {kWidth, 7}},
+               {"k", {kWidth, 3}},
+               {"v", {kWidth, 2}},
+               {"w", {.inputs = kWidth, .outputs = 4, .has_bias = false}}}));
+  for (const bool adjacent : {true, false}) {
+    packed = adjacent;
+    check_gradients(layer, kWidth, 16);
+  }
+  EXPECT_THAT(params.saved_order(), testing::ElementsAre(0, 4, 1, 5, 2, 6, 3));
 }
 
 TEST_F(LayerTest, LayerNormAndRmsNorm) {
@@ -161,7 +193,7 @@ TEST_F(LayerTest, CausalAttention) {
 }
 
 TEST_F(LayerTest, CrossEntropyHeadInChunks) {
-  CrossEntropyHead layer(params.declare("table", {kVocabulary, kWidth}));
+  CrossEntropyHead layer(params, params.declare("table", {kVocabulary, kWidth}));
   check_gradients(layer, kWidth, 0);
   EXPECT_EQ(tally.count, 8);
 }
@@ -225,9 +257,26 @@ constexpr ModelConfig kTinyLlama{.family = Family::llama,
 TEST_F(LayerTest, LlamaWithEveryBiasAndRecomputation) {
   const LanguageModel model = build_model(kTinyLlama);
   params = model.params;
-  recompute = true;
+  recompute = Recompute::blocks;
   WholeModel layer(model);
   check_gradients(layer, 0, 0);
+}
+
+TEST_F(LayerTest, BothFamiliesWithLightRecomputation) {
+  recompute = Recompute::light;
+  for (const ModelConfig& config : {kTiny, kTinyLlama}) {
+    const LanguageModel model = build_model(config);
+    params = model.params;
+    WholeModel layer(model);
+    check_gradients(layer, 0, 0);
+  }
+}
+
+TEST(LogitChunks, AreAsFewAndAsEvenAsCanBe) {
+  EXPECT_EQ(CrossEntropyHead::chunk_rows(50257, Index{1} << 30, 65536), 16384);
+  EXPECT_EQ(CrossEntropyHead::chunk_rows(50257, Index{1} << 28, 16384), 4096);
+  EXPECT_EQ(CrossEntropyHead::chunk_rows(256, Index{1} << 24, 100), 100);
+  EXPECT_EQ(CrossEntropyHead::chunk_rows(1000, 10, 100), 1);
 }
 
 TEST_F(LayerTest, BackwardNeedsATrainingForwardPass) {
@@ -242,7 +291,7 @@ TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
   for (ModelConfig config : {kTiny, kTinyLlama}) {
     config.layers = 12;
     std::vector<Index> peaks;
-    for (const bool saving : {false, true}) {
+    for (const Recompute saving : {Recompute::nothing, Recompute::light, Recompute::blocks}) {
       recompute = saving;
       pool = std::make_unique<ActivationPool>(*backend.device);
       const LanguageModel model = build_model(config);
@@ -258,7 +307,8 @@ TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
       EXPECT_LE(pool->bytes(),
                 activation_bytes(config, {DType::fp32, kTokens, kLogits, true, recompute}));
     }
-    EXPECT_LT(peaks[1], peaks[0] / 4);
+    EXPECT_LT(peaks[1], peaks[0] * 9 / 10);
+    EXPECT_LT(peaks[2], peaks[0] / 4);
   }
 }
 

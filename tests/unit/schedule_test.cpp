@@ -2,7 +2,6 @@
 
 #include "kernels/step_decision.hpp"
 #include "optim/reference_math.hpp"
-#include "train/train_plan.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -44,14 +43,6 @@ TEST(Schedule, WarmUpMayEqualOrExceedTheRun) {
   EXPECT_DOUBLE_EQ(rate_factor(schedule, 2), 0.3);
   schedule.steps = 10;
   EXPECT_DOUBLE_EQ(rate_factor(schedule, 10), 0.1);
-}
-
-TEST(Workspace, OnAGpuItGrowsWithTheSquareOfA16BitSequence) {
-  const StepShape shape{.seq_len = 8190, .micro_batch = 2, .options = {}};
-  const ModelConfig config{.heads = 16};
-  EXPECT_EQ(workspace_bytes(shape, config, DType::bf16, kGpuWorkSizes), 0x1p30 + 0x1p32);
-  EXPECT_EQ(workspace_bytes(shape, config, DType::fp32, kGpuWorkSizes), 0x1p30);
-  EXPECT_EQ(workspace_bytes(shape, config, DType::bf16, {}), 0);
 }
 
 }  // namespace

@@ -82,6 +82,8 @@ TEST(TokenFiles, AMaskDropsTheTargetOfItsOwnInput) {
   EXPECT_THAT(targets, ElementsAre(1, 2, kNo, 4, kNo, kNo, 7, 8, 9, 10, kNo, 12));
   EXPECT_FALSE(Windows(corpus, {4, 7}, 2).has_a_target());
   EXPECT_TRUE(Windows(corpus, {5, 8}, 2).has_a_target());
+  EXPECT_TRUE(Windows(corpus, {4, 13}, 2).thinned_to(2).has_a_target());
+  EXPECT_FALSE(Windows(corpus, {4, 13}, 2).thinned_to(1).has_a_target());
   EXPECT_NE(corpus->fingerprint(), open("\xf3\x02")->fingerprint());
 }
 

@@ -54,6 +54,7 @@ add_executable(unit_tests
   unit/layers_test.cpp
   unit/layout_test.cpp
   unit/manifest_test.cpp
+  unit/micro_batch_test.cpp
   unit/model_source_test.cpp
   unit/placement_test.cpp
   unit/schedule_test.cpp
@@ -63,6 +64,7 @@ lockstep_add_test(unit unit unit_tests)
 
 # These three suites run on the device that LOCKSTEP_TEST_DEVICE names.
 add_library(kernel_suite OBJECT
+  kernels/bf16_pairs_test.cpp
   kernels/main.cpp
   kernels/model_kernels_test.cpp
   kernels/optimizer_kernels_test.cpp)
@@ -125,6 +127,8 @@ add_subdirectory(usage)
 add_executable(program_tests
   program/bad_input_test.cpp
   program/commands_test.cpp
+  program/counts_test.cpp
+  ../src/cli/counts.cpp
   program/lost_rank_test.cpp
   program/program.cpp
   program/real_models_test.cpp
@@ -176,6 +180,10 @@ if(NCCL_LIBRARY_DIR AND NOT LOCKSTEP_SANITIZE)
   target_sources(kernel_tests PRIVATE kernels/nvidia_libraries_test.cpp)
 endif()
 
+if(CUDNN_LIBRARY_DIR AND CUDNN_FRONTEND_INCLUDE_DIR AND NOT LOCKSTEP_SANITIZE)
+  add_subdirectory(cudnn_plans)
+endif()
+
 if(NOT LOCKSTEP_EMULATES_CUDA)
   lockstep_do_without(STATUS "Boost.Context or NCCL, which the tests of CUDA on the host need")
   return()
@@ -202,7 +210,7 @@ endif()
 
 # The rank suite has up to three streams at work, and so three orders. Its longest tests, which
 # use no stream that the others do not, run in one order at each rank count.
-set(quick "--gtest_filter=-Step.S7Any*:Step.S10*:*RaisesNoFalseAlarm*:PyTorchParity.InSixteen*:PyTorchParity.R13*:PyTorchParity.WithIdle*")
+set(quick "--gtest_filter=-Step.S7Any*:Step.S10*:*RaisesNoFalseAlarm*:PyTorchParity.InSixteen*:PyTorchParity.R13*:PyTorchParity.WithIdle*:*OnlyTheVocabulary*")
 set(gpus LOCKSTEP_TEST_DEVICE=cuda CUDA_VISIBLE_DEVICES=0,1,2,3)
 foreach(order 0 1 2)
   set(emulated ${gpus} LOCKSTEP_STREAM_ORDER=${order})

@@ -1,5 +1,5 @@
 import gc
-import os
+from pathlib import Path
 
 import pytest
 from support import DEVICE, RANK, RANKS, WORLD, Twins
@@ -30,5 +30,5 @@ def test_remade_optimizers_leave_no_communicators_behind():
     for _ in range(4):
         gc.collect()
         Twins().train(range(1))
-        threads.append(len(os.listdir("/proc/self/task")))
+        threads.append(len(list(Path("/proc/self/task").iterdir())))
     assert threads[-1] <= threads[1]

@@ -10,6 +10,7 @@ from support import (
     RANK,
     RANKS,
     SETTINGS,
+    WORLD,
     Twins,
     assert_near,
     batch_at,

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -120,19 +121,25 @@ def config_of(model: str, seq_len: int, scratch: Path) -> Path:
 
 
 def training_contests(program: Path, scratch: Path, compiled: bool) -> list[Contest]:
-    def contest(model: str, batch: int, seq_len: int, steps: int) -> Contest:
+    def contest(model: str, batch: int, seq_len: int, steps: int, dtype: str = "fp32") -> Contest:
         config = config_of(model, seq_len, scratch)
-        work = ("--config", config, "--batch", batch, "--steps", steps)
+        work = ("--config", config, "--batch", batch, "--steps", steps, "--dtype", dtype)
+        matmuls = ("--products", config, "--tokens", batch * seq_len, "--dtype", dtype)
         ours = ("--model", config, "--global-batch", batch, "--steps", steps + 2, *UNCHECKED)
         theirs = [pytorch(1, *work, "--threads", 2), pytorch(2, *work), pytorch(2, *work, "--zero")]
         return Contest(
-            f"training {model}, {batch} x {seq_len} tokens, 2 ranks",
-            lockstep_training(program, 2, *ours, *ONE_CPU_THREAD),
+            f"training {model}, {dtype}, {batch} x {seq_len} tokens, 2 ranks",
+            lockstep_training(program, 2, *ours, "--dtype", dtype, *ONE_CPU_THREAD),
             theirs + [pytorch(1, *work, "--threads", 2, "--compile")] * compiled,
-            pytorch(2, "--products", config, "--tokens", batch * seq_len, "--steps", steps),
+            pytorch(2, *matmuls, "--steps", steps),
         )
 
-    return [contest("nano", 12, 64, 40), contest("mini", 8, 256, 3), contest("gpt2", 2, 256, 1)]
+    return [
+        contest("nano", 12, 64, 40),
+        contest("mini", 8, 256, 3),
+        contest("mini", 8, 256, 3, "bf16"),
+        contest("gpt2", 2, 256, 1),
+    ]
 
 
 def optimizer_contests(scratch: Path) -> list[Contest]:
@@ -155,7 +162,7 @@ def optimizer_contests(scratch: Path) -> list[Contest]:
 def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]:
     """On one GPU; or in small on the CPU, which tests this script and measures nothing of note."""
     device, params, model, batch, seq_len = (
-        ("cpu", 2**20, "nano", 2, 64) if rehearsal else ("cuda", 2**27, "gpt2", 32, 1024)
+        ("cpu", 2**20, "nano", 2, 64) if rehearsal else ("cuda", 2**27, "gpt2", 64, 1024)
     )
     peer = ("--device", device, "--gpu-style")
     config = config_of(model, seq_len, scratch)
@@ -183,6 +190,20 @@ def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]
             pytorch(1, *peer, "--products", config, "--tokens", batch * seq_len, "--dtype", "bf16"),
         ),
     ]
+
+
+def gpu_option_contests(program: Path) -> list[Contest]:
+    """Lockstep's defaults on one GPU against each option that trades speed."""
+
+    def training(*options: str) -> Timer:
+        work = ("--model", "gpt2", "--global-batch", 64, "--dtype", "bf16", "--steps", 22)
+        return lockstep_training(program, 1, *work, "--device", "cuda", *UNCHECKED, *options)
+
+    default = training()
+    epilogues = ("gelu", "gelu-grad", "bias-grad")
+    options = [f"--disable-fast-paths {name}-epilogue" for name in epilogues]
+    options += ["--nondeterministic-attention", "--recompute-light", "--micro-batch 16"]
+    return [Contest(option, default, [training(*option.split())]) for option in options]
 
 
 def overhead_contests(program: Path) -> list[Contest]:
@@ -256,7 +277,7 @@ def report(contest: Contest, rounds: list[dict[Timer, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
-    kinds = ["cpu", "optimizer", "overheads", "gpu", "rehearsal"]
+    kinds = ["cpu", "optimizer", "overheads", "gpu", "gpu-options", "rehearsal"]
     parser.add_argument("--contests", choices=kinds, default="cpu")
     parser.add_argument(
         "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
@@ -266,7 +287,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the contests whose name contains this")
     args = parser.parse_args()
 
-    if args.contests == "overheads":
+    if args.contests in ("overheads", "gpu-options"):
         print("| Case | Without it, ms | With it, ms | Ratio |\n|---|---|---|---|")
     else:
         print(
@@ -283,10 +304,14 @@ def main() -> None:
             contests = optimizer_contests(Path(scratch))
         elif args.contests == "overheads":
             contests = overhead_contests(args.program)
+        elif args.contests == "gpu-options":
+            contests = gpu_option_contests(args.program)
         else:
             contests = gpu_contests(args.program, Path(scratch), args.contests == "rehearsal")
         chosen = (contest for contest in contests if args.only in contest.name)
-        for _, alike in itertools.groupby(chosen, lambda contest: contest.theirs):
+        # Contests that share a timer share their rounds.
+        shared = attrgetter("ours" if args.contests == "gpu-options" else "theirs")
+        for _, alike in itertools.groupby(chosen, shared):
             group = list(alike)
             if args.warm_up:
                 measure([Contest("", group[0].theirs[0], group[0].theirs)])

@@ -127,12 +127,12 @@ def users_step(params: int, zero: bool, lockstep: bool) -> Work:
     return lambda: (scaler.scale(torch.ones(())), gradients.copy_(noise)), step
 
 
-def training_step(
-    config_file: Path, batch: int, zero: bool, gpu_style: bool, compiled: bool, lockstep: bool
-) -> Work:
+def training_step(args: argparse.Namespace) -> Work:
     from transformers import GPT2Config, GPT2LMHeadModel  # Slow to import.
 
-    config = GPT2Config.from_json_file(config_file)
+    gpu_style, lockstep = args.gpu_style, args.lockstep
+    in_bf16 = gpu_style or args.dtype == "bf16"
+    config = GPT2Config.from_json_file(args.config)
     config.activation_function = "gelu_pytorch_tanh"  # The same function, in one kernel.
     config.use_cache = False
     config._attn_implementation = "sdpa"
@@ -144,18 +144,18 @@ def training_step(
     else:
         if RANKS > 1:
             model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        optimizer = make_optimizer(model.parameters(), zero)
-    tokens = torch.randint(config.vocab_size, (batch // RANKS, config.n_positions + 1))
+        optimizer = make_optimizer(model.parameters(), args.zero)
+    tokens = torch.randint(config.vocab_size, (args.batch // RANKS, config.n_positions + 1))
 
     def loss_of(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = model(inputs).logits
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    forward = torch.compile(loss_of) if gpu_style or compiled else loss_of
+    forward = torch.compile(loss_of) if gpu_style or args.compile else loss_of
 
     def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=gpu_style):
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=in_bf16):
             loss = forward(tokens[:, :-1], tokens[:, 1:])
         loss.backward()
         if not lockstep:
@@ -224,9 +224,7 @@ def main() -> None:
         elif args.users_params:
             work = users_step(args.users_params, args.zero, args.lockstep)
         else:
-            work = training_step(
-                args.config, args.batch, args.zero, args.gpu_style, args.compile, args.lockstep
-            )
+            work = training_step(args)
     synchronize = torch.cuda.synchronize if args.device == "cuda" else torch.cpu.synchronize
     result = {"median_ms": median_ms(work, args.steps, synchronize)}
     if RANK == 0:

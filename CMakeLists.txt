@@ -6,7 +6,7 @@ option(LOCKSTEP_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_PYTHON "Build the Python module, as pip does" OFF)
 option(LOCKSTEP_INSTALL "Have rules to install and to package" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(LOCKSTEP_SANITIZE_LESS "Save time on that: leave out three folders, SSE4 and AVX-512" OFF)
+option(LOCKSTEP_SANITIZE_LESS "Save time on that: leave out the kernels for SSE4 and AVX-512" OFF)
 option(LOCKSTEP_FUZZ "Build the libFuzzer targets, which need Clang" OFF)
 
 include(GNUInstallDirs)

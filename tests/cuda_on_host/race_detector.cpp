@@ -80,13 +80,14 @@ void begin_grid() {
   for (void*& fiber : std::span(fibers).first(count)) {
     if (fiber == nullptr) fiber = __tsan_create_fiber(0);
   }
-  __tsan_release(&started);
+}
+
+void begin_block() {
+  if (scope != Scope::none) __tsan_release(&started);
 }
 
 void end_block() {
-  if (scope != Scope::threads) return;
-  __tsan_acquire(&ended);
-  __tsan_release(&started);
+  if (scope == Scope::threads) __tsan_acquire(&ended);
 }
 
 void end_grid() {

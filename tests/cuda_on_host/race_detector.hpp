@@ -5,8 +5,8 @@
 // Tells ThreadSanitizer, in a program that has it, which emulated threads are ordered. A switch of
 // fiber orders nothing; a launch and a barrier do. LOCKSTEP_RACES says what to look for:
 //
-//   threads  Races within a block. Each thread is one to the sanitizer, and blocks follow each
-//   other blocks   Races between blocks. Each block is one thread to the sanitizer
+// - threads: races within a block. Each thread is one to the sanitizer, and blocks are in order.
+// - blocks: races between blocks. Each block is one thread to the sanitizer.
 //
 // One run cannot look for both, since all blocks take turns with the same shared memory.
 
@@ -19,6 +19,7 @@ inline constexpr unsigned kIdentities = 1024;
 
 // For the host.
 void begin_grid();
+void begin_block();
 void end_block();
 void end_grid();
 

@@ -214,6 +214,7 @@ void run_block(const std::function<void()>& body, std::size_t shared_bytes) {
   const auto all = std::as_writable_bytes(std::span(cuda::dynamic_shared_memory));
   const auto watched = all.first(std::min(all.size(), shared_bytes + kGuardBytes));
   std::ranges::fill(watched, kNanByte);
+  races::begin_block();
   BlockRunner::instance.run(body);
   races::end_block();
   const auto guard = watched.subspan(shared_bytes);

@@ -155,7 +155,8 @@ install_tools() {
 }
 
 install_linters() {
-  install_tools "clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev" shellcheck git python3-venv
+  install_tools "clang-format-$llvm" "clang-tidy-$llvm" "libomp-$llvm-dev" "libclang-rt-$llvm-dev" \
+    shellcheck git python3-venv
   make_torch_environment
   [[ -x $python_linters/pip ]] || python3 -m venv "${python_linters%/bin}"
   "$python_linters/pip" install --quiet --disable-pip-version-check -r "$root/tools/lint-requirements.txt"

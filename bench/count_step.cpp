@@ -151,8 +151,7 @@ void note(Accesses Ledger::* kind, const void* address, Index bytes) {
 }  // namespace
 }  // namespace lockstep
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming,
-// misc-use-internal-linkage)
+// NOLINTBEGIN(*-reserved-identifier, *-identifier-naming, *-internal-linkage)
 extern "C" {
 
 void __tsan_read_range(const void* address, std::size_t bytes) {
@@ -177,7 +176,7 @@ void __tsan_func_exit() {}
 void __tsan_vptr_update(void** /*place*/, void* /*value*/) {}
 char __tsan_atomic8_load(const volatile char* address, int /*order*/) { return *address; }
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, misc-use-internal-linkage)
+// NOLINTEND(*-reserved-identifier, *-identifier-naming, *-internal-linkage)
 
 int main(int argc, char** argv) try {
   const std::span arguments(argv, argc);

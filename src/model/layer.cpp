@@ -17,7 +17,8 @@ Activation Pass::writable(Activation value) const {
 Activation Pass::restore(Activation& kept) const {
   require<UsageError>(kept.view.is_given(), "backward needs a training forward pass before it");
   Activation value = std::exchange(kept, {});
-  return value.recompute ? value.recompute(*this) : value;
+  if (value.recompute) return value.recompute(*this);
+  return value;
 }
 
 Activation Layer::forward_plus(const Pass& pass, Activation input, TensorView addend) {

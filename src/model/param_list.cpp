@@ -28,7 +28,7 @@ std::vector<ParamId> ParamList::saved_order() const {
   }
   std::vector<ParamId> order(specs_.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](ParamId id) { return places[id]; });
+  std::ranges::sort(order, {}, [&](ParamId id) { return std::pair{places[id], id}; });
   return order;
 }
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
-#include <vector>
+#include <map>
+#include <ranges>
 
 #include "cuda_on_host/emulation.hpp"
 #include "cuda_on_host/memory.hpp"
@@ -24,15 +24,14 @@ void radix_sort(const RadixSort& sort, void* workspace, Index workspace_bytes, C
   emulation::enqueue(stream.handle(), [=] {
     emulation::map_all();
     std::memset(workspace, 0xff, workspace_bytes);
-    std::vector<std::pair<Token, Index>> pairs;
+    std::multimap<Token, Index> pairs;  // It keeps equal keys in order, as a radix sort does.
     for (Index i = 0; i < sort.count; ++i) {
       if (sort.keys[i] < 0 || sort.keys[i] >= sort.key_limit)
         emulation::die("a key of a sort is out of its range");
-      pairs.emplace_back(sort.keys[i], sort.values[i]);
+      pairs.emplace(sort.keys[i], sort.values[i]);
     }
-    std::ranges::stable_sort(pairs, {}, &std::pair<Token, Index>::first);
-    std::ranges::transform(pairs, sort.sorted_keys, &std::pair<Token, Index>::first);
-    std::ranges::transform(pairs, sort.sorted_values, &std::pair<Token, Index>::second);
+    std::ranges::copy(std::views::keys(pairs), sort.sorted_keys);
+    std::ranges::copy(std::views::values(pairs), sort.sorted_values);
   });
 }
 

@@ -86,6 +86,16 @@ struct OwnColumns {
   }
 };
 
+template <class Lanes>
+__device__ float add_squared_deviations(float sum, const WidePack& x, float mean, Lanes lanes) {
+#pragma unroll
+  for (int i = 0; i < kWidePack; ++i) {
+    const float centred = x[i] - mean;
+    if (lanes.has(i)) sum = fmaf(centred, centred, sum);
+  }
+  return sum;
+}
+
 template <class T, RowKind kKind>
 __global__ void __launch_bounds__(kMostNormThreads, 1) layer_norm_kernel(LayerNormArgs args) {
   using Rows = RowGroup<kForwardRows>;
@@ -119,13 +129,8 @@ __global__ void __launch_bounds__(kMostNormThreads, 1) layer_norm_kernel(LayerNo
   std::array<float, kForwardRows> squares{};
   over_rows([&](Index /*col*/, auto lanes, const Rows::Packs& x) {
 #pragma unroll
-    for (int row = 0; row < kForwardRows; ++row) {
-#pragma unroll
-      for (int i = 0; i < kWidePack; ++i) {
-        const float centred = x[row][i] - means[row];
-        if (lanes.has(i)) squares[row] = fmaf(centred, centred, squares[row]);
-      }
-    }
+    for (int row = 0; row < kForwardRows; ++row)
+      squares[row] = add_squared_deviations(squares[row], x[row], means[row], lanes);
   });
   squares = across_block<Sum>(squares);
   std::array<Moments, kForwardRows> moments;
@@ -164,9 +169,9 @@ class NormBackwardRows {
 
   /// One pack of each row.
   struct Slice {
-    typename Rows::Packs normal{};
-    typename Rows::Packs output_grad{};
-    typename Rows::Packs addend{};
+    Rows::Packs normal{};
+    Rows::Packs output_grad{};
+    Rows::Packs addend{};
   };
 
   __device__ NormBackwardRows(const LayerNormBackwardArgs& args, Index first)

@@ -159,7 +159,8 @@ void multiply_tile_emulated(const float* a, const float* b, Index depth, Panel c
 
 auto tile_for(Arithmetic arithmetic) {
   if (arithmetic == Arithmetic::emulated_bf16_pairs) return multiply_tile_emulated;
-  return arithmetic == Arithmetic::fp32 ? multiply_tile<MultiplyAdd> : multiply_tile<DotOfPairs>;
+  if (arithmetic == Arithmetic::bf16_pairs) return multiply_tile<DotOfPairs>;
+  return multiply_tile<MultiplyAdd>;
 }
 
 void multiply_strip(const Strip& strip, const float* a, const float* b, Index depth,
@@ -180,6 +181,12 @@ void multiply_strip(const Strip& strip, const float* a, const float* b, Index de
   }
 }
 
+bool needs_finish(const MatmulArgs& args) {
+  const Epilogue& epilogue = args.epilogue;
+  return args.c.dtype != DType::fp32 || args.bias.is_given() || epilogue.addend.is_given() ||
+         epilogue.gelu_input.is_given() || epilogue.gelu_output.is_given();
+}
+
 /// Rounds the sums into c, with all that comes after the product.
 template <class T>
 void finish_strip(const MatmulArgs& args, const Strip& strip, const float* bias) {
@@ -188,7 +195,7 @@ void finish_strip(const MatmulArgs& args, const Strip& strip, const float* bias)
       return matrix.is_given() ? matrix.as<T>() + strip.first_in(matrix, row) : nullptr;
     };
     const float* sums = strip.sums.row(row);
-    T* c = row_in(args.c);
+    T* c = args.c.as<T>() + strip.first_in(args.c, row);
     // Sums that build up in c itself have started from it.
     const T* start = std::is_same_v<T, float> && args.accumulate ? nullptr : row_in(args.start());
     const T* gelu_input = row_in(args.epilogue.gelu_input);
@@ -222,9 +229,7 @@ void multiply_part(const Part& part) {
   const bool in_place = args.c.dtype == DType::fp32;
   const Panel sums = in_place ? Panel{part_of(args.c, rows, cols).as<float>(), args.c.stride()}
                               : Panel{scratch.sums.data(), cols.size()};
-  const Epilogue& epilogue = args.epilogue;
-  const bool has_finish = !in_place || args.bias.is_given() || epilogue.addend.is_given() ||
-                          epilogue.gelu_input.is_given() || epilogue.gelu_output.is_given();
+  const bool has_finish = needs_finish(args);
   const Index words = packer.words(args.depth());
   const Index slabs = std::max<Index>(1, ceil_div(words, kSlabDepth));
   const Index slab_depth = ceil_div(words, slabs) * packer.depth_per_word();
@@ -234,6 +239,7 @@ void multiply_part(const Part& part) {
   for (Index slab = 0; slab < slabs; ++slab) {
     const Range depth = piece_of({0, args.depth()}, slab_depth, slab);
     const bool finishes = has_finish && slab == slabs - 1;
+    const bool accumulates = slab > 0 || (in_place && args.accumulate);
     part.pack_a(depth);
     for (Index col = 0; col < cols.size(); col += kBlockCols) {
       const Range block = piece_of(cols, kBlockCols, col / kBlockCols);
@@ -243,10 +249,9 @@ void multiply_part(const Part& part) {
       for (Index row = 0; row < rows.size(); row += kTileRows) {
         const Strip strip{
             piece_of(rows, kTileRows, row / kTileRows), block, {sums.row(row) + col, sums.stride}};
-        if (finishes) prefetch_epilogue(epilogue, strip);
+        if (finishes) prefetch_epilogue(args.epilogue, strip);
         multiply_strip(strip, &scratch.a[row * kRowStride], scratch.b.data(),
-                       packer.words(depth.size()), slab > 0 || (in_place && args.accumulate),
-                       packer.arithmetic());
+                       packer.words(depth.size()), accumulates, packer.arithmetic());
         if (finishes)
           with_type(args.c.dtype, [&]<class T>(T) { finish_strip<T>(part.args, strip, bias); });
       }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <exception>
@@ -18,11 +19,20 @@ bool start_mpi(const StallPolicy& policy) {
   check_mpi(MPI_Initialized(&started), "start-up");
   if (started != 0) return false;
 
+  // NOLINTBEGIN(concurrency-mt-unsafe)
   // Without this, Open MPI 4 starts a daemon for a lone process, and fails where ssh is missing.
-  setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);  // NOLINT(concurrency-mt-unsafe)
+  setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+  // All lone processes of a user would share one session folder, which each removes as it ends,
+  // under any other that is starting. They have no use for it.
+  constexpr const char* kMakeFolders = "OMPI_MCA_orte_create_session_dirs";
+  const bool spares_folders = std::ranges::none_of(
+      std::array{"PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", kMakeFolders}, std::getenv);
+  if (spares_folders) setenv(kMakeFolders, "0", 0);
   const Watchdog watchdog(policy, "MPI's start-up", Watchdog::Mpi::unusable);
   int granted = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "start-up");
+  if (spares_folders) unsetenv(kMakeFolders);  // An mpirun that this process starts needs them.
+  // NOLINTEND(concurrency-mt-unsafe)
   return true;
 }
 

@@ -21,6 +21,14 @@ class Program : public testing::Test {
   const std::string text = shell_quoted(fixture("parity/text.txt"));
 };
 
+TEST_F(Program, ALoneProcessSharesNoSessionFolderWithOthers) {
+  // No folder can be made inside a file.
+  const Outcome outcome =
+      run_shell(fmt::format("OMPI_MCA_orte_tmpdir_base={} {} {}",
+                            shell_quoted(folder.write("file", "")), program_on(0), tiny_run(run)));
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+}
+
 TEST_F(Program, EvalTokensTakesTheSameWindowsOnAnyRanks) {
   // The rate is too small to move a weight, so each run validates the same model.
   const auto val_loss = [&](int ranks, const std::string& tokens) {

@@ -80,6 +80,7 @@ TEST_F(Resume, R2ThreeRestartsSeeTheSameBatchesAndEachWindowOncePerEpoch) {
 
   const std::vector<Json> unbroken = read_metrics(folder / "unbroken");
   const std::vector<Json> broken = read_metrics(run);
+  ASSERT_EQ(unbroken.size(), 12);
   ASSERT_EQ(broken.size(), 12);
   std::array<double, 2> epochs{};
   for (int step = 0; step < 12; ++step) {

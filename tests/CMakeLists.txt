@@ -31,6 +31,13 @@ set(test_environment
   OMPI_MCA_odls_base_sigkill_timeout=0
   OMP_WAIT_POLICY=passive)
 
+# lockstep_set_environment(TEST [MORE...])
+function(lockstep_set_environment name)
+  # An mpirun that ends removes the common session folder, under any other that is starting.
+  set(own_sessions "OMPI_MCA_orte_tmpdir_base=${PROJECT_BINARY_DIR}/mpi/${name}")
+  set_property(TEST ${name} PROPERTY ENVIRONMENT ${test_environment} "${own_sessions}" ${ARGN})
+endfunction()
+
 # lockstep_add_test(NAME LABEL PROGRAM [RANKS COUNT] [ARGUMENTS ...] [ENVIRONMENT ...])
 function(lockstep_add_test name label program)
   cmake_parse_arguments(PARSE_ARGV 3 test "" RANKS "ARGUMENTS;ENVIRONMENT")
@@ -41,8 +48,8 @@ function(lockstep_add_test name label program)
     list(APPEND test_ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
   endif()
   add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${program}> ${test_ARGUMENTS})
-  set_tests_properties(${name} PROPERTIES
-    LABELS ${label} ENVIRONMENT "${test_environment};${test_ENVIRONMENT}" TIMEOUT 600)
+  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 600)
+  lockstep_set_environment(${name} ${test_ENVIRONMENT})
 endfunction()
 
 add_executable(unit_tests
@@ -157,15 +164,15 @@ if(Python3_FOUND)
   foreach(subject report tokenize)
     add_test(NAME ${subject} COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/python/test_${subject}.py")
     set_tests_properties(${subject} PROPERTIES LABELS program SKIP_RETURN_CODE 77 TIMEOUT 300
-      ENVIRONMENT "${test_environment};CUDA_VISIBLE_DEVICES=;LOCKSTEP=$<TARGET_FILE:lockstep_cli>"
       ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_append:${PROJECT_SOURCE_DIR}/build/python")
+    lockstep_set_environment(${subject} CUDA_VISIBLE_DEVICES= LOCKSTEP=$<TARGET_FILE:lockstep_cli>)
   endforeach()
 endif()
 
 foreach(script two-hosts slurm)
   add_test(NAME launch_${script} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/launch/${script}")
-  set_tests_properties(launch_${script} PROPERTIES LABELS launch SKIP_RETURN_CODE 77 TIMEOUT 300
-    ENVIRONMENT "${test_environment};CUDA_VISIBLE_DEVICES=;LOCKSTEP=$<TARGET_FILE:lockstep_cli>")
+  set_tests_properties(launch_${script} PROPERTIES LABELS launch SKIP_RETURN_CODE 77 TIMEOUT 300)
+  lockstep_set_environment(launch_${script} CUDA_VISIBLE_DEVICES= LOCKSTEP=$<TARGET_FILE:lockstep_cli>)
 endforeach()
 
 if(NOT LOCKSTEP_HAS_CUDA)

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "core/cpu_device.hpp"
+#include "core/cpu/cpu_device.hpp"
 #include "core/random.hpp"
 #include "kernels/cpu/kernels.hpp"
 

@@ -2,7 +2,7 @@
 add_subdirectory(core)
 add_subdirectory(kernels)
 add_subdirectory(comm)
-add_subdirectory(cuda)
+include(cuda.cmake)
 add_subdirectory(optim)
 add_subdirectory(io)
 add_subdirectory(checkpoint)

@@ -8,7 +8,7 @@
 #include "api/tensor_checker.hpp"
 #include "comm/placement.hpp"
 #include "core/device_array.hpp"
-#include "cuda/gpu_platform.hpp"
+#include "kernels/cuda/cuda_backend.hpp"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <sstream>
 #include <vector>
 
-#include "cuda/gpu_platform.hpp"
+#include "kernels/cuda/cuda_backend.hpp"
 
 namespace lockstep {
 namespace {

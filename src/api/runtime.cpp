@@ -7,8 +7,8 @@
 #include "comm/host_communicator.hpp"
 #include "comm/placement.hpp"
 #include "core/host.hpp"
-#include "cuda/gpu_platform.hpp"
 #include "kernels/cpu/kernels.hpp"
+#include "kernels/cuda/cuda_backend.hpp"
 
 namespace lockstep {
 

@@ -9,8 +9,8 @@
 #include "comm/message_exchange.hpp"
 #include "comm/shared_barrier.hpp"
 #include "comm/shared_window.hpp"
-#include "core/cpu_device.hpp"
-#include "core/cpu_stream.hpp"
+#include "core/cpu/cpu_device.hpp"
+#include "core/cpu/cpu_stream.hpp"
 #include "kernels/cpu/kernels.hpp"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "comm/deadline.hpp"
-#include "core/cpu_device.hpp"
+#include "core/cpu/cpu_device.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 add_library(lockstep_core STATIC
-  cpu_device.cpp
-  cpu_stream.cpp
+  cpu/cpu_device.cpp
+  cpu/cpu_stream.cpp
   error.cpp
   hasher.cpp
   host.cpp

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "core/cpu_device.hpp"
+#include "core/cpu/cpu_device.hpp"
 #include "io/input_file.hpp"
 
 namespace lockstep {

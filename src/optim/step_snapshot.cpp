@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/cpu_device.hpp"
+#include "core/cpu/cpu_device.hpp"
 #include "optim/reference_courier.hpp"
 
 namespace lockstep {

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "api/support.hpp"
-#include "cuda/cuda_device.hpp"
-#include "cuda/gpu_platform.hpp"
+#include "core/cuda/cuda_device.hpp"
+#include "kernels/cuda/cuda_backend.hpp"
 
 namespace lockstep::test {
 namespace {

@@ -1,13 +1,13 @@
 // Stands in for cuDNN, which is not emulated, so that the choice between the two paths is tested.
 
-#include "cuda/fused_attention.hpp"
+#include "kernels/cuda/fused_attention.hpp"
 
 #include <cstring>
 
-#include "cuda/plain_attention.hpp"
 #include "cuda_on_host/emulation.hpp"
 #include "cuda_on_host/memory.hpp"
 #include "cuda_on_host/streams.hpp"
+#include "kernels/cuda/plain_attention.hpp"
 
 namespace lockstep::cuda {
 namespace {

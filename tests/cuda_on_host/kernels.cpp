@@ -2,4 +2,4 @@
 
 #include "cuda_on_host/device_language.hpp"
 
-#include "cuda/kernels/all.cu"  // NOLINT(bugprone-suspicious-include)
+#include "kernels/cuda/all.cu"  // NOLINT(bugprone-suspicious-include)

@@ -1,6 +1,6 @@
 // Stands in for CUB, which the host's compiler cannot take.
 
-#include "cuda/kernels/radix_sort.hpp"
+#include "kernels/cuda/radix_sort.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include "cuda/fused_attention.hpp"
 #include "io/json.hpp"
+#include "kernels/cuda/fused_attention.hpp"
 #include "train/micro_batch.hpp"
 
 namespace lockstep::test {

@@ -4,7 +4,7 @@
 
 #include "core/device_array.hpp"
 #include "core/error.hpp"
-#include "cuda/kernels/kernels.hpp"
+#include "kernels/cuda/kernels.hpp"
 #include "kernels/each_target.hpp"
 
 namespace lockstep::test {

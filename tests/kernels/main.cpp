@@ -1,4 +1,4 @@
-#include "cuda/gpu_platform.hpp"
+#include "kernels/cuda/cuda_backend.hpp"
 #include "kernels/each_target.hpp"
 
 namespace {

@@ -2,9 +2,9 @@
 
 #include <gmock/gmock.h>
 
-#include "cuda/cublas_lt.hpp"
-#include "cuda/fused_attention.hpp"
-#include "cuda/nccl_api.hpp"
+#include "comm/nccl/nccl_api.hpp"
+#include "kernels/cuda/cublas_lt.hpp"
+#include "kernels/cuda/fused_attention.hpp"
 
 namespace lockstep::test {
 namespace {

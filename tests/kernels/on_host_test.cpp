@@ -5,8 +5,8 @@
 
 #include <optional>
 
-#include "cuda/kernels/kernels.hpp"
 #include "cuda_on_host/emulation.hpp"
+#include "kernels/cuda/kernels.hpp"
 #include "kernels/each_target.hpp"
 
 namespace lockstep::test {

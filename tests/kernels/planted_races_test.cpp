@@ -6,7 +6,7 @@
 
 #include <string_view>
 
-#include "cuda/kernels/launch.cuh"
+#include "kernels/cuda/launch.cuh"
 #include "kernels/each_target.hpp"
 
 namespace lockstep::test {

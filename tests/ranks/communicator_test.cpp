@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/cpu_device.hpp"
-#include "core/cpu_stream.hpp"
+#include "core/cpu/cpu_device.hpp"
+#include "core/cpu/cpu_stream.hpp"
 #include "core/host.hpp"
 #include "ranks/rig.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "cuda/cuda_device.hpp"
+#include "core/cuda/cuda_device.hpp"
 #include "lockstep/sharded_adamw.hpp"
 #include "ranks/rig.hpp"
 

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <thread>
 
-#include "cuda/cuda_device.hpp"
+#include "core/cuda/cuda_device.hpp"
 #include "cuda_on_host/emulation.hpp"
 #include "ranks/rig.hpp"
 #include "support/files.hpp"

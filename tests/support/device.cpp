@@ -5,10 +5,10 @@
 #include <string_view>
 #include <thread>
 
-#include "core/cpu_stream.hpp"
+#include "core/cpu/cpu_stream.hpp"
 
 #ifdef LOCKSTEP_HAS_CUDA
-#include "cuda/cuda_device.hpp"
+#include "core/cuda/cuda_device.hpp"
 #endif
 
 namespace lockstep::test {

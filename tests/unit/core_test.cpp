@@ -6,8 +6,8 @@
 #include <numeric>
 #include <thread>
 
-#include "core/cpu_device.hpp"
-#include "core/cpu_stream.hpp"
+#include "core/cpu/cpu_device.hpp"
+#include "core/cpu/cpu_stream.hpp"
 #include "core/error.hpp"
 #include "core/host.hpp"
 #include "core/parameters.hpp"

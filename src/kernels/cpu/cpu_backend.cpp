@@ -1,7 +1,7 @@
 #include <utility>
 
-#include "core/cpu_device.hpp"
-#include "core/cpu_stream.hpp"
+#include "core/cpu/cpu_device.hpp"
+#include "core/cpu/cpu_stream.hpp"
 #include "kernels/backend.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/step_decision.hpp"

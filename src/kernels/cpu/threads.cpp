@@ -5,7 +5,7 @@
 #include <exception>
 #include <vector>
 
-#include "core/cpu_device.hpp"
+#include "core/cpu/cpu_device.hpp"
 #include "kernels/cpu/kernels.hpp"
 
 namespace lockstep::cpu {

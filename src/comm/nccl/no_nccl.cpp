@@ -1,0 +1,12 @@
+#include "kernels/cuda/cuda_backend.hpp"
+
+namespace lockstep::cuda {
+
+std::unique_ptr<Communicator> make_nccl_communicator(const MpiWorld& /*world*/, Device& /*device*/,
+                                                     bool /*share_gpus*/,
+                                                     const Notify& /*notify*/) {
+  throw InputError("several ranks on GPUs need NCCL, and this build did not find it",
+                   Reach::all_ranks);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,99 @@
+// What plain attention needs beside its products.
+
+#include <cfloat>
+
+#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/reduce.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+/// Calls move(lanes, place among the tokens, place among the heads) for this thread's pack.
+template <class Move>
+__device__ void on_head_pack(const HeadRange& range, TensorView tokens, const float* heads,
+                             const Move& move) {
+  const PackInGrid pack(thread_in_grid(), range.head_size);
+  const Index head = range.heads.begin + pack.row / range.seq_len;
+  if (head >= range.heads.end) return;
+  const Index token = head / range.heads_per_sequence * range.seq_len + pack.row % range.seq_len;
+  const Index col = head % range.heads_per_sequence / range.group_size * range.head_size + pack.col;
+  const bool aligned = are_aligned(tokens, heads) && range.head_size % kWidePack == 0;
+  on_pack<kWidePack>(pack.col, range.head_size, aligned, [&](auto lanes) {
+    move(lanes, token * tokens.stride() + col, pack.row * range.head_size + pack.col);
+  });
+}
+
+__global__ void split_heads_kernel(HeadRange range, TensorView tokens, float* heads) {
+  on_head_pack(range, tokens, heads, [&](auto lanes, Index among_tokens, Index among_heads) {
+    lanes.put(lanes.get(tokens, among_tokens), heads + among_heads);
+  });
+}
+
+__global__ void merge_heads_kernel(HeadRange range, const float* heads, TensorView tokens) {
+  on_head_pack(range, tokens, heads, [&](auto lanes, Index among_tokens, Index among_heads) {
+    const Index matrix = range.seq_len * range.head_size;
+    if (among_heads / matrix % range.group_size != 0) return;
+    Pack<kWidePack> sum = lanes.get(heads + among_heads);
+    for (Index other = 1; other < range.group_size; ++other)
+      lanes.add_to(sum, lanes.get(heads + among_heads + other * matrix));
+    lanes.put(sum, tokens, among_tokens);
+  });
+}
+
+__global__ void causal_softmax_kernel(TensorView scores) {
+  const Index row = warp_in_grid();
+  if (row >= scores.rows) return;
+  float* values = scores.as<float>() + row * scores.cols;
+  const Index seen = row % scores.cols + 1;
+
+  float peak = -FLT_MAX;
+  for (Index i = lane(); i < seen; i += kWarpSize) peak = fmaxf(peak, values[i]);
+  peak = across_warp<Greatest>(peak);
+  float total = 0;
+  for (Index i = lane(); i < seen; i += kWarpSize) total += expf(values[i] - peak);
+  total = across_warp<Sum>(total);
+  for (Index i = lane(); i < scores.cols; i += kWarpSize) {
+    values[i] = i < seen ? expf(values[i] - peak) / total : 0;
+  }
+}
+
+__global__ void causal_softmax_backward_kernel(TensorView probabilities, float* all_grads) {
+  const Index row = warp_in_grid();
+  if (row >= probabilities.rows) return;
+  const float* shares = probabilities.as<float>() + row * probabilities.cols;
+  float* grads = all_grads + row * probabilities.cols;
+  const Index seen = row % probabilities.cols + 1;
+
+  float mean = 0;
+  for (Index i = lane(); i < seen; i += kWarpSize) mean = fmaf(shares[i], grads[i], mean);
+  mean = across_warp<Sum>(mean);
+  for (Index i = lane(); i < probabilities.cols; i += kWarpSize) {
+    grads[i] = i < seen ? shares[i] * (grads[i] - mean) : 0;
+  }
+}
+
+Index thread_count(const HeadRange& range) {
+  return PackInGrid::count(range.heads.size() * range.seq_len, range.head_size);
+}
+
+}  // namespace
+
+void split_heads(const HeadRange& range, TensorView tokens, float* heads, CudaStream& stream) {
+  launch_threads<split_heads_kernel>(stream, thread_count(range), range, tokens, heads);
+}
+
+void merge_heads(const HeadRange& range, const float* heads, TensorView tokens,
+                 CudaStream& stream) {
+  launch_threads<merge_heads_kernel>(stream, thread_count(range), range, heads, tokens);
+}
+
+void causal_softmax(TensorView scores, CudaStream& stream) {
+  launch_warps<causal_softmax_kernel>(stream, scores.rows, scores);
+}
+
+void causal_softmax_backward(TensorView probabilities, float* grads, CudaStream& stream) {
+  launch_warps<causal_softmax_backward_kernel>(stream, probabilities.rows, probabilities, grads);
+}
+
+}  // namespace lockstep::cuda

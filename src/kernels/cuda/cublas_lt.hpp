@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/cuda/cuda_device.hpp"
+#include "kernels/model_ops.hpp"
+
+namespace lockstep::cuda {
+
+/// Repeats a product over matrices that lie one after the other in a, in b and in c.
+struct Repeats {
+  Index count = 1;
+  /// Multiplies each product.
+  float scale = 1;
+};
+
+/// Row-major products through cuBLASLt, accumulated in fp32. The algorithm for each kind of product
+/// is its heuristic's first choice, made once: choosing by timing would change bits between runs.
+class CublasLt {
+ public:
+  explicit CublasLt(bool tf32);
+  CublasLt(const CublasLt&) = delete;
+  CublasLt& operator=(const CublasLt&) = delete;
+  ~CublasLt();
+
+  /// False, with nothing queued, if cuBLASLt has no kernel for these types and this epilogue, or
+  /// only one for an older GPU than it has without the epilogue.
+  bool try_multiply(const MatmulArgs& args, CudaStream& stream, Repeats repeats = {});
+  /// Throws instead.
+  void multiply(const MatmulArgs& args, CudaStream& stream, Repeats repeats = {});
+
+  /// "cuBLASLt 13.1.0"
+  static std::string version();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace lockstep::cuda

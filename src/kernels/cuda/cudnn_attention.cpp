@@ -1,0 +1,277 @@
+// The one file that sees cuDNN's frontend, which takes long to compile.
+
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+
+#include <string>
+
+namespace lockstep::cuda {
+namespace {
+
+std::string runtime_name() { return "libcudart.so." + std::to_string(CUDART_VERSION / 1000); }
+
+/// The frontend tries the runtimes of both CUDA 12 and 13, and gives up if it finds both.
+void* open_for_frontend(const std::string& name, int flags) {
+  if (name.starts_with("libcudart.") && name != runtime_name()) return nullptr;
+  return dlopen(name.c_str(), flags);
+}
+
+}  // namespace
+}  // namespace lockstep::cuda
+
+#define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
+#define CUDNN_FRONTEND_SKIP_JSON_LIB
+#define dlopen lockstep::cuda::open_for_frontend  // NOLINT(readability-identifier-naming)
+#include <cudnn_frontend.h>
+#undef dlopen
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <unordered_map>
+#include <utility>
+
+#include "core/cuda/shared_library.hpp"
+#include "kernels/cuda/fused_attention.hpp"
+
+// The frontend finds cuDNN's functions through this.
+void* cudnn_frontend::cudnn_dlhandle = nullptr;
+
+namespace lockstep::cuda {
+namespace {
+
+namespace fe = cudnn_frontend;
+using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
+
+struct Api {
+  /// The frontend opens this one by its name alone, which is enough once it is loaded.
+  SharedLibrary runtime{runtime_name(), LOCKSTEP_CUDA_LIBRARY_DIR};
+  SharedLibrary library{fmt::format("libcudnn.so.{}", CUDNN_MAJOR), LOCKSTEP_CUDNN_LIBRARY_DIR,
+                        "cudnnCreate"};
+  LOCKSTEP_IMPORT(cudnnCreate);
+  LOCKSTEP_IMPORT(cudnnDestroy);
+  LOCKSTEP_IMPORT(cudnnGetErrorString);
+  LOCKSTEP_IMPORT(cudnnSetStream);
+};
+
+const Api& api() {
+  static const Api loaded;
+  return loaded;
+}
+
+cudnnStatus_t destroy(cudnnHandle_t handle) { return api().cudnnDestroy(handle); }
+
+void check_cudnn(cudnnStatus_t status, const char* operation) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  throw Error(fmt::format("cuDNN failed in {}: {}", operation, api().cudnnGetErrorString(status)));
+}
+
+void check_cudnn(fe::error_t status, const char* operation) {
+  if (status.is_bad())
+    throw Error(fmt::format("cuDNN failed in {}: {}", operation, status.get_message()));
+}
+
+struct AttentionShape {
+  DType dtype;
+  Index sequences;
+  Index heads;
+  Index kv_heads;
+  Index seq_len;
+  Index head_size;
+
+  explicit AttentionShape(const AttentionArgs& args)
+      : dtype(args.qkv.dtype),
+        sequences(args.qkv.rows / args.seq_len),
+        heads(args.heads),
+        kv_heads(args.kv_heads()),
+        seq_len(args.seq_len),
+        head_size(args.head_size()) {}
+
+  auto operator<=>(const AttentionShape&) const = default;
+};
+
+/// The names by which a graph's tensors get their addresses.
+enum Uid : std::uint8_t { kQ = 1, kK, kV, kOutput, kStats, kQGrad, kKGrad, kVGrad, kOutputGrad };
+
+/// What a plan is for: the GPU of a handle, or one that is only described.
+struct Target {
+  bool deterministic;
+  cudnnHandle_t handle = nullptr;
+  std::shared_ptr<const fe::DeviceProperties> description{};
+  /// Such as 90.
+  int architecture = 0;
+};
+
+/// The graph of one pass at one shape.
+class AttentionGraph {
+ public:
+  enum class Direction : bool { forward, backward };
+
+  AttentionGraph(const AttentionShape& shape, Direction direction, const Target& target)
+      : shape_(shape) {
+    graph_
+        .set_io_data_type(shape.dtype == DType::bf16 ? fe::DataType_t::BFLOAT16
+                                                     : fe::DataType_t::HALF)
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+    // First, since each node keeps the architecture that it was made with.
+    if (target.description)
+      graph_.set_device_properties(target.description).set_sm_version(target.architecture);
+    direction == Direction::forward ? describe_forward() : describe_backward(target.deterministic);
+    check_cudnn(target.description ? graph_.build({fe::HeurMode_t::A})
+                                   : graph_.build(target.handle, {fe::HeurMode_t::A}),
+                "planning attention");
+    check_cudnn(graph_.get_workspace_size(workspace_bytes_), "planning attention");
+  }
+
+  Index workspace_bytes() const { return workspace_bytes_; }
+
+  /// `first` is the queries' name, and the keys' and values' follow it.
+  void bind_qkv(Uid first, TensorView qkv, const AttentionArgs& args) {
+    for (const auto part : {AttentionArgs::query, AttentionArgs::key, AttentionArgs::value})
+      addresses_[first + static_cast<int>(part)] = qkv.address_of(args.columns_of(part).begin);
+  }
+
+  void bind(Uid uid, TensorView view) { addresses_[uid] = view.data; }
+
+  void run(const AttentionArgs& args, cudnnHandle_t handle, CudaStream& stream) {
+    bind_qkv(kQ, args.qkv, args);
+    bind(kOutput, args.output);
+    bind(kStats, args.log_sum_exp);
+    check_cudnn(api().cudnnSetStream(handle, stream.handle()), "choosing a stream");
+    // The frontend adds entries of its own, and would never bring them up to date.
+    auto addresses = addresses_;
+    check_cudnn(graph_.execute(handle, addresses, stream.scratch<std::byte>(workspace_bytes_)),
+                "attention");
+  }
+
+ private:
+  /// cuDNN's order is sequence, head, token, element. In memory a token's row holds all heads, and
+  /// queries, keys and values lie side by side.
+  Tensor per_token(const Tensor& tensor, Uid uid) const {
+    const bool is_alone = uid == kOutput || uid == kOutputGrad;
+    const Index heads = is_alone || uid == kQ || uid == kQGrad ? shape_.heads : shape_.kv_heads;
+    const Index row = (shape_.heads + (is_alone ? 0 : 2 * shape_.kv_heads)) * shape_.head_size;
+    tensor->set_uid(uid)
+        .set_dim({shape_.sequences, heads, shape_.seq_len, shape_.head_size})
+        .set_stride({shape_.seq_len * row, shape_.head_size, row, 1});
+    return tensor;
+  }
+
+  Tensor as_stats(const Tensor& tensor) const {
+    tensor->set_uid(kStats)
+        .set_data_type(fe::DataType_t::FLOAT)
+        .set_dim({shape_.sequences, shape_.heads, shape_.seq_len, 1})
+        .set_stride({shape_.heads * shape_.seq_len, shape_.seq_len, 1, 1});
+    return tensor;
+  }
+
+  Tensor input() { return graph_.tensor(fe::graph::Tensor_attributes()); }
+  static Tensor output(const Tensor& tensor) {
+    tensor->set_output(true);
+    return tensor;
+  }
+  float score_scale() const { return 1 / std::sqrt(static_cast<float>(shape_.head_size)); }
+
+  void describe_forward() {
+    const auto [result, stats] = graph_.sdpa(
+        per_token(input(), kQ), per_token(input(), kK), per_token(input(), kV),
+        fe::graph::SDPA_attributes().set_generate_stats(true).set_causal_mask(true).set_attn_scale(
+            score_scale()));
+    per_token(output(result), kOutput);
+    as_stats(output(stats));
+  }
+
+  void describe_backward(bool deterministic) {
+    const auto [q_grad, k_grad, v_grad] = graph_.sdpa_backward(
+        per_token(input(), kQ), per_token(input(), kK), per_token(input(), kV),
+        per_token(input(), kOutput), per_token(input(), kOutputGrad), as_stats(input()),
+        fe::graph::SDPA_backward_attributes()
+            .set_deterministic_algorithm(deterministic)
+            .set_causal_mask(true)
+            .set_attn_scale(score_scale()));
+    per_token(output(q_grad), kQGrad);
+    per_token(output(k_grad), kKGrad);
+    per_token(output(v_grad), kVGrad);
+  }
+
+  AttentionShape shape_;
+  fe::graph::Graph graph_;
+  std::int64_t workspace_bytes_ = 0;
+  std::unordered_map<std::int64_t, void*> addresses_;
+};
+
+struct Passes {
+  Passes(const AttentionShape& shape, const Target& target)
+      : forward(shape, AttentionGraph::Direction::forward, target),
+        backward(shape, AttentionGraph::Direction::backward, target) {}
+
+  AttentionGraph forward;
+  AttentionGraph backward;
+};
+
+class CudnnAttention final : public FusedAttention {
+ public:
+  CudnnAttention(bool deterministic, Notify notify)
+      : deterministic_(deterministic), notify_(std::move(notify)) {
+    fe::cudnn_dlhandle = api().library.handle();
+    cudnnHandle_t handle = nullptr;
+    check_cudnn(api().cudnnCreate(&handle), "start-up");
+    handle_.reset(handle);
+  }
+
+  bool supports(const AttentionArgs& args) override {
+    const auto [entry, is_new] = passes_.try_emplace(AttentionShape(args));
+    if (is_new) entry->second = plan(entry->first);
+    return entry->second != nullptr;
+  }
+
+  void forward(const AttentionArgs& args, CudaStream& stream) override {
+    passes_.at(AttentionShape(args))->forward.run(args, handle_.get(), stream);
+  }
+
+  void backward(const AttentionBackwardArgs& args, CudaStream& stream) override {
+    AttentionGraph& graph = passes_.at(AttentionShape(args.forward))->backward;
+    graph.bind(kOutputGrad, args.output_grad);
+    graph.bind_qkv(kQGrad, args.qkv_grad, args.forward);
+    graph.run(args.forward, handle_.get(), stream);
+  }
+
+ private:
+  std::unique_ptr<Passes> plan(const AttentionShape& shape) {
+    try {
+      return std::make_unique<Passes>(shape, Target{deterministic_, handle_.get()});
+    } catch (const std::exception& error) {
+      if (!std::exchange(has_refused_, true)) {
+        notify_(fmt::format(
+            "attention over {} tokens with heads of {} takes the plain path, which is slower: {}",
+            shape.seq_len, shape.head_size, error.what()));
+      }
+      return nullptr;
+    }
+  }
+
+  bool deterministic_;
+  Notify notify_;
+  bool has_refused_ = false;
+  Owned<cudnnHandle_t, destroy> handle_;
+  /// Planning takes about a second. Null where it failed.
+  std::map<AttentionShape, std::unique_ptr<Passes>> passes_;
+};
+
+}  // namespace
+
+std::unique_ptr<FusedAttention> make_fused_attention(bool deterministic, const Notify& notify) {
+  return std::make_unique<CudnnAttention>(deterministic, notify);
+}
+
+Index plan_fused_attention(const AttentionArgs& args, bool deterministic, const DescribedGpu& gpu) {
+  fe::cudnn_dlhandle = api().library.handle();
+  const auto description = std::make_shared<fe::DeviceProperties>();
+  check_cudnn(description->deserialize({gpu.json.begin(), gpu.json.end()}), "describing a GPU");
+  const Passes passes(AttentionShape(args),
+                      {deterministic, nullptr, description, gpu.architecture});
+  return std::max(passes.forward.workspace_bytes(), passes.backward.workspace_bytes());
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/cuda/cuda_device.hpp"
+#include "kernels/model_ops.hpp"
+#include "kernels/optimizer_ops.hpp"
+
+// Each of these queues kernels. OptimizerOps and ModelOps say what those of the same name compute.
+// Every output has one writer, and every sum an order that follows from the shapes alone.
+
+namespace lockstep::cuda {
+
+/// Whether the program holds code that the current GPU can run.
+cudaError_t probe_kernels();
+
+void analyse(const AnalyseArgs& args, CudaStream& stream);
+void decide(const DecideArgs& args, CudaStream& stream);
+void update(const UpdateArgs& args, CudaStream& stream);
+void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream);
+void accumulate(const AccumulateArgs& args, CudaStream& stream);
+void divide(TensorView values, float divisor, CudaStream& stream);
+void store(const StoreArgs& args, CudaStream& stream);
+
+void convert(TensorView from, TensorView to, CudaStream& stream);
+void add(TensorView from, TensorView to, CudaStream& stream);
+/// Adds the rows of `terms` from first to last in fp32, and rounds once.
+void sum_in_order(TensorView terms, TensorView sum, CudaStream& stream);
+/// Rounds the fp32 `sums`, which may be c itself, into c, with the bias and args.start() added.
+void finish_product(TensorView sums, const MatmulArgs& args, CudaStream& stream);
+
+void sum_rows(TensorView input, GradientSlot sum, CudaStream& stream);
+void embed(const EmbedArgs& args, CudaStream& stream);
+void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream);
+void layer_norm(const LayerNormArgs& args, CudaStream& stream);
+void layer_norm_backward(const LayerNormBackwardArgs& args, CudaStream& stream);
+void nonlinearity(const NonlinearityArgs& args, CudaStream& stream);
+void swiglu(const SwiGluArgs& args, CudaStream& stream);
+void rotate(const RotateArgs& args, CudaStream& stream);
+void cross_entropy(const CrossEntropyArgs& args, CudaStream& stream);
+void squared_error(const SquaredErrorArgs& args, CudaStream& stream);
+void tally_share(const TallyShareArgs& args, CudaStream& stream);
+
+/// Some of the heads of a batch, which are numbered sequence by sequence.
+struct HeadRange {
+  Index seq_len;
+  Index heads_per_sequence;
+  Index head_size;
+  Range heads;
+  /// How many neighbouring heads share one place among the tokens. `heads` holds whole groups.
+  Index group_size = 1;
+};
+
+/// From a row per token, which may have padding, to a dense matrix per head; and back, where the
+/// heads of a group are summed.
+void split_heads(const HeadRange& range, TensorView tokens, float* heads, CudaStream& stream);
+void merge_heads(const HeadRange& range, const float* heads, TensorView tokens, CudaStream& stream);
+/// `scores` is a stack of square fp32 matrices. Each row becomes the softmax of its part up to the
+/// diagonal, and zero beyond.
+void causal_softmax(TensorView scores, CudaStream& stream);
+/// Turns the gradient of that softmax's output into that of its input.
+void causal_softmax_backward(TensorView probabilities, float* grads, CudaStream& stream);
+
+/// A word of pinned memory through which a stream tells the host, with no call into CUDA, how far
+/// it has come: a count of changes, and below it a code.
+using Beacon = std::uint64_t;
+inline constexpr Beacon kBeaconCodes = 256;
+void signal(Beacon* beacon, std::uint8_t code, CudaStream& stream);
+
+}  // namespace lockstep::cuda

@@ -2,20 +2,15 @@ add_library(lockstep_api STATIC
   built_in_layers.cpp
   checkpoints.cpp
   context.cpp
-  gpu_choice.cpp
   layer_containers.cpp
   layer_core.cpp
   losses.cpp
-  optimizer_plan.cpp
   optimizer_settings.cpp
   pieces.cpp
-  runtime.cpp
   sharded_adamw.cpp
   step_report.cpp
-  tensor_checker.cpp
   world.cpp)
-# A program adds the back end that gpu_platform.hpp declares: lockstep_cuda, or the tests' emulation.
-target_link_libraries(lockstep_api PUBLIC lockstep_checkpoint lockstep_model)
+target_link_libraries(lockstep_api PUBLIC lockstep_checkpoint lockstep_runtime)
 
 # What users link. Of its dependencies, only MPI shows.
 add_library(lockstep SHARED $<TARGET_OBJECTS:lockstep_api>)

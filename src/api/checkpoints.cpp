@@ -1,11 +1,11 @@
 #include "lockstep/checkpoints.hpp"
 
-#include "api/runtime.hpp"
 #include "checkpoint/shared_folder.hpp"
 #include "checkpoint/step_names.hpp"
 #include "comm/activity.hpp"
 #include "io/file_lock.hpp"
 #include "io/new_file.hpp"
+#include "runtime/runtime.hpp"
 
 namespace lockstep {
 

@@ -4,11 +4,11 @@
 #include <bit>
 #include <cstdio>
 
-#include "api/context_state.hpp"
-#include "api/tensor_checker.hpp"
-#include "comm/placement.hpp"
 #include "core/device_array.hpp"
 #include "kernels/cuda/cuda_backend.hpp"
+#include "runtime/context_state.hpp"
+#include "runtime/placement.hpp"
+#include "runtime/tensor_checker.hpp"
 
 namespace lockstep {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "api/tensor_checker.hpp"
 #include "lockstep/layers.hpp"
 #include "model/layer.hpp"
+#include "runtime/tensor_checker.hpp"
 
 namespace lockstep::nn {
 

@@ -5,11 +5,11 @@
 #include <cmath>
 #include <limits>
 
-#include "api/tensor_checker.hpp"
 #include "core/device_array.hpp"
 #include "kernels/step_decision.hpp"
 #include "optim/option_checks.hpp"
 #include "optim/reference_math.hpp"
+#include "runtime/tensor_checker.hpp"
 
 namespace lockstep {
 namespace {

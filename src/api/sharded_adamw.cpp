@@ -3,12 +3,12 @@
 #include <map>
 #include <set>
 
-#include "api/optimizer_plan.hpp"
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
-#include "api/tensor_checker.hpp"
 #include "checkpoint/checkpoint.hpp"
 #include "optim/step_engine.hpp"
+#include "runtime/optimizer_plan.hpp"
+#include "runtime/tensor_checker.hpp"
 
 namespace lockstep {
 namespace {

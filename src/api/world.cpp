@@ -1,6 +1,6 @@
 #include "lockstep/world.hpp"
 
-#include "api/runtime.hpp"
+#include "runtime/runtime.hpp"
 
 namespace lockstep {
 

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 
 namespace lockstep::checkpoint {
 

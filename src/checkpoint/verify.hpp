@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/manifest.hpp"
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "io/safetensors.hpp"
 #include "optim/param_layout.hpp"
 

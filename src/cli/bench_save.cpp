@@ -2,13 +2,13 @@
 #include <numeric>
 #include <random>
 
-#include "api/optimizer_plan.hpp"
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
 #include "comm/activity.hpp"
 #include "core/host.hpp"
 #include "core/stopwatch.hpp"
 #include "io/json.hpp"
+#include "runtime/optimizer_plan.hpp"
 #include "train/inputs.hpp"
 #include "train/optimized_weights.hpp"
 

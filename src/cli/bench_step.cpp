@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "api/optimizer_plan.hpp"
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
 #include "core/host.hpp"
@@ -9,6 +8,7 @@
 #include "core/stopwatch.hpp"
 #include "io/json.hpp"
 #include "lockstep/sharded_adamw.hpp"
+#include "runtime/optimizer_plan.hpp"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "cli/command_line.hpp"
 #include "cli/console.hpp"
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "lockstep/world.hpp"
 
 namespace lockstep {

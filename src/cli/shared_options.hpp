@@ -1,9 +1,9 @@
 #pragma once
 
-#include "api/runtime.hpp"
 #include "cli/command_line.hpp"
 #include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
+#include "runtime/runtime.hpp"
 
 // The options that several commands have.
 

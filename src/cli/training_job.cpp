@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "api/optimizer_plan.hpp"
 #include "cli/progress.hpp"
 #include "cli/shared_options.hpp"
 #include "cli/signals.hpp"
 #include "cli/summary.hpp"
 #include "comm/activity.hpp"
 #include "core/host.hpp"
+#include "runtime/optimizer_plan.hpp"
 #include "train/state_export.hpp"
 #include "train/step_costs.hpp"
 

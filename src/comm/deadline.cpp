@@ -5,7 +5,7 @@
 #include <thread>
 #include <utility>
 
-#include "comm/roll_call.hpp"
+#include "comm/mpi/roll_call.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "comm/activity.hpp"
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "core/stopwatch.hpp"
 
 namespace lockstep {

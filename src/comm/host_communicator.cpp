@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "comm/message_exchange.hpp"
-#include "comm/shared_barrier.hpp"
-#include "comm/shared_window.hpp"
+#include "comm/shm/shared_barrier.hpp"
+#include "comm/shm/shared_window.hpp"
 #include "core/cpu/cpu_device.hpp"
 #include "core/cpu/cpu_stream.hpp"
 #include "kernels/cpu/kernels.hpp"

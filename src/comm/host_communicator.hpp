@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "comm/communicator.hpp"
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {

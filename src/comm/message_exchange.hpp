@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "core/device.hpp"
 
 namespace lockstep {

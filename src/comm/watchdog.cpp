@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "comm/activity.hpp"
-#include "comm/mpi.hpp"
+#include "comm/mpi/mpi.hpp"
 #include "core/nap.hpp"
 
 namespace lockstep {

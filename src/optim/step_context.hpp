@@ -1,7 +1,7 @@
 #pragma once
 
 #include "comm/communicator.hpp"
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "core/device.hpp"
 #include "core/phase_clock.hpp"
 #include "kernels/backend.hpp"

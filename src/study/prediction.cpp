@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "api/optimizer_plan.hpp"
+#include "runtime/optimizer_plan.hpp"
 #include "train/micro_batch.hpp"
 #include "train/step_costs.hpp"
 

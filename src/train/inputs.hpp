@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "api/runtime.hpp"
 #include "core/error.hpp"
 #include "model/model_source.hpp"
+#include "runtime/runtime.hpp"
 #include "train/windows.hpp"
 
 // Opens what the commands' options name. Each fault is an InputError that names the option.

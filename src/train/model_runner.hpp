@@ -3,9 +3,9 @@
 #include <span>
 #include <vector>
 
-#include "api/runtime.hpp"
 #include "core/device_array.hpp"
 #include "model/language_model.hpp"
+#include "runtime/runtime.hpp"
 #include "train/batch_feeder.hpp"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "lockstep/sharded_adamw.hpp"
 #include "train/train_plan.hpp"
 

@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "api/runtime.hpp"
 #include "model/model_config.hpp"
 #include "optim/param_layout.hpp"
+#include "runtime/runtime.hpp"
 
 // How much work a step is, by counting and not by timing.
 

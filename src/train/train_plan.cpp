@@ -6,8 +6,8 @@
 #include <set>
 #include <utility>
 
-#include "api/optimizer_plan.hpp"
 #include "optim/option_checks.hpp"
+#include "runtime/optimizer_plan.hpp"
 #include "train/inputs.hpp"
 #include "train/micro_batch.hpp"
 #include "train/optimized_weights.hpp"

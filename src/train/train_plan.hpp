@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "api/runtime.hpp"
 #include "model/model_source.hpp"
+#include "runtime/runtime.hpp"
 #include "train/train_settings.hpp"
 #include "train/windows.hpp"
 

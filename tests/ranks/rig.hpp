@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "api/runtime.hpp"
 #include "comm/host_communicator.hpp"
 #include "doctor/trial.hpp"
 #include "optim/step_engine.hpp"
+#include "runtime/runtime.hpp"
 #include "support/device.hpp"
 #include "support/files.hpp"
 #include "support/values.hpp"

@@ -2,11 +2,11 @@
 
 #include <gmock/gmock.h>
 
-#include "api/optimizer_plan.hpp"
 #include "core/device_array.hpp"
 #include "io/json.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "ranks/rig.hpp"
+#include "runtime/optimizer_plan.hpp"
 #include "support/files.hpp"
 #include "train/state_export.hpp"
 

@@ -1,8 +1,8 @@
-#include "comm/placement.hpp"
+#include "runtime/placement.hpp"
 
 #include <gmock/gmock.h>
 
-#include "comm/gpu_placement.hpp"
+#include "runtime/gpu_placement.hpp"
 
 namespace lockstep::test {
 namespace {

@@ -4,11 +4,11 @@
 #include <string>
 
 #include "comm/communicator.hpp"
-#include "comm/gpu_placement.hpp"
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "core/error.hpp"
 #include "kernels/backend.hpp"
 #include "lockstep/context.hpp"
+#include "runtime/gpu_placement.hpp"
 
 // All that the rest of the program sees of CUDA. A build without it links no_cuda.cpp instead.
 

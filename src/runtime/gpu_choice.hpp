@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "lockstep/world.hpp"
 
 namespace lockstep {

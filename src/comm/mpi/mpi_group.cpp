@@ -1,4 +1,4 @@
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 
 #include <fmt/ranges.h>
 
@@ -7,7 +7,7 @@
 #include <new>
 
 #include "comm/deadline.hpp"
-#include "comm/roll_call.hpp"
+#include "comm/mpi/roll_call.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "comm/mpi.hpp"
+#include "comm/mpi/mpi.hpp"
 
 namespace lockstep {
 

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "comm/mpi.hpp"
+#include "comm/mpi/mpi.hpp"
 #include "core/index.hpp"
 
 namespace lockstep {

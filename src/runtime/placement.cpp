@@ -1,4 +1,4 @@
-#include "comm/placement.hpp"
+#include "runtime/placement.hpp"
 
 #include <algorithm>
 #include <vector>

@@ -1,4 +1,4 @@
-#include "comm/mpi.hpp"
+#include "comm/mpi/mpi.hpp"
 
 #include <unistd.h>
 

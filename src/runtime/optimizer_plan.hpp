@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "api/runtime.hpp"
 #include "lockstep/options.hpp"
 #include "lockstep/parameter.hpp"
 #include "optim/param_layout.hpp"
+#include "runtime/runtime.hpp"
 
 // What comes before an optimizer exists. None of it communicates, or allocates on the device.
 

@@ -1,14 +1,14 @@
-#include "api/runtime.hpp"
+#include "runtime/runtime.hpp"
 
 #include <algorithm>
 #include <array>
 #include <set>
 
 #include "comm/host_communicator.hpp"
-#include "comm/placement.hpp"
 #include "core/host.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cuda/cuda_backend.hpp"
+#include "runtime/placement.hpp"
 
 namespace lockstep {
 

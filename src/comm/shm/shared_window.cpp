@@ -1,4 +1,4 @@
-#include "comm/shared_window.hpp"
+#include "comm/shm/shared_window.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-#include "comm/gpu_placement.hpp"
+#include "runtime/gpu_placement.hpp"
 
 #include <fmt/format.h>
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "comm/mpi_world.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "core/error.hpp"
 #include "core/host.hpp"
 

@@ -1,4 +1,4 @@
-#include "api/gpu_choice.hpp"
+#include "runtime/gpu_choice.hpp"
 
 #include <algorithm>
 #include <iterator>

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "api/context_state.hpp"
 #include "lockstep/tensor.hpp"
+#include "runtime/context_state.hpp"
 
 namespace lockstep {
 

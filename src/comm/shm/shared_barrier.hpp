@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/mpi_world.hpp"
-#include "comm/shared_window.hpp"
+#include "comm/mpi/mpi_group.hpp"
+#include "comm/shm/shared_window.hpp"
 
 namespace lockstep {
 

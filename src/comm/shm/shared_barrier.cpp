@@ -1,4 +1,4 @@
-#include "comm/shared_barrier.hpp"
+#include "comm/shm/shared_barrier.hpp"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>

@@ -3,12 +3,12 @@
 #include <set>
 #include <utility>
 
-#include "api/access.hpp"
 #include "core/error.hpp"
 #include "core/upload_ring.hpp"
 #include "kernels/backend.hpp"
 #include "lockstep/context.hpp"
 #include "model/activation.hpp"
+#include "runtime/access.hpp"
 
 namespace lockstep {
 

@@ -1,13 +1,13 @@
-#include "api/optimizer_plan.hpp"
+#include "runtime/optimizer_plan.hpp"
 
 #include <algorithm>
 #include <limits>
 #include <set>
 #include <string_view>
 
-#include "api/tensor_checker.hpp"
 #include "optim/option_checks.hpp"
 #include "optim/reference_check.hpp"
+#include "runtime/tensor_checker.hpp"
 
 namespace lockstep {
 namespace {

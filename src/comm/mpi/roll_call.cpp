@@ -1,4 +1,4 @@
-#include "comm/roll_call.hpp"
+#include "comm/mpi/roll_call.hpp"
 
 #include <algorithm>
 

@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "api/context_state.hpp"
-#include "api/gpu_choice.hpp"
 #include "optim/step_context.hpp"
+#include "runtime/context_state.hpp"
+#include "runtime/gpu_choice.hpp"
 
 namespace lockstep {
 

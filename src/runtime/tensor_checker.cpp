@@ -1,4 +1,4 @@
-#include "api/tensor_checker.hpp"
+#include "runtime/tensor_checker.hpp"
 
 #include <algorithm>
 #include <limits>

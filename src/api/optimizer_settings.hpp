@@ -5,7 +5,7 @@
 
 #include "checkpoint/manifest.hpp"
 #include "lockstep/options.hpp"
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 
 // An optimizer's set-up in words.
 

@@ -8,7 +8,7 @@
 #include "core/device_array.hpp"
 #include "kernels/step_decision.hpp"
 #include "optim/option_checks.hpp"
-#include "optim/reference_math.hpp"
+#include "optim/verify/reference_math.hpp"
 #include "runtime/tensor_checker.hpp"
 
 namespace lockstep {

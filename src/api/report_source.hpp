@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "lockstep/context.hpp"
-#include "optim/result_ring.hpp"
+#include "optim/guard/result_ring.hpp"
 
 namespace lockstep {
 

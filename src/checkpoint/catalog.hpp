@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "io/safetensors.hpp"
-#include "optim/tensor_store.hpp"
+#include "optim/store/stores.hpp"
 
 // Which tensors a checkpoint has, and in which files. Neither depends on the rank count.
 

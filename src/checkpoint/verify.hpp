@@ -8,7 +8,7 @@
 #include "checkpoint/manifest.hpp"
 #include "comm/mpi/mpi_group.hpp"
 #include "io/safetensors.hpp"
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 
 namespace lockstep::checkpoint {
 

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <random>
 
-#include "optim/reference_math.hpp"
+#include "optim/verify/reference_math.hpp"
 
 namespace lockstep::doctor {
 namespace {

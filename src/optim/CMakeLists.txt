@@ -1,16 +1,16 @@
 add_library(lockstep_optim STATIC
-  adam_state.cpp
   gradient_reducer.cpp
   group_table.cpp
+  guard/result_ring.cpp
+  layout/param_layout.cpp
   option_checks.cpp
-  ordered_reference.cpp
-  param_layout.cpp
-  reference_check.cpp
-  reference_math.cpp
-  replica_check.cpp
-  result_ring.cpp
   step_engine.cpp
-  step_snapshot.cpp
-  tensor_store.cpp
-  weight_gatherer.cpp)
+  store/state_view.cpp
+  store/stores.cpp
+  verify/ordered_reference.cpp
+  verify/reference_check.cpp
+  verify/reference_math.cpp
+  verify/replica_check.cpp
+  verify/step_snapshot.cpp
+  weight_all_gather.cpp)
 target_link_libraries(lockstep_optim PUBLIC lockstep_core lockstep_kernels lockstep_comm)

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "optim/step_ledger.hpp"
-#include "optim/tensor_store.hpp"
+#include "optim/guard/step_ledger.hpp"
+#include "optim/store/stores.hpp"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 #include "comm/activity.hpp"
 #include "core/error.hpp"
 #include "optim/option_checks.hpp"
-#include "optim/replica_check.hpp"
+#include "optim/verify/replica_check.hpp"
 
 namespace lockstep {
 namespace {

@@ -4,12 +4,12 @@
 #include <memory>
 #include <vector>
 
-#include "optim/adam_state.hpp"
 #include "optim/gradient_reducer.hpp"
 #include "optim/group_table.hpp"
-#include "optim/reference_check.hpp"
-#include "optim/result_ring.hpp"
-#include "optim/weight_gatherer.hpp"
+#include "optim/guard/result_ring.hpp"
+#include "optim/store/state_view.hpp"
+#include "optim/verify/reference_check.hpp"
+#include "optim/weight_all_gather.hpp"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "optim/option_checks.hpp"
-#include "optim/reference_check.hpp"
+#include "optim/verify/reference_check.hpp"
 #include "runtime/tensor_checker.hpp"
 
 namespace lockstep {

@@ -5,7 +5,7 @@
 
 #include "lockstep/options.hpp"
 #include "lockstep/parameter.hpp"
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 #include "runtime/runtime.hpp"
 
 // What comes before an optimizer exists. None of it communicates, or allocates on the device.

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "model/model_config.hpp"
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 #include "runtime/runtime.hpp"
 
 // How much work a step is, by counting and not by timing.

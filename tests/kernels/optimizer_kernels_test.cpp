@@ -4,7 +4,7 @@
 
 #include "core/device_array.hpp"
 #include "kernels/each_target.hpp"
-#include "optim/reference_math.hpp"
+#include "optim/verify/reference_math.hpp"
 
 namespace lockstep::test {
 namespace {

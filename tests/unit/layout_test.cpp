@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 
 namespace lockstep::test {
 namespace {

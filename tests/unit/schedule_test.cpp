@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "kernels/step_decision.hpp"
-#include "optim/reference_math.hpp"
+#include "optim/verify/reference_math.hpp"
 
 namespace lockstep::test {
 namespace {

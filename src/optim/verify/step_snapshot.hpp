@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "optim/reference_check.hpp"
+#include "optim/verify/reference_check.hpp"
 
 namespace lockstep {
 

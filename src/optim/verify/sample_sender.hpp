@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "comm/activity.hpp"
-#include "optim/reference_math.hpp"
 #include "optim/step_context.hpp"
+#include "optim/verify/reference_math.hpp"
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
-#include "optim/ordered_reference.hpp"
+#include "optim/verify/ordered_reference.hpp"
 
 #include <string>
 
-#include "optim/reference_courier.hpp"
+#include "optim/verify/sample_sender.hpp"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "optim/weight_gatherer.hpp"
+#include "optim/weight_all_gather.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "optim/replica_check.hpp"
+#include "optim/verify/replica_check.hpp"
 
 #include <fmt/ranges.h>
 

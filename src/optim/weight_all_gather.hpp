@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "optim/tensor_store.hpp"
+#include "optim/store/stores.hpp"
 
 namespace lockstep {
 

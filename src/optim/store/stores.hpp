@@ -7,7 +7,7 @@
 
 #include "core/device_array.hpp"
 #include "lockstep/options.hpp"
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 #include "optim/step_context.hpp"
 
 namespace lockstep {

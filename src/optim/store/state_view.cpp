@@ -1,4 +1,4 @@
-#include "optim/adam_state.hpp"
+#include "optim/store/state_view.hpp"
 
 #include <algorithm>
 #include <limits>

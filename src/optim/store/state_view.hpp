@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/device_array.hpp"
-#include "optim/tensor_store.hpp"
+#include "optim/store/stores.hpp"
 
 namespace lockstep {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 #include "optim/step_context.hpp"
 
 namespace lockstep {

@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "optim/adam_state.hpp"
 #include "optim/gradient_reducer.hpp"
 #include "optim/group_table.hpp"
+#include "optim/store/state_view.hpp"
 
 namespace lockstep {
 

@@ -1,9 +1,9 @@
-#include "optim/step_snapshot.hpp"
+#include "optim/verify/step_snapshot.hpp"
 
 #include <utility>
 
 #include "core/cpu/cpu_device.hpp"
-#include "optim/reference_courier.hpp"
+#include "optim/verify/sample_sender.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "optim/result_ring.hpp"
+#include "optim/guard/result_ring.hpp"
 
 #include "core/error.hpp"
 

@@ -1,4 +1,4 @@
-#include "optim/tensor_store.hpp"
+#include "optim/store/stores.hpp"
 
 #include <algorithm>
 #include <utility>

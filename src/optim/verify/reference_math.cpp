@@ -1,4 +1,4 @@
-#include "optim/reference_math.hpp"
+#include "optim/verify/reference_math.hpp"
 
 #include <algorithm>
 #include <cfloat>

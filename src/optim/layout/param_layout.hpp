@@ -4,7 +4,7 @@
 
 #include "core/index.hpp"
 #include "core/parameters.hpp"
-#include "optim/tensor_plan.hpp"
+#include "optim/layout/tensor_plan.hpp"
 
 namespace lockstep {
 

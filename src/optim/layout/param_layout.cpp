@@ -1,4 +1,4 @@
-#include "optim/param_layout.hpp"
+#include "optim/layout/param_layout.hpp"
 
 #include <algorithm>
 #include <map>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "optim/adam_state.hpp"
+#include "optim/store/state_view.hpp"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "optim/reference_check.hpp"
+#include "optim/verify/reference_check.hpp"
 
 #include <fmt/ranges.h>
 
@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "optim/ordered_reference.hpp"
-#include "optim/reference_courier.hpp"
-#include "optim/step_snapshot.hpp"
+#include "optim/verify/ordered_reference.hpp"
+#include "optim/verify/sample_sender.hpp"
+#include "optim/verify/step_snapshot.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,10 +1,10 @@
 add_library(lockstep_api STATIC
-  built_in_layers.cpp
   checkpoints.cpp
   context.cpp
-  layer_containers.cpp
-  layer_core.cpp
-  losses.cpp
+  nn/built_in_layers.cpp
+  nn/containers.cpp
+  nn/layer_core.cpp
+  nn/losses.cpp
   optimizer_settings.cpp
   pieces.cpp
   sharded_adamw.cpp

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "io/mapped_file.hpp"
 #include "io/new_file.hpp"
 

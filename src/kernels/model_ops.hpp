@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/device.hpp"
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "core/tensor_view.hpp"
 #include "kernels/fast_paths.hpp"
 

@@ -1,17 +1,17 @@
 add_library(lockstep_model STATIC
-  activation.cpp
-  architectures.cpp
-  config_fields.cpp
-  config_file.cpp
-  containers.cpp
-  cross_entropy_head.cpp
+  families/gpt2.cpp
+  families/llama.cpp
+  families/registry.cpp
   frozen_weights.cpp
-  gpt2_json.cpp
-  layer.cpp
-  layers.cpp
-  linear.cpp
-  llama_json.cpp
-  model_source.cpp
-  param_list.cpp
-  rotary.cpp)
+  hf/config_fields.cpp
+  hf/config_file.cpp
+  hf/model_source.cpp
+  layers/activation.cpp
+  layers/containers.cpp
+  layers/cross_entropy_head.cpp
+  layers/layer.cpp
+  layers/layers.cpp
+  layers/linear.cpp
+  layers/rotary.cpp
+  param_list.cpp)
 target_link_libraries(lockstep_model PUBLIC lockstep_core lockstep_io lockstep_kernels)

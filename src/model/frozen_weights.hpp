@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "core/parameters.hpp"
-#include "model/model_source.hpp"
+#include "core/param_access.hpp"
+#include "model/hf/model_source.hpp"
 
 namespace lockstep {
 

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "model/containers.hpp"
-#include "model/cross_entropy_head.hpp"
+#include "model/layers/containers.hpp"
+#include "model/layers/cross_entropy_head.hpp"
 #include "model/param_list.hpp"
 
 namespace lockstep {

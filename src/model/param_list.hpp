@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "core/random.hpp"
 
 namespace lockstep {

@@ -7,7 +7,7 @@
 #include "core/upload_ring.hpp"
 #include "kernels/backend.hpp"
 #include "lockstep/context.hpp"
-#include "model/activation.hpp"
+#include "model/layers/activation.hpp"
 #include "runtime/access.hpp"
 
 namespace lockstep {

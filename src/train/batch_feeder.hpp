@@ -3,7 +3,7 @@
 #include <span>
 
 #include "core/upload_ring.hpp"
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 #include "train/windows.hpp"
 
 namespace lockstep {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "model/model_source.hpp"
+#include "model/hf/model_source.hpp"
 #include "runtime/runtime.hpp"
 #include "train/windows.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "model/architectures.hpp"
+#include "model/families/registry.hpp"
 #include "train/inputs.hpp"
 
 namespace lockstep {

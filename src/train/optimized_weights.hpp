@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "lockstep/sharded_adamw.hpp"
 
 namespace lockstep {

@@ -7,7 +7,7 @@
 #include "core/hasher.hpp"
 #include "io/input_file.hpp"
 #include "io/safetensors.hpp"
-#include "model/model_source.hpp"
+#include "model/hf/model_source.hpp"
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "model/model_source.hpp"
+#include "model/hf/model_source.hpp"
 #include "runtime/runtime.hpp"
 #include "train/train_settings.hpp"
 #include "train/windows.hpp"

@@ -6,7 +6,7 @@
 
 #include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 
 namespace lockstep {
 

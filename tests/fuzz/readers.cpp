@@ -12,7 +12,7 @@
 #include "core/hasher.hpp"
 #include "io/corpus.hpp"
 #include "io/safetensors.hpp"
-#include "model/config_file.hpp"
+#include "model/hf/config_file.hpp"
 
 namespace lockstep::test {
 namespace {

@@ -10,7 +10,7 @@
 #include "core/cpu/cpu_stream.hpp"
 #include "core/error.hpp"
 #include "core/host.hpp"
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "core/random.hpp"
 
 namespace lockstep::test {

@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "kernels/backend.hpp"
-#include "model/architectures.hpp"
-#include "model/layers.hpp"
-#include "model/linear.hpp"
+#include "model/families/registry.hpp"
+#include "model/layers/layers.hpp"
+#include "model/layers/linear.hpp"
 #include "support/files.hpp"
 #include "support/values.hpp"
 

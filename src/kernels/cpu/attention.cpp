@@ -18,7 +18,7 @@
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
 #include "kernels/cpu/threads.hpp"
-#include "kernels/cpu/tile_product-inl.hpp"
+#include "kernels/cpu/tile_matmul-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {

@@ -17,7 +17,7 @@
 #include <cstdint>
 #include <numbers>
 
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "core/tensor_view.hpp"
 
 HWY_BEFORE_NAMESPACE();

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "core/tensor_view.hpp"
 
 // A thread works on a pack of neighbouring elements, widened to fp32. Whole, aligned packs move in

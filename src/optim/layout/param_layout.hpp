@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/index.hpp"
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "optim/layout/tensor_plan.hpp"
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 #include "model/param_list.hpp"
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include "model/model_source.hpp"
+#include "model/hf/model_source.hpp"
 
 #include <algorithm>
 #include <array>

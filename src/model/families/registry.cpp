@@ -1,13 +1,13 @@
-#include "model/architectures.hpp"
+#include "model/families/registry.hpp"
 
 #include <cmath>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "model/layers.hpp"
-#include "model/linear.hpp"
-#include "model/rotary.hpp"
+#include "model/layers/layers.hpp"
+#include "model/layers/linear.hpp"
+#include "model/layers/rotary.hpp"
 
 namespace lockstep {
 namespace {

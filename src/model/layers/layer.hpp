@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "core/parameters.hpp"
+#include "core/param_access.hpp"
 #include "kernels/model_ops.hpp"
-#include "model/activation.hpp"
+#include "model/layers/activation.hpp"
 
 namespace lockstep {
 

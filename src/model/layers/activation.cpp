@@ -1,4 +1,4 @@
-#include "model/activation.hpp"
+#include "model/layers/activation.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "api/layer_core.hpp"
+#include "api/nn/layer_core.hpp"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "model/linear.hpp"
+#include "model/layers/linear.hpp"
 
 #include <span>
 

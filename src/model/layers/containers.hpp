@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 
 namespace lockstep {
 

@@ -1,7 +1,7 @@
-#include "model/config_file.hpp"
+#include "model/hf/config_file.hpp"
 
 #include "core/error.hpp"
-#include "model/config_fields.hpp"
+#include "model/hf/config_fields.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 #include "model/param_list.hpp"
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #include <map>
 #include <utility>
 
-#include "api/layer_core.hpp"
+#include "api/nn/layer_core.hpp"
 
 namespace lockstep::nn {
 namespace {

@@ -1,4 +1,4 @@
-#include "model/containers.hpp"
+#include "model/layers/containers.hpp"
 
 namespace lockstep {
 

@@ -8,8 +8,8 @@
 
 #include "core/random.hpp"
 #include "io/weight_files.hpp"
-#include "model/architectures.hpp"
-#include "model/config_file.hpp"
+#include "model/families/registry.hpp"
+#include "model/hf/config_file.hpp"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "model/config_fields.hpp"
+#include "model/hf/config_fields.hpp"
 
 #include <fmt/ranges.h>
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <utility>
 
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 #include "model/model_config.hpp"
 
 namespace lockstep {

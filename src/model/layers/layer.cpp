@@ -1,4 +1,4 @@
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 
 #include <utility>
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lockstep/layers.hpp"
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 #include "runtime/tensor_checker.hpp"
 
 namespace lockstep::nn {

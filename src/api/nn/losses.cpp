@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "api/layer_core.hpp"
+#include "api/nn/layer_core.hpp"
 
 namespace lockstep::nn {
 

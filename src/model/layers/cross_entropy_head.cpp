@@ -1,4 +1,4 @@
-#include "model/cross_entropy_head.hpp"
+#include "model/layers/cross_entropy_head.hpp"
 
 #include <algorithm>
 

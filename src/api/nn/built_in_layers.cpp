@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "api/layer_core.hpp"
+#include "api/nn/layer_core.hpp"
 #include "core/host.hpp"
 #include "core/random.hpp"
-#include "model/layers.hpp"
-#include "model/linear.hpp"
+#include "model/layers/layers.hpp"
+#include "model/layers/linear.hpp"
 
 namespace lockstep::nn {
 namespace {

@@ -2,7 +2,7 @@
 #include <cfloat>
 
 #include "core/error.hpp"
-#include "model/config_fields.hpp"
+#include "model/hf/config_fields.hpp"
 
 namespace lockstep {
 namespace {

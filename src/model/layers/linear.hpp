@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "model/layer.hpp"
+#include "model/layers/layer.hpp"
 #include "model/param_list.hpp"
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include "model/rotary.hpp"
+#include "model/layers/rotary.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "model/layers.hpp"
+#include "model/layers/layers.hpp"
 
 #include <utility>
 

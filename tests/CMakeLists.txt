@@ -90,6 +90,7 @@ target_compile_options(allocation_counter PRIVATE ${LOCKSTEP_SANITIZER_OPTIONS})
 
 add_library(rank_suite OBJECT
   ranks/communicator_test.cpp
+  ranks/host_group_test.cpp
   ranks/overlap_test.cpp
   ranks/reference_check_test.cpp
   ranks/same_bits_test.cpp

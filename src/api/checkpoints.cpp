@@ -17,7 +17,7 @@ class Checkpoints::Impl {
     const SlowWork slow("a checkpoint");
     set_keep(keep);
     ranks().require_agreement({"the folder " + folder.string()});
-    folder_ = ranks().together([&] { return checkpoint::tidy_path(folder); });
+    folder_ = ranks().run_and_sync_errors([&] { return checkpoint::tidy_path(folder); });
     checkpoint::make_shared_folder(ranks(), folder_);
     on_root([&] {
       if (!lock_.emplace(folder_ / ".lock").is_held())
@@ -25,7 +25,7 @@ class Checkpoints::Impl {
       steps_ = checkpoint::steps_in(folder_);
     });
     steps_.resize(ranks().all_gather(steps_.size()).front());
-    ranks().broadcast(steps_.data(), bytes_of<Index>(std::ssize(steps_)));
+    ranks().broadcast_bytes(steps_.data(), bytes_of<Index>(std::ssize(steps_)));
     may_save_ = steps_.empty();
   }
 
@@ -78,13 +78,13 @@ class Checkpoints::Impl {
   }
 
  private:
-  const MpiWorld& ranks() const { return runtime_of(world_).world(); }
+  const HostGroup& ranks() const { return runtime_of(world_).world(); }
   void notify(const std::string& text) const { runtime_of(world_).notifier()(text); }
   fs::path path_of(Index step) const { return folder_ / checkpoint::name_for(step); }
 
   template <class Work>
   void on_root(const Work& work) const {
-    ranks().together([&] {
+    ranks().run_and_sync_errors([&] {
       if (ranks().is_root()) work();
     });
   }

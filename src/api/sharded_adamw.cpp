@@ -21,10 +21,11 @@ Tensor tensor_at(const auto& given, TensorView place, const Shape& shape) {
 
 ParamLayout agreed_layout(const Runtime& runtime, const std::vector<Parameter>& parameters,
                           const Options& options) {
-  const MpiWorld& world = runtime.world();
-  ParamLayout layout = world.together([&] { return plan_layout(runtime, parameters, options); });
+  const HostGroup& world = runtime.world();
+  ParamLayout layout =
+      world.run_and_sync_errors([&] { return plan_layout(runtime, parameters, options); });
   world.require_agreement(facts_of(layout, options));
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     runtime.require_room(memory_need(layout, options), "the optimizer's state",
                          "use more hosts or GPUs");
   });
@@ -60,7 +61,7 @@ class ShardedAdamW::Impl {
   }
 
   DeviceScope enter() const { return DeviceScope(runtime_of(world).device()); }
-  const MpiWorld& ranks() const { return runtime_of(world).world(); }
+  const HostGroup& ranks() const { return runtime_of(world).world(); }
 
   const Parameter& parameter(ParamId id) const {
     require<MismatchError>(id >= 0 && id < std::ssize(parameters),
@@ -219,7 +220,7 @@ void ShardedAdamW::set_counts(std::uint64_t step_count,
                               std::span<const std::uint64_t> update_counts) {
   const DeviceScope scope = impl_->enter();
   std::vector<std::string> facts{fmt::format("a step count of {}", step_count)};
-  impl_->ranks().together([&] {
+  impl_->ranks().run_and_sync_errors([&] {
     require<StateError>(update_counts.size() == impl_->parameters.size(),
                         "there are {} update counts for {} parameters", update_counts.size(),
                         impl_->parameters.size());

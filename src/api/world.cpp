@@ -1,12 +1,13 @@
 #include "lockstep/world.hpp"
 
+#include "comm/mpi/mpi_group.hpp"
 #include "runtime/runtime.hpp"
 
 namespace lockstep {
 
 World::World(MPI_Comm comm, const WorldOptions& options) {
   start_mpi_until_exit(stall_policy_of(options));
-  runtime_ = std::make_shared<Runtime>(comm, options);
+  runtime_ = std::make_shared<Runtime>(make_mpi_group(comm, stall_policy_of(options)), options);
 }
 
 int World::rank() const { return runtime_->world().rank(); }

@@ -81,16 +81,17 @@ std::vector<std::string> changes_between(const Settings& before, const Settings&
 }  // namespace
 
 Loaded load(StepEngine& engine, const std::filesystem::path& path, const Settings& settings) {
-  const MpiWorld& world = engine.context().world;
+  const HostGroup& world = engine.context().world;
   engine.require_between_steps();
   const SlowWork slow("the loading of a checkpoint");
   // Nothing is changed until every byte has been vouched for.
   const Verified verified = verify(world, path, engine.layout());
   const Manifest& manifest = verified.manifest;
-  const auto reader = world.together([&] { return std::make_unique<const StateReader>(engine); });
+  const auto reader =
+      world.run_and_sync_errors([&] { return std::make_unique<const StateReader>(engine); });
 
   engine.settled_state();
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     try {
       for (std::size_t number = 0; const Manifest::File& file : manifest.files)
         reader->read(file, InputFile(path / file.name), verified.entries[number++]);

@@ -24,14 +24,14 @@ Manifest describe_state(StepEngine& engine, const Settings& settings) {
 
 void save(StepEngine& engine, const std::filesystem::path& path, const Settings& settings,
           std::string_view extra) {
-  const MpiWorld& world = engine.context().world;
+  const HostGroup& world = engine.context().world;
   engine.require_between_steps();
   const SlowWork slow("a checkpoint");
   engine.compare_replicas();
 
-  const std::filesystem::path target = world.together([&] { return tidy_path(path); });
+  const std::filesystem::path target = world.run_and_sync_errors([&] { return tidy_path(path); });
   const std::filesystem::path draft = draft_of(target);
-  const std::vector<FilePlan> files = world.together([&] {
+  const std::vector<FilePlan> files = world.run_and_sync_errors([&] {
     if (world.is_root()) {
       std::error_code unreadable;  // Making the draft will name the cause.
       require<UsageError>(!exists(symlink_status(target, unreadable)),
@@ -47,7 +47,7 @@ void save(StepEngine& engine, const std::filesystem::path& path, const Settings&
     Manifest manifest = describe_state(engine, settings);
     manifest.files = write_tensors(engine, files, draft);
     manifest.extra_checksum = hash_of(extra);
-    world.together([&] {
+    world.run_and_sync_errors([&] {
       if (!world.is_root()) return;
       write_new_file(draft / kExtraFile, extra);
       note_progress();

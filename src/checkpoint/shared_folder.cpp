@@ -30,13 +30,13 @@ void require_sight_of(const fs::path& token) {
 
 }  // namespace
 
-void make_shared_folder(const MpiWorld& world, const fs::path& folder) {
+void make_shared_folder(const HostGroup& world, const fs::path& folder) {
   const fs::path token =
       folder / world.broadcast(fmt::format(".seen-{}-{:x}", getpid(), std::random_device()()));
   std::error_code ignored;
   std::vector<fs::path> made;
   try {
-    world.together([&] {
+    world.run_and_sync_errors([&] {
       if (!world.is_root()) return;
       for (fs::path path = folder;
            !path.empty() && !fs::exists(path, ignored) && path != path.parent_path();
@@ -45,7 +45,7 @@ void make_shared_folder(const MpiWorld& world, const fs::path& folder) {
       make_folder(folder);
       const NewFile empty(token);
     });
-    world.together([&] { require_sight_of(token); });
+    world.run_and_sync_errors([&] { require_sight_of(token); });
   } catch (const Error&) {
     if (world.is_root()) fs::remove(token, ignored);
     for (const fs::path& path : made) fs::remove(path, ignored);

@@ -130,9 +130,9 @@ class OwnFiles {
 
 /// Lays the parcels end to end in `space`. Returns the messages that are then needed: to fill the
 /// gaps, or to send the parcels off.
-std::vector<MpiWorld::Message> stage(const StepEngine& engine, const std::vector<Parcel>& parcels,
-                                     bool are_own, char* space) {
-  std::vector<MpiWorld::Message> messages;
+std::vector<HostGroup::Message> stage(const StepEngine& engine, const std::vector<Parcel>& parcels,
+                                      bool are_own, char* space) {
+  std::vector<HostGroup::Message> messages;
   for (const Parcel& parcel : parcels) {
     const bool travels = parcel.peer != engine.context().world.rank();
     if (travels) messages.push_back({parcel.peer, space, parcel.bytes()});
@@ -151,14 +151,15 @@ void run_waves(const StepEngine& engine, const std::vector<Wave>& waves, OwnFile
   Index most = 0;
   for (const Wave& wave : waves)
     most = std::max(most, bytes_in(wave.own) + bytes_in(wave.for_others));
-  const Buffer space = context.world.together([&] { return context.device.allocate_pinned(most); });
+  const Buffer space =
+      context.world.run_and_sync_errors([&] { return context.device.allocate_pinned(most); });
   const StreamGuard guard(context.stream);
   for (const Wave& wave : waves) {
     const auto incoming = stage(engine, wave.own, true, space.as<char>());
     const auto outgoing =
         stage(engine, wave.for_others, false, space.as<char>() + bytes_in(wave.own));
     context.stream.synchronize();
-    context.world.trade(outgoing, incoming, "an exchange of tensors");
+    context.world.batch_send_recv(outgoing, incoming, "an exchange of tensors");
     files.write(wave, space.as<char>(), engine.layout());
   }
 }
@@ -168,7 +169,7 @@ void run_waves(const StepEngine& engine, const std::vector<Wave>& waves, OwnFile
 std::vector<Manifest::File> write_tensors(const StepEngine& engine,
                                           const std::vector<FilePlan>& files,
                                           const std::filesystem::path& folder) {
-  const MpiWorld& world = engine.context().world;
+  const HostGroup& world = engine.context().world;
   const std::vector<int> writers = share_out(files, world.size());
   WavePlanner planner(engine);
   OwnFiles own;
@@ -179,7 +180,7 @@ std::vector<Manifest::File> write_tensors(const StepEngine& engine,
   }
   run_waves(engine, planner.waves(), own);
   const std::vector<std::string> checksums =
-      world.all_gather(world.together([&] { return own.finish(); }));
+      world.all_gather(world.run_and_sync_errors([&] { return own.finish(); }));
 
   std::vector<Manifest::File> entries;
   std::vector<std::size_t> taken(world.size());

@@ -96,16 +96,16 @@ void verify_tensors(const InputFile& file, const Entries& entries, const Manifes
 
 }  // namespace
 
-Verified verify(const MpiWorld& world, const Path& folder, const ParamLayout& layout) {
+Verified verify(const HostGroup& world, const Path& folder, const ParamLayout& layout) {
   const auto from_root = [&](const char* file) {
-    return world.broadcast(world.together([&] {
+    return world.broadcast(world.run_and_sync_errors([&] {
       return on_damage([&] { return world.is_root() ? read_whole(folder / file) : std::string(); });
     }));
   };
   Verified verified;
   const Manifest& manifest = verified.manifest;
   const std::string text = from_root(kManifestFile);
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     verified.manifest = parse_manifest(text, folder / kManifestFile);
     require_fit(manifest, layout, folder);
   });
@@ -122,7 +122,7 @@ Verified verify(const MpiWorld& world, const Path& folder, const ParamLayout& la
         verify_tensors(file, verified.entries.back(), listed, manifest);
     }
   };
-  world.together([&] { on_damage(verify_files); });
+  world.run_and_sync_errors([&] { on_damage(verify_files); });
   return verified;
 }
 

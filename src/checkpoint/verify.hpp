@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/manifest.hpp"
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "io/safetensors.hpp"
 #include "optim/layout/param_layout.hpp"
 
@@ -25,7 +25,7 @@ struct Verified {
 
 /// Has the ranks check every byte of a checkpoint between them. Collective: all throw
 /// CheckpointError if it is damaged, and StateError if it does not fit the layout's tensors.
-Verified verify(const MpiWorld& world, const std::filesystem::path& folder,
+Verified verify(const HostGroup& world, const std::filesystem::path& folder,
                 const ParamLayout& layout);
 
 }  // namespace lockstep::checkpoint

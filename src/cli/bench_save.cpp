@@ -70,10 +70,10 @@ void run_bench_save(const Invocation& call) {
   if (!call.parse(options)) return;
 
   const World ranks = call.start(hardware);
-  const MpiWorld& world = call.world;
+  const HostGroup& world = call.world;
   const auto folder = std::filesystem::path(out) /
                       world.broadcast(fmt::format("bench-{:x}", std::random_device()()));
-  const std::vector<ParamSpec> specs = world.together([&] {
+  const std::vector<ParamSpec> specs = world.run_and_sync_errors([&] {
     require(rounds > 0, "--rounds must be positive, not {}", rounds);
     require(!world.is_root() ||
                 (std::filesystem::is_directory(out) && !std::filesystem::exists(folder)),
@@ -94,7 +94,7 @@ void run_bench_save(const Invocation& call) {
     const Stopwatch saving;
     optimizer.save(folder / "checkpoint");
     saves.push_back(saving.seconds());
-    world.together([&] {
+    world.run_and_sync_errors([&] {
       if (!world.is_root()) return;
       bytes = bytes_under(folder / "checkpoint");
       retract(folder / "checkpoint");

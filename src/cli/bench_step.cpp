@@ -76,7 +76,7 @@ std::vector<double> time_steps(const Runtime& runtime, ShardedAdamW& optimizer, 
                                Index steps, bool is_ordered) {
   constexpr Index kWarmUpSteps = 3;
   const Context& context = runtime.context();
-  const MpiWorld& world = runtime.world();
+  const HostGroup& world = runtime.world();
   // The first tensor is the longest.
   const Tensor noise =
       normal_values(context, optimizer.weight(0).shape, Random(1).fork(world.rank()), kLossScale);
@@ -135,7 +135,8 @@ void run_bench_step(const Invocation& call) {
   const Runtime& runtime = runtime_of(ranks);
   if (no_check) step.check_every = 0;
   if (step.reduction == Reduction::ordered) step.micro_batches = ranks.size();
-  const auto parameters = call.world.together([&] { return plan_parameters(settings, runtime); });
+  const auto parameters =
+      call.world.run_and_sync_errors([&] { return plan_parameters(settings, runtime); });
   ShardedAdamW optimizer(ranks, parameters, step);
   const std::vector<double> times = time_steps(runtime, optimizer, std::ssize(parameters),
                                                settings.steps, step.micro_batches > 0);

@@ -12,7 +12,8 @@ namespace lockstep {
 
 /// A command as every rank was given it.
 struct Invocation {
-  MpiWorld& world;
+  /// All of MPI_COMM_WORLD.
+  const HostGroup& world;
   Console& console;
   /// After the command's name.
   std::span<const std::string> arguments;
@@ -20,7 +21,7 @@ struct Invocation {
   /// False if all that was asked for is the help text, which it has printed. Collective.
   bool parse(CommandLine& options) const {
     std::optional<std::string> help;
-    world.together([&] { help = options.parse(arguments); });
+    world.run_and_sync_errors([&] { help = options.parse(arguments); });
     if (help) console.result(*help);
     return !help;
   }
@@ -28,7 +29,7 @@ struct Invocation {
   /// Collective.
   World start(WorldOptions hardware) const {
     hardware.notify = console.notifier();
-    World started(world.mpi(), hardware);
+    World started(MPI_COMM_WORLD, hardware);
     world.set_timeout(hardware.timeout);
     return started;
   }

@@ -86,7 +86,7 @@ Object run_timings(const Console& console, const StepContext& steps, Index bytes
 /// What `lockstep plan --machine` reads.
 Object machine_figures(const Console& console, const Runtime& runtime, const StepContext& steps,
                        const Object& transfers, Index bytes) {
-  const MpiWorld& world = runtime.world();
+  const HostGroup& world = runtime.world();
   const auto ranks = static_cast<double>(world.size());
   Object machine = {{"device", runtime.ranks().front().device},
                     {"ranks_per_host", world.host_ranks().size()}};
@@ -122,7 +122,7 @@ void run_doctor(const Invocation& call) {
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
-  call.world.together([&] {
+  call.world.run_and_sync_errors([&] {
     require(bytes.value_or(1) > 0, "--bytes must be positive, not {}", bytes.value_or(0));
   });
   Console& console = call.console;
@@ -135,7 +135,7 @@ void run_doctor(const Invocation& call) {
   const Runtime& runtime = runtime_of(ranks);
   const bool on_gpu = runtime.on_gpu();
   const Index size = bytes.value_or(Index{on_gpu ? 512 : 64} << 20);
-  call.world.together([&] {
+  call.world.run_and_sync_errors([&] {
     const auto each = static_cast<double>(size);
     runtime.require_memory({2 * each, on_gpu ? each : 0}, fmt::format("--bytes {}", size),
                            "lower --bytes");

@@ -28,8 +28,9 @@ void run_eval(const Invocation& call) {
 
   const World ranks = call.start(hardware);
   const Runtime& runtime = runtime_of(ranks);
-  const ModelSource source = call.world.together([&] { return open_trained_model(model); });
-  const Windows windows = call.world.together([&] {
+  const ModelSource source =
+      call.world.run_and_sync_errors([&] { return open_trained_model(model); });
+  const Windows windows = call.world.run_and_sync_errors([&] {
     const Index length = choose_seq_len(seq_len, source.config());
     const auto corpus = open_corpus("--data", data, data_format, source, call.console.notifier());
     return windows_of("--data: " + corpus->name(), corpus, {0, corpus->size()}, length);
@@ -37,7 +38,7 @@ void run_eval(const Invocation& call) {
   call.world.require_agreement({"--data of " + windows.corpus().fingerprint()});
   const Index pass_tokens =
       comfortable_batch(runtime.backend().sizes, windows.seq_len()) * windows.seq_len();
-  const auto weights = call.world.together([&] {
+  const auto weights = call.world.run_and_sync_errors([&] {
     require_room_to_infer(source, pass_tokens, runtime);
     return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source);
   });

@@ -63,7 +63,7 @@ std::string in_terms_of_options(const std::exception& error) {
   return message;
 }
 
-void dispatch(MpiWorld& world, Console& console, std::span<const std::string> arguments) {
+void dispatch(const HostGroup& world, Console& console, std::span<const std::string> arguments) {
   const auto word = [&](std::size_t index) {
     return index < arguments.size() ? arguments[index] : "";
   };
@@ -133,7 +133,8 @@ int run(std::span<const std::string> arguments) {
   catch_signals();
   const StallPolicy policy{early_timeout(arguments)};
   MpiSession session(policy);
-  MpiWorld world(MPI_COMM_WORLD, policy);
+  const std::unique_ptr<HostGroup> group = make_mpi_group(MPI_COMM_WORLD, policy);
+  const HostGroup& world = *group;
   Console console(world.is_root());
   if (world.is_root()) report_termination();
   try {

@@ -80,14 +80,16 @@ void run_sample(const Invocation& call) {
 
   const World ranks = call.start(hardware);
   const Runtime& runtime = runtime_of(ranks);
-  const MpiWorld& world = call.world;
-  world.together([&] { check(settings); });
-  const ModelSource source = world.together([&] { return open_byte_model(settings.model); });
+  const HostGroup& world = call.world;
+  world.run_and_sync_errors([&] { check(settings); });
+  const ModelSource source =
+      world.run_and_sync_errors([&] { return open_byte_model(settings.model); });
   const ModelConfig& config = source.config();
-  const auto prompt = world.together([&] { return tokens_of(settings.prompt, config.vocabulary); });
+  const auto prompt =
+      world.run_and_sync_errors([&] { return tokens_of(settings.prompt, config.vocabulary); });
   const Index longest =
       std::min(config.context, std::ssize(prompt) + std::min(settings.tokens, config.context));
-  const auto weights = world.together([&] {
+  const auto weights = world.run_and_sync_errors([&] {
     require_room_to_infer(source, longest, runtime);
     return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source);
   });

@@ -1,5 +1,7 @@
 #include "cli/summary.hpp"
 
+#include "comm/mpi/mpi.hpp"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>

@@ -78,21 +78,21 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
 
 /// Collective. The default micro-batch follows each rank's memory, and all take the smallest.
 TrainPlan agree_on_plan(TrainSettings settings, const Runtime& runtime, const Notify& notify) {
-  const MpiWorld& world = runtime.world();
-  const std::string last_record = world.broadcast(world.together([&] {
+  const HostGroup& world = runtime.world();
+  const std::string last_record = world.broadcast(world.run_and_sync_errors([&] {
     if (!world.is_root()) return std::string();
     RunFolder::require_usable(settings.out, settings.resume);
     return settings.resume ? newest_record_in(settings.out) : std::string();
   }));
   const bool is_chosen = !settings.micro_batch;
-  TrainPlan plan = world.together([&] {
+  TrainPlan plan = world.run_and_sync_errors([&] {
     if (is_chosen) settings.micro_batch = micro_batch_to_keep(last_record, settings, runtime);
     return plan_training(settings, runtime, notify);
   });
 
   const Index roomy = plan.roomy_micro_batch;
   const Index smallest = std::ranges::min(world.all_gather(plan.micro_batch));
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     if (!is_chosen || smallest == plan.micro_batch) return;
     settings.micro_batch = smallest;
     plan = plan_training(settings, runtime, [](const std::string& /*told_already*/) {});
@@ -119,7 +119,7 @@ void run_train(const Invocation& call) {
 
   Console& console = call.console;
   if (json) console.reserve_stdout();
-  call.world.together([&] {
+  call.world.run_and_sync_errors([&] {
     require(!hardware.nondeterministic_attention || settings.reduce != Reduction::ordered,
             "--nondeterministic-attention would break the same bits that --reduce ordered is for");
   });

@@ -77,11 +77,11 @@ TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const Consol
       settings_(plan.settings),
       console_(console),
       clock_(clock),
-      record_(world_.together([&] { return RunRecord(runtime_, plan); })),
+      record_(world_.run_and_sync_errors([&] { return RunRecord(runtime_, plan); })),
       trainer_(ranks, plan),
       checkpoints_(open_checkpoints(ranks)) {
   if (settings_.resume) resume();
-  world_.together([&] {
+  world_.run_and_sync_errors([&] {
     if (!world_.is_root()) return;
     // Again, now that no other job can come between.
     RunFolder::require_usable(settings_.out, settings_.resume);
@@ -106,14 +106,14 @@ RunTotals TrainingJob::train() {
 std::string TrainingJob::conclude(const RunTotals& totals) {
   const std::string_view stopped_by = cause_of_stop(totals);
   const SlowWork slow("the export");
-  std::string summary = world_.broadcast(world_.together([&] {
+  std::string summary = world_.broadcast(world_.run_and_sync_errors([&] {
     const bool may_stand = folder_ && totals.steps == first_step_;
     return may_stand ? folder_->standing_summary(totals.steps, stopped_by.empty()) : std::string();
   }));
   if (summary.empty()) {
     export_model(world_, trainer_.optimizer(), plan_, RunFolder::model_folder(settings_.out));
     summary = summarize(runtime_, plan_, trainer_.optimizer(), totals, stopped_by);
-    world_.together([&] {
+    world_.run_and_sync_errors([&] {
       if (folder_) folder_->write_summary(summary);
     });
   }
@@ -136,7 +136,7 @@ void TrainingJob::resume() {
       for_option("--resume", [&] { return checkpoints_.resume(trainer_.optimizer()); });
   if (!resumed) return trainer_.start_afresh();
   const RunRecord::Past past =
-      world_.together([&] { return record_.take_up(*resumed, console_.notifier()); });
+      world_.run_and_sync_errors([&] { return record_.take_up(*resumed, console_.notifier()); });
   trainer_.resume_from(past.totals);
   keep_ = settings_.keep.value_or(past.keep);
   first_step_ = resumed->step;
@@ -144,7 +144,7 @@ void TrainingJob::resume() {
 
 void TrainingJob::save(const RunTotals& totals) {
   const SlowWork slow("a checkpoint");
-  world_.together([&] {
+  world_.run_and_sync_errors([&] {
     if (folder_) folder_->sync_log();
   });
   // A run that is skipping may have diverged, and must not push out its last sound state.

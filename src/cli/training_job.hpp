@@ -27,7 +27,7 @@ class TrainingJob {
   std::string_view cause_of_stop(const RunTotals& totals) const;
 
   const Runtime& runtime_;
-  const MpiWorld& world_;
+  const HostGroup& world_;
   const TrainPlan& plan_;
   const TrainSettings& settings_;
   const Console& console_;

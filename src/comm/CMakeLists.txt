@@ -3,6 +3,7 @@ add_library(lockstep_comm STATIC
   communicator.cpp
   deadline.cpp
   host_communicator.cpp
+  host_group.cpp
   message_exchange.cpp
   mpi/mpi.cpp
   mpi/mpi_group.cpp

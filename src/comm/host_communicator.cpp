@@ -16,7 +16,7 @@
 namespace lockstep {
 namespace {
 
-std::vector<int> group_of(const MpiWorld& world, int group_size) {
+std::vector<int> group_of(const HostGroup& world, int group_size) {
   const std::vector<int>& host = world.host_ranks();
   if (group_size == 0) return host;
   const Index index = std::ranges::find(host, world.rank()) - host.begin();
@@ -26,7 +26,7 @@ std::vector<int> group_of(const MpiWorld& world, int group_size) {
 
 class HostCommunicator final : public Communicator {
  public:
-  HostCommunicator(const MpiWorld& world, HostTransport transport, Notify notify)
+  HostCommunicator(const HostGroup& world, HostTransport transport, Notify notify)
       : world_(world),
         notify_(std::move(notify)),
         group_(group_of(world, transport.group_size)),
@@ -57,7 +57,7 @@ class HostCommunicator final : public Communicator {
   }
 
   void all_gather(TensorView data, Stream& stream) override {
-    launch(operand_of(data, world_.size(), stream), stream, &HostCommunicator::gather_pieces);
+    launch(operand_of(data, world_.size(), stream), stream, &HostCommunicator::all_gather_pieces);
   }
 
   void all_reduce(TensorView data, Stream& stream) override {
@@ -70,12 +70,12 @@ class HostCommunicator final : public Communicator {
     const Operand operand = operand_of(data, world_.size(), stream);
     const Index own = world_.rank() * operand.piece_bytes;
     stream.copy(received.as<std::byte>() + own, operand.data + own, operand.piece_bytes);
-    launch(operand, stream, &HostCommunicator::trade_pieces, received.as<std::byte>());
+    launch(operand, stream, &HostCommunicator::all_to_all_pieces, received.as<std::byte>());
   }
 
   void broadcast(TensorView data, int root, Stream& stream) override {
     require_root(root, world_.size());
-    launch(operand_of(data, 1, stream), stream, &HostCommunicator::spread, root);
+    launch(operand_of(data, 1, stream), stream, &HostCommunicator::broadcast_piece, root);
   }
 
   std::string transport() const override {
@@ -161,8 +161,8 @@ class HostCommunicator final : public Communicator {
     return operand.window != nullptr ? near_peers_ : std::span<const int>();
   }
 
-  /// Trades with the message peers by `route`, and calls `use` on each chunk of a piece while the
-  /// memory peers' data stands still.
+  /// Exchanges with the message peers by `route`, and calls `use` on each chunk of a piece while
+  /// the memory peers' data stands still.
   template <class Route, class Use>
   void exchange(const Operand& operand, const char* operation, const Route& route, const Use& use) {
     const auto meet_group = [&] {
@@ -191,7 +191,7 @@ class HostCommunicator final : public Communicator {
     exchange(operand, "a reduce-scatter", route, add_up);
   }
 
-  void gather_pieces(const Operand& operand) {
+  void all_gather_pieces(const Operand& operand) {
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
       return {operand.piece(world_.rank()) + chunk.begin, operand.piece(peer) + chunk.begin};
     };
@@ -204,7 +204,7 @@ class HostCommunicator final : public Communicator {
     exchange(operand, "an all-gather", route, copy_from_group);
   }
 
-  void trade_pieces(const Operand& operand, std::byte* received) {
+  void all_to_all_pieces(const Operand& operand, std::byte* received) {
     const auto from = [&](int peer) { return received + peer * operand.piece_bytes; };
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
       return {operand.piece(peer) + chunk.begin, from(peer) + chunk.begin};
@@ -218,7 +218,7 @@ class HostCommunicator final : public Communicator {
     exchange(operand, "an all-to-all", route, copy_from_group);
   }
 
-  void spread(const Operand& operand, int root) {
+  void broadcast_piece(const Operand& operand, int root) {
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
       std::byte* data = operand.data + chunk.begin;
       return {world_.rank() == root ? data : nullptr, peer == root ? data : nullptr};
@@ -232,7 +232,7 @@ class HostCommunicator final : public Communicator {
     exchange(operand, "a broadcast", route, copy_from_root);
   }
 
-  const MpiWorld& world_;
+  const HostGroup& world_;
   Notify notify_;
   std::vector<int> group_;
   std::vector<int> all_peers_;
@@ -249,8 +249,8 @@ class HostCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_host_communicator(const MpiWorld& world, HostTransport transport,
-                                                     Notify notify) {
+std::unique_ptr<Communicator> make_host_communicator(const HostGroup& world,
+                                                     HostTransport transport, Notify notify) {
   return std::make_unique<HostCommunicator>(world, transport, std::move(notify));
 }
 

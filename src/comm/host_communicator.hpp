@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "comm/communicator.hpp"
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {
@@ -14,11 +14,11 @@ struct HostTransport {
 };
 
 /// Collectives on CPU memory and streams. A rank reads its group's pieces straight from shared
-/// memory, and trades with all other ranks by messages. Either way it adds the pieces in rank order
+/// memory, and reaches all other ranks by messages. Either way it adds the pieces in rank order
 /// and in at least fp32, so the bits do not depend on the transport.
 ///
 /// Collective. If shared memory cannot be had, it tells `notify` once and uses messages.
-std::unique_ptr<Communicator> make_host_communicator(const MpiWorld& world, HostTransport transport,
-                                                     Notify notify);
+std::unique_ptr<Communicator> make_host_communicator(const HostGroup& world,
+                                                     HostTransport transport, Notify notify);
 
 }  // namespace lockstep

@@ -2,15 +2,15 @@
 
 #include <array>
 #include <cstddef>
+#include <memory>
 #include <span>
-#include <vector>
 
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "core/device.hpp"
 
 namespace lockstep {
 
-/// Trades long arrays with a set of peers, chunk by chunk. One chunk is on its way while the one
+/// Exchanges long arrays with a set of peers, chunk by chunk. One chunk is on its way while the one
 /// before is put to use, still in the cache.
 class MessageExchange {
  public:
@@ -20,9 +20,9 @@ class MessageExchange {
     std::byte* incoming;
   };
 
-  explicit MessageExchange(const MpiWorld& world);
+  explicit MessageExchange(const HostGroup& world);
 
-  /// For each chunk of [0, bytes), trades route(peer, chunk) with every peer, and then calls
+  /// For each chunk of [0, bytes), exchanges route(peer, chunk) with every peer, and then calls
   /// use(chunk).
   template <class Route, class Use>
   void run(std::span<const int> peers, Index bytes, const char* operation, const Route& route,
@@ -36,7 +36,7 @@ class MessageExchange {
     if (chunks > 0) start(0);
     for (Index index = 0; index < chunks; ++index) {
       if (index + 1 < chunks) start(index + 1);
-      finish(chunk_at(index), operation);
+      batches_[slot_of(chunk_at(index))]->finish(operation);
       use(chunk_at(index));
     }
   }
@@ -50,13 +50,12 @@ class MessageExchange {
 
   Index slot_of(Range chunk) const { return chunk.begin / chunk_bytes_ % kChunksInFlight; }
   void post(int peer, Transfer transfer, Range chunk, const char* operation);
-  void finish(Range chunk, const char* operation);
 
-  const MpiWorld& world_;
-  MpiComm comm_;
+  /// Of its own, since it runs on another thread than the caller's messages do.
+  std::unique_ptr<HostGroup> group_;
   Index chunk_bytes_;
   Buffer staging_;
-  std::array<std::vector<MPI_Request>, kChunksInFlight> requests_;
+  std::array<std::unique_ptr<MessageBatch>, kChunksInFlight> batches_;
 };
 
 }  // namespace lockstep

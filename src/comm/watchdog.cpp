@@ -1,13 +1,11 @@
 #include "comm/watchdog.hpp"
 
 #include <fmt/format.h>
-#include <mpi.h>
 
 #include <cstdio>
 #include <cstdlib>
 
 #include "comm/activity.hpp"
-#include "comm/mpi/mpi.hpp"
 #include "core/nap.hpp"
 
 namespace lockstep {
@@ -31,17 +29,12 @@ std::string describe_stall(double timeout, std::string_view late, std::string_vi
                      current_moment());
 }
 
-Watchdog::Watchdog(const StallPolicy& policy, const char* operation, Mpi mpi) {
-  int threading = MPI_THREAD_SINGLE;
-  const bool can_abort = mpi == Mpi::running && !mpi_is_finalized() &&
-                         MPI_Query_thread(&threading) == MPI_SUCCESS &&
-                         threading == MPI_THREAD_MULTIPLE;
+Watchdog::Watchdog(const StallPolicy& policy, const char* operation) {
   thread_ = std::jthread([=](const std::stop_token& stop) {
     if (!outlast(stop, policy.timeout)) return;
     const std::string cause = describe_stall(policy.timeout, "the other ranks", operation);
     static_cast<void>(std::fprintf(stderr, "lockstep: error: %s\n", cause.c_str()));
     if (policy.on_stall) return policy.on_stall(cause);
-    if (can_abort) MPI_Abort(MPI_COMM_WORLD, 1);
     std::_Exit(1);
   });
 }

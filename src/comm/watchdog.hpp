@@ -12,7 +12,7 @@ inline constexpr double kDefaultTimeout = 600;
 struct StallPolicy {
   /// Seconds.
   double timeout = kDefaultTimeout;
-  /// Must end the process. If empty, the job is aborted.
+  /// Must end the process. If empty, the process just ends, with status 1.
   std::function<void(const std::string&)> on_stall{};
 };
 
@@ -23,10 +23,7 @@ std::string describe_stall(double timeout, std::string_view late, std::string_vi
 /// thread prints the cause and calls the handler.
 class Watchdog {
  public:
-  /// Whether MPI is in a state to take MPI_Abort. If not, the process just ends, with status 1.
-  enum class Mpi : bool { unusable, running };
-
-  Watchdog(const StallPolicy& policy, const char* operation, Mpi mpi = Mpi::running);
+  Watchdog(const StallPolicy& policy, const char* operation);
 
  private:
   std::jthread thread_;

@@ -13,7 +13,7 @@ namespace {
 using Attempt = std::function<std::string(DType)>;
 
 /// Every rank tries every dtype, so that none is missed in a collective.
-Finding check(const MpiWorld& world, std::string name, const Attempt& attempt) {
+Finding check(const HostGroup& world, std::string name, const Attempt& attempt) {
   std::string own;
   for (const DType dtype : kAllDTypes) {
     const std::string fault = attempt(dtype);
@@ -26,7 +26,7 @@ Finding check(const MpiWorld& world, std::string name, const Attempt& attempt) {
 }
 
 /// For an attempt inside which no other rank waits, so that an error is one more finding.
-Finding check_alone(const MpiWorld& world, std::string name, const Attempt& attempt) {
+Finding check_alone(const HostGroup& world, std::string name, const Attempt& attempt) {
   return check(world, std::move(name), [&](DType dtype) -> std::string {
     try {
       return attempt(dtype);
@@ -188,7 +188,8 @@ std::string try_steps(const StepContext& context, DType weight_dtype, DType grad
 
 }  // namespace
 
-void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, const Report& report) {
+void check_kernels(const HostGroup& world, const Backend& backend, bool fast,
+                   const Report& report) {
   const auto run = [&](const std::string& name, const Attempt& attempt) {
     report(check_alone(world, fast ? name + ", fast paths" : name, attempt));
   };
@@ -210,7 +211,7 @@ void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, con
   run("cross-entropy", [&](DType dtype) { return try_cross_entropy(backend, dtype, 1029, 3); });
 }
 
-void check_attention_repeats(const MpiWorld& world, const Backend& backend, Index seq_len,
+void check_attention_repeats(const HostGroup& world, const Backend& backend, Index seq_len,
                              const Report& report) {
   report(check_alone(world, "attention's same bits", [&](DType dtype) {
     return try_attention_twice(backend, dtype, {seq_len, 4, 64, true, 2});

@@ -20,9 +20,9 @@ using Report = std::function<void(const Finding&)>;
 
 /// The model's kernels, on whichever paths are enabled. If `fast`, only those that have a fast
 /// path.
-void check_kernels(const MpiWorld& world, const Backend& backend, bool fast, const Report& report);
+void check_kernels(const HostGroup& world, const Backend& backend, bool fast, const Report& report);
 /// Whether attention's backward, run twice over so many tokens, gives the same bits.
-void check_attention_repeats(const MpiWorld& world, const Backend& backend, Index seq_len,
+void check_attention_repeats(const HostGroup& world, const Backend& backend, Index seq_len,
                              const Report& report);
 void check_collectives(const StepContext& context, const Report& report);
 /// The optimizer's kernels, through clipped and skipped steps under the reference check.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "comm/communicator.hpp"
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "core/device.hpp"
 #include "core/phase_clock.hpp"
 #include "kernels/backend.hpp"
@@ -10,7 +10,7 @@ namespace lockstep {
 
 /// What a step runs on. All of it must outlive the optimizer.
 struct StepContext {
-  const MpiWorld& world;
+  const HostGroup& world;
   Device& device;
   /// The stream that computes gradients and uses weights.
   Stream& stream;

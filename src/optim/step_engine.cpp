@@ -18,8 +18,8 @@ std::vector<TensorRule> rules_of(const ParamLayout& layout) {
 }
 
 std::unique_ptr<Stream> make_side_stream(const StepContext& context) {
-  // On the CPU it is a thread, and calls MPI.
-  const bool allowed = context.device.ordinal() || context.world.allows_threads();
+  // On the CPU it is a thread, which sends messages.
+  const bool allowed = context.device.ordinal() || context.world.job().allows_threads();
   return context.world.size() > 1 && allowed ? context.device.create_stream() : nullptr;
 }
 
@@ -231,7 +231,7 @@ AdamState& StepEngine::settled_state() {
 }
 
 void StepEngine::require_between_steps() const {
-  context_.world.together([&] {
+  context_.world.run_and_sync_errors([&] {
     require<UsageError>(!reducer_.has_begun(),
                         "a gradient has been finished, so step() must come first");
   });

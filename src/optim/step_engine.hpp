@@ -69,7 +69,7 @@ class StepEngine {
   StepContext context_;
   Options options_;
   ParamLayout layout_;
-  /// Null if there is nothing to overlap, or MPI allows no thread for it.
+  /// Null if there is nothing to overlap, or the job allows no thread for it.
   std::unique_ptr<Stream> side_stream_;
   Stream& traffic_;
 

@@ -6,11 +6,12 @@
 #include <vector>
 
 #include "kernels/cuda/cuda_backend.hpp"
+#include "runtime/gpu_placement.hpp"
 
 namespace lockstep {
 namespace {
 
-std::vector<VisibleGpus> share(const MpiWorld& world, const VisibleGpus& own) {
+std::vector<VisibleGpus> share(const HostGroup& world, const VisibleGpus& own) {
   std::string words;
   for (const std::string& gpu : own) words += gpu + ' ';
   std::vector<VisibleGpus> ranks;
@@ -29,18 +30,18 @@ DeviceChoice wanted_device(const WorldOptions& options) {
   return options.context->gpu() ? DeviceChoice::cuda : DeviceChoice::cpu;
 }
 
-GpuChoice choose_gpu(const MpiWorld& world, const WorldOptions& options) {
+GpuChoice choose_gpu(const HostGroup& world, const WorldOptions& options) {
   const DeviceChoice device = wanted_device(options);
   if (device == DeviceChoice::cpu) return {};
-  const std::optional<int> given = options.context ? options.context->gpu() : std::nullopt;
-  const cuda::GpuSurvey survey = world.together(cuda::survey_gpus);
+  const int given = options.context ? options.context->gpu().value_or(0) : 0;
+  const cuda::GpuSurvey survey = world.run_and_sync_errors(cuda::survey_gpus);
   const std::vector<VisibleGpus> ranks =
-      share(world, given ? VisibleGpus{survey.gpus[*given]} : survey.gpus);
+      share(world, options.context ? VisibleGpus{survey.gpus[given]} : survey.gpus);
   if (device == DeviceChoice::automatic && std::ranges::all_of(ranks, &VisibleGpus::empty)) {
     return {.ordinal = std::nullopt, .shared = false, .obstacle = survey.obstacle};
   }
 
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     if (!survey.gpus.empty()) return;
     require<DeviceError>(device == DeviceChoice::automatic, "`device` cuda: {}", survey.obstacle);
     reject<DeviceError>("only some ranks have a GPU; give all one, or choose `device` cpu: {}",
@@ -53,7 +54,7 @@ GpuChoice choose_gpu(const MpiWorld& world, const WorldOptions& options) {
             "; start one rank per GPU, choose `device` cpu, or for a test set `share_gpu`",
         Reach::all_ranks);
   }
-  return {.ordinal = given.value_or(plan.ordinals[world.rank()]),
+  return {.ordinal = options.context ? given : plan.ordinals[world.rank()],
           .shared = !plan.sharing.empty(),
           .obstacle = {}};
 }

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "lockstep/world.hpp"
 
 namespace lockstep {
@@ -19,7 +19,7 @@ struct GpuChoice {
 
 /// Collective. All ranks get a GPU or none does. Where only some could, or two would share one
 /// unasked, all throw DeviceError.
-GpuChoice choose_gpu(const MpiWorld& world, const WorldOptions& options);
+GpuChoice choose_gpu(const HostGroup& world, const WorldOptions& options);
 
 /// What the options ask for, by their context if they have one.
 DeviceChoice wanted_device(const WorldOptions& options);

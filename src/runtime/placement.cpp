@@ -61,7 +61,7 @@ int threads_when_alone() {
   return fair_share({{&own, 1}, own, core_quota()}, 0);
 }
 
-int choose_threads(const MpiWorld& world, int requested, const Notify& notify) {
+int choose_threads(const HostGroup& world, int requested, const Notify& notify) {
   // Where OpenMP pins threads, it has cut this thread's mask down to one place already.
   const CoreSet pinned = cpu::pinned_cores();
   const std::vector<CoreSet> masks = world.all_gather(bound_cores() | pinned);

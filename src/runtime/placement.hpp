@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "core/error.hpp"
 #include "core/host.hpp"
 
@@ -35,6 +35,6 @@ void require_thread_count(Index threads);
 int threads_when_alone();
 
 /// This rank's thread count. Collective. However many ranks have a warning, `notify` gets one.
-int choose_threads(const MpiWorld& world, int requested, const Notify& notify);
+int choose_threads(const HostGroup& world, int requested, const Notify& notify);
 
 }  // namespace lockstep

@@ -5,30 +5,30 @@
 #include <set>
 
 #include "comm/host_communicator.hpp"
+#include "comm/nccl/nccl_communicator.hpp"
 #include "core/host.hpp"
 #include "kernels/cpu/kernels.hpp"
-#include "kernels/cuda/cuda_backend.hpp"
 #include "runtime/placement.hpp"
 
 namespace lockstep {
 
 namespace {
 
-Notify notifier_for(const MpiWorld& world, const WorldOptions& options) {
+Notify notifier_for(const HostGroup& world, const WorldOptions& options) {
   if (options.notify) return options.notify;
   return world.is_root() ? print_notice : +[](const std::string& /*text*/) {};
 }
 
 }  // namespace
 
-Runtime::Runtime(MPI_Comm comm, const WorldOptions& options)
-    : world_(comm, stall_policy_of(options)),
+Runtime::Runtime(std::unique_ptr<HostGroup> world, const WorldOptions& options)
+    : owned_world_(std::move(world)),
       notify_(notifier_for(world_, options)),
       transport_(options.transport),
       gpu_(agree_on_device(options)),
       context_(start_device(options)) {
   note_what_slows_collectives();
-  const auto hosts = world_.all_gather(world_.host_name());
+  const auto hosts = world_.all_gather(world_.job().host_name());
   const auto processors = world_.all_gather(device().name());
   const auto kernels = world_.all_gather(backend().kernels);
   const auto threads = world_.all_gather(internals_of(context_).threads());
@@ -41,7 +41,7 @@ Runtime::Runtime(MPI_Comm comm, const WorldOptions& options)
 GpuChoice Runtime::agree_on_device(const WorldOptions& options) {
   constexpr std::array kDevices{"cpu", "cuda", "automatic"};
   const DeviceChoice device = wanted_device(options);
-  world_.together([&] {
+  world_.run_and_sync_errors([&] {
     require_thread_count(options.threads);
     require<OptionError>(options.timeout > 0, "`timeout` must be positive, not {}",
                          options.timeout);
@@ -64,11 +64,11 @@ Context Runtime::start_device(const WorldOptions& options) const {
   if (options.context) return *options.context;
   const KernelOptions kernels{
       options.tf32, !options.nondeterministic_attention,
-      world_.together([&] { return fast_paths_named(options.disable_fast_paths); })};
+      world_.run_and_sync_errors([&] { return fast_paths_named(options.disable_fast_paths); })};
   if (!on_gpu())
     return make_cpu_context(choose_threads(world_, static_cast<int>(options.threads), notify_),
                             kernels);
-  return world_.together([&] {
+  return world_.run_and_sync_errors([&] {
     try {
       return make_gpu_context(gpu_.ordinal.value_or(0), kernels, notify_);
     } catch (const Error& error) {
@@ -80,7 +80,7 @@ Context Runtime::start_device(const WorldOptions& options) const {
 void Runtime::note_what_slows_collectives() const {
   if (world_.size() == 1) return;
   if (!on_gpu()) {
-    if (world_.allows_threads()) return;
+    if (world_.job().allows_threads()) return;
     return notify_(
         "MPI was started without MPI_THREAD_MULTIPLE, so reduction cannot overlap backward");
   }
@@ -92,10 +92,10 @@ void Runtime::note_what_slows_collectives() const {
   }
 }
 
-std::unique_ptr<Communicator> Runtime::make_communicator() const {
-  if (world_.size() == 1) return make_lone_communicator(device());
-  if (on_gpu()) return cuda::make_nccl_communicator(world_, device(), gpu_.shared, notify_);
-  return make_host_communicator(world_, {transport_ == TransportChoice::messages ? 1 : 0}, notify_);
+std::unique_ptr<Communicator> Runtime::make_communicator(const HostGroup& group) const {
+  if (group.size() == 1) return make_lone_communicator(device());
+  if (on_gpu()) return cuda::make_nccl_communicator(group, device(), gpu_.shared, notify_);
+  return make_host_communicator(group, {transport_ == TransportChoice::messages ? 1 : 0}, notify_);
 }
 
 std::string Runtime::device_choice() const {
@@ -119,7 +119,7 @@ bool Runtime::is_oversubscribed() const {
 
 void Runtime::enable_fast_paths(DType dtype) const {
   std::vector<std::string> findings =
-      world_.together([&] { return model_ops().enable_fast_paths(dtype, stream()); });
+      world_.run_and_sync_errors([&] { return model_ops().enable_fast_paths(dtype, stream()); });
   findings.resize(std::ranges::max(world_.all_gather(findings.size())));
   std::set<std::string> told{""};
   for (const std::string& own : findings) {

@@ -36,10 +36,9 @@ using detail::Runtime;
 class detail::Runtime {
  public:
   /// Collective.
-  Runtime(MPI_Comm comm, const WorldOptions& options);
+  Runtime(std::unique_ptr<HostGroup> world, const WorldOptions& options);
 
-  const MpiWorld& world() const { return world_; }
-  void set_timeout(double seconds) { world_.set_timeout(seconds); }
+  const HostGroup& world() const { return world_; }
   const Notify& notifier() const { return notify_; }
   const Context& context() const { return context_; }
   const Backend& backend() const { return internals_of(context_).backend(); }
@@ -48,7 +47,9 @@ class detail::Runtime {
   ModelOps& model_ops() const { return internals_of(context_).model_ops(); }
 
   /// Collective. Each optimizer has its own, so that two need no common order of their buckets.
-  std::unique_ptr<Communicator> make_communicator() const;
+  std::unique_ptr<Communicator> make_communicator() const { return make_communicator(world_); }
+  /// For a group that was split from world(), and that outlives it.
+  std::unique_ptr<Communicator> make_communicator(const HostGroup& group) const;
   StepContext step_context(Communicator& communicator) const {
     return {world_, device(), stream(), communicator, *backend().optimizer_ops, backend().sizes};
   }
@@ -83,7 +84,8 @@ class detail::Runtime {
   Context start_device(const WorldOptions& options) const;
   void note_what_slows_collectives() const;
 
-  MpiWorld world_;
+  std::unique_ptr<HostGroup> owned_world_;
+  const HostGroup& world_ = *owned_world_;
   Notify notify_;
   TransportChoice transport_;
   GpuChoice gpu_;

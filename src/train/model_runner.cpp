@@ -40,7 +40,7 @@ void ModelRunner::train(const Windows& windows, Range positions, const Objective
 }
 
 LossTally ModelRunner::evaluate(const Windows& windows) {
-  const MpiWorld& world = runtime_.world();
+  const HostGroup& world = runtime_.world();
   const Index batch = most_tokens_ / windows.seq_len();
   tally_.upload(runtime_.stream(), {LossTally{}});
   for (Index index = world.rank(); index < ceil_div(windows.count(), batch);

@@ -11,13 +11,13 @@
 
 namespace lockstep {
 
-void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
+void export_model(const HostGroup& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
                   const std::filesystem::path& folder) {
   const SlowWork slow("the export");
   const ParamList& params = plan.source.model().params;
   const std::vector<ParamId> order = params.saved_order();
   std::optional<SafetensorsWriter> weights;
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     if (!world.is_root()) return;
     remove_path(draft_of(folder));
     make_folder(draft_of(folder));
@@ -30,11 +30,11 @@ void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const Tr
   });
   for (const ParamId id : order) {
     const std::vector<float> masters = optimizer.read(Quantity::master, id);
-    world.together([&] {
+    world.run_and_sync_errors([&] {
       if (weights) weights->append(masters);
     });
   }
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     if (!weights) return;
     if (!std::filesystem::exists(folder)) return publish(folder);
     for (const char* name : {kConfigFile, kWeightsFile})

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "lockstep/sharded_adamw.hpp"
 #include "train/train_plan.hpp"
 
@@ -14,7 +14,7 @@ namespace lockstep {
 /// Writes the fp32 masters and the source's tokenizer as a Hugging Face folder, which appears whole
 /// or not at all. In one that exists, it replaces the config and the weights, and leaves the rest,
 /// which the user may have edited.
-void export_model(const MpiWorld& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
+void export_model(const HostGroup& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
                   const std::filesystem::path& folder);
 
 /// On rank 0, the XXH3-128 of each tensor's masters, m and v in turn, unpadded.

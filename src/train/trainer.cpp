@@ -20,11 +20,11 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
 }
 
 void Trainer::start_afresh() {
-  const MpiWorld& world = runtime_.world();
+  const HostGroup& world = runtime_.world();
   const SlowWork slow("the loading of the first weights");
   const Random random = Random(plan_.settings.seed).fork("weights");
   for (ParamId id = 0; id < std::ssize(plan_.parameters); ++id) {
-    const std::vector<float> values = world.together([&] {
+    const std::vector<float> values = world.run_and_sync_errors([&] {
       return world.is_root() ? plan_.source.values_of(id, random) : std::vector<float>();
     });
     optimizer_.write(Quantity::master, id, values);
@@ -72,7 +72,7 @@ Trainer::Launched Trainer::launch_step(StepOptions options) {
   note_step(step);
   PhaseClock& clock = phase_clocks_[step % 2];
   const PhaseClock::Running running(clock);
-  const MpiWorld& world = runtime_.world();
+  const HostGroup& world = runtime_.world();
   const Range windows{totals_.windows, totals_.windows + plan_.settings.global_batch};
   totals_.windows = windows.end;
   const Index micro_batches = plan_.micro_batches();

@@ -118,7 +118,7 @@ class Model {
 class Checkpoint : public testing::Test {
  protected:
   static void on_root(const std::function<void()>& work) {
-    world().together([&] {
+    world().run_and_sync_errors([&] {
       if (rank() == 0) work();
     });
   }

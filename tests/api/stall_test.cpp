@@ -15,12 +15,12 @@ void pause_for(double seconds) {
 
 TEST(Stall, R7TheRankThatIsBusyElsewhereIsNamedWithTheStep) {
   if (ranks() < 3 || on_gpu()) GTEST_SKIP() << "needs a rank that waits, beside the one that asks";
-  MpiWorld impatient;
+  const auto impatient = make_mpi_group();
   note_step(7);
   int word = 0;
   if (rank() == 0) {
-    impatient.set_timeout(0.1);
-    EXPECT_THAT([&] { impatient.receive(1, &word, sizeof word); },
+    impatient->set_timeout(0.1);
+    EXPECT_THAT([&] { impatient->receive(1, &word, sizeof word); },
                 throws<Error>("0.1 s of waiting for rank 2 in a receive, at step 7"));
   }
   if (rank() == 2) pause_for(1);
@@ -29,13 +29,13 @@ TEST(Stall, R7TheRankThatIsBusyElsewhereIsNamedWithTheStep) {
 
 TEST(Stall, SlowWorkThatMakesProgressIsNone) {
   if (ranks() == 1 || on_gpu()) GTEST_SKIP() << "needs CPU ranks";
-  MpiWorld impatient;
+  const auto impatient = make_mpi_group();
   {
     const SlowWork slow("a test");
     world().barrier();
-    impatient.set_timeout(0.2);
+    impatient->set_timeout(0.2);
     if (rank() == 0) pause_for(0.7);
-    EXPECT_NO_THROW(impatient.barrier());
+    EXPECT_NO_THROW(impatient->barrier());
   }
   world().barrier();
 }

@@ -33,7 +33,7 @@ Parameter callers(const std::string& name, const Values& values, DType dtype,
 Values state_of(const ShardedAdamW& optimizer, Quantity quantity, ParamId id) {
   std::vector<float> values = optimizer.read(quantity, id);
   values.resize(world().all_gather(values.size()).front());
-  world().broadcast(values.data(), bytes_of<float>(std::ssize(values)));
+  world().broadcast_bytes(values.data(), bytes_of<float>(std::ssize(values)));
   return widened(values);
 }
 

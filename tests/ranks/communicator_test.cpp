@@ -204,10 +204,10 @@ TEST(Transport, SaysWhatItUses) {
 
 TEST(Transport, AnAbsentRankIsNamedAtTheDeadline) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  MpiWorld impatient;
-  const auto communicator = make_host_communicator(impatient, {}, ignore);
+  const auto impatient = make_mpi_group();
+  const auto communicator = make_host_communicator(*impatient, {}, ignore);
   const Buffer buffer = communicator->allocate(8);
-  impatient.set_timeout(0.05);
+  impatient->set_timeout(0.05);
   if (rank() == 0) {
     EXPECT_THAT([&] { communicator->all_gather(buffer.view(DType::fp32), *make_inline_stream(1)); },
                 testing::ThrowsMessage<Error>(testing::HasSubstr("rank 1 in an all-gather")));
@@ -234,25 +234,17 @@ TEST(Transport, S12MovesMoreThanTwoGibibytes) {
   EXPECT_EQ(last_of(0), 20);
 }
 
-TEST(MpiWorld, GathersTextsOfAnyLength) {
-  const std::vector<std::string> texts = world().all_gather(std::string(rank(), 'x'));
-  for (int source = 0; source < ranks(); ++source)
-    EXPECT_EQ(texts[source], std::string(source, 'x'));
-}
-
-TEST(MpiWorld, AnErrorOnOneRankReachesAll) {
-  const auto reaches_all = testing::Property(&Error::reach, Reach::all_ranks);
-  EXPECT_THAT([] { world().together([] { require(rank() + 1 < ranks(), "bad file"); }); },
-              testing::Throws<InputError>(testing::AllOf(
-                  reaches_all, testing::Property(&Error::what, testing::HasSubstr("bad file")))));
-  EXPECT_THAT(
-      [] {
-        world().together([] {
-          if (rank() == 0) throw std::bad_alloc();
-        });
-      },
-      testing::Throws<Error>(reaches_all));
-  EXPECT_EQ(world().together([] { return rank(); }), rank());
+TEST(Transport, ServesEachPartOfASplitGroupOnItsOwn) {
+  if (on_gpu() && ranks() > 3) GTEST_SKIP() << "NCCL takes seconds to start";
+  const auto half = runtime().world().split(rank() % 2);
+  const auto communicator = runtime().make_communicator(*half);
+  const Buffer buffer = communicator->allocate(bytes_of<float>(half->size()));
+  const std::vector<float> own(half->size(), static_cast<float>(1 << rank()));
+  runtime().stream().copy_now(buffer.data(), own.data(), buffer.bytes());
+  communicator->all_reduce(buffer.view(DType::fp32), runtime().stream());
+  const int members = (rank() % 2 == 0 ? 0x555 : 0xaaa) % (1 << ranks());
+  EXPECT_THAT(download(runtime().stream(), buffer.as<float>(), half->size()),
+              testing::Each(static_cast<float>(members)));
 }
 
 }  // namespace

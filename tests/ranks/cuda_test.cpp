@@ -105,13 +105,13 @@ TEST_F(Cuda, ReplaysNoticeRanksThatDisagreeAndCallsOutOfTurn) {
 
 TEST_F(Cuda, AnAbsentRankEndsEveryWaitAtTheDeadline) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  Runtime own(MPI_COMM_WORLD, hardware());
+  Runtime own(make_mpi_group(), hardware());
   const auto communicator = own.make_communicator();
   const Buffer buffer = communicator->allocate(8);
   const auto event = own.device().create_event();
   communicator->all_gather(buffer.view(DType::fp32), own.stream());
   own.stream().synchronize();
-  own.set_timeout(0.2);
+  own.world().set_timeout(0.2);
   if (rank() == 0) {
     communicator->all_gather(buffer.view(DType::fp32), own.stream());
     own.stream().record(*event);

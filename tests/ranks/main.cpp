@@ -19,19 +19,19 @@ class FailurePrinter final : public testing::EmptyTestEventListener {
   }
 };
 
-lockstep::MpiWorld* the_world = nullptr;
+lockstep::HostGroup* the_world = nullptr;
 const lockstep::World* the_shared_world = nullptr;
 lockstep::Communicator* the_communicator = nullptr;
 
 int run_tests(std::optional<lockstep::ShardedAdamW>& survivor) {
   const lockstep::MpiSession session;
-  lockstep::MpiWorld world(MPI_COMM_WORLD, {.timeout = 120});
-  the_world = &world;
+  const auto world = lockstep::make_mpi_group(MPI_COMM_WORLD, {.timeout = 120});
+  the_world = world.get();
   const lockstep::World shared(MPI_COMM_WORLD, lockstep::test::hardware());
   the_shared_world = &shared;
   const auto communicator = runtime_of(shared).make_communicator();
   the_communicator = communicator.get();
-  if (!world.is_root()) {
+  if (!world->is_root()) {
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
     delete listeners.Release(listeners.default_result_printer());
     listeners.Append(new FailurePrinter);
@@ -46,7 +46,7 @@ int run_tests(std::optional<lockstep::ShardedAdamW>& survivor) {
 
 }  // namespace
 
-lockstep::MpiWorld& lockstep::test::world() { return *the_world; }
+lockstep::HostGroup& lockstep::test::world() { return *the_world; }
 const lockstep::World& lockstep::test::shared_world() { return *the_shared_world; }
 lockstep::Communicator& lockstep::test::shared_communicator() { return *the_communicator; }
 

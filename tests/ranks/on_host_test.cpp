@@ -104,7 +104,7 @@ TEST(SteadyStep, ABlockTakesNoMoreLaunchesThanItNeeds) {
 
 TEST(Nccl, AnAsynchronousErrorFailsTheDeviceWithNoCallFromTheHost) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  const Runtime own(MPI_COMM_WORLD, hardware());
+  const Runtime own(make_mpi_group(), hardware());
   const auto communicator = own.make_communicator();
   emulation::break_newest_communicator();
   const auto& device = dynamic_cast<const cuda::CudaDevice&>(own.device());
@@ -121,13 +121,13 @@ TEST(Nccl, AnAbortThatBlocksIsReportedWithItsCause) {
     reported = cause;
     emulation::abort_is_stuck = false;
   };
-  Runtime own(MPI_COMM_WORLD, options);
+  Runtime own(make_mpi_group(), options);
   auto communicator = own.make_communicator();
-  own.set_timeout(0.1);
+  own.world().set_timeout(0.1);
   emulation::abort_is_stuck = true;
   dynamic_cast<cuda::CudaDevice&>(own.device()).fail("a lost link");
   communicator.reset();
-  own.set_timeout(60);
+  own.world().set_timeout(60);
   EXPECT_THAT(reported, testing::HasSubstr("the shutdown of NCCL (after: a lost link)"));
 }
 
@@ -144,7 +144,7 @@ TEST(Nccl, OnlyTheVersionThatIsKnownToHangGetsANotice) {
   std::vector<std::string> notices;
   WorldOptions options = hardware();
   options.notify = [&](const std::string& text) { notices.push_back(text); };
-  const Runtime own(MPI_COMM_WORLD, options);
+  const Runtime own(make_mpi_group(), options);
   for (const int minor : {25, 26, 27}) {
     emulation::faults().nccl_version = NCCL_VERSION(2, minor, 2);
     notices.clear();
@@ -156,7 +156,7 @@ TEST(Nccl, OnlyTheVersionThatIsKnownToHangGetsANotice) {
 
 TEST(Nccl, GpusThatSlurmConfinesAreNamedWithTheCure) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  const Runtime own(MPI_COMM_WORLD, hardware());
+  const Runtime own(make_mpi_group(), hardware());
   emulation::faults().confined_gpus = true;
   EXPECT_THAT([&] { own.make_communicator(); },
               testing::ThrowsMessage<Error>(

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/host_communicator.hpp"
+#include "comm/mpi/mpi_group.hpp"
 #include "doctor/trial.hpp"
 #include "optim/step_engine.hpp"
 #include "runtime/runtime.hpp"
@@ -16,7 +17,7 @@
 
 namespace lockstep::test {
 
-MpiWorld& world();
+HostGroup& world();
 inline int rank() { return world().rank(); }
 inline int ranks() { return world().size(); }
 

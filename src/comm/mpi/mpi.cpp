@@ -28,7 +28,7 @@ bool start_mpi(const StallPolicy& policy) {
   const bool spares_folders = std::ranges::none_of(
       std::array{"PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", kMakeFolders}, std::getenv);
   if (spares_folders) setenv(kMakeFolders, "0", 0);
-  const Watchdog watchdog(policy, "MPI's start-up", Watchdog::Mpi::unusable);
+  const Watchdog watchdog(policy, "MPI's start-up");
   int granted = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "start-up");
   if (spares_folders) unsetenv(kMakeFolders);  // An mpirun that this process starts needs them.
@@ -38,7 +38,7 @@ bool start_mpi(const StallPolicy& policy) {
 
 void end_mpi(const StallPolicy& policy) {
   if (mpi_is_finalized()) return;
-  const Watchdog watchdog(policy, "MPI's shutdown", Watchdog::Mpi::unusable);
+  const Watchdog watchdog(policy, "MPI's shutdown");
   MPI_Finalize();
 }
 
@@ -64,6 +64,24 @@ std::string mpi_library() {
   check_mpi(MPI_Get_library_version(text.data(), &length), "reading its version");
   const std::string version = text.data();
   return version.substr(0, version.find_first_of(",\n"));
+}
+
+std::string mpi_host_name() {
+  std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
+  int length = 0;
+  check_mpi(MPI_Get_processor_name(name.data(), &length), "start-up");
+  return name.data();
+}
+
+StallPolicy with_mpi_abort(StallPolicy policy) {
+  int threading = MPI_THREAD_SINGLE;
+  check_mpi(MPI_Query_thread(&threading), "start-up");
+  if (policy.on_stall || threading != MPI_THREAD_MULTIPLE) return policy;
+  policy.on_stall = [](const std::string& /*cause*/) {
+    if (!mpi_is_finalized()) MPI_Abort(MPI_COMM_WORLD, 1);
+    std::_Exit(1);
+  };
+  return policy;
 }
 
 MpiSession::MpiSession(const StallPolicy& policy)
@@ -102,7 +120,35 @@ MpiComm::MpiComm(MPI_Comm parent, const StallPolicy& policy) {
 }
 
 MpiComm::~MpiComm() {
-  if (!mpi_is_finalized()) MPI_Comm_free(&comm_);
+  if (comm_ != MPI_COMM_NULL && !mpi_is_finalized()) MPI_Comm_free(&comm_);
+}
+
+// A split inherits the error handler.
+
+MpiComm MpiComm::split(int color, const StallPolicy& policy) const {
+  const Watchdog watchdog(policy, "splitting a communicator");
+  MpiComm part;
+  check_mpi(MPI_Comm_split(comm_, color, rank(), &part.comm_), "splitting a communicator");
+  return part;
+}
+
+MpiComm MpiComm::split_by_host() const {
+  MpiComm host;
+  check_mpi(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank(), MPI_INFO_NULL, &host.comm_),
+            "finding the hosts");
+  return host;
+}
+
+int MpiComm::rank() const {
+  int rank = 0;
+  check_mpi(MPI_Comm_rank(comm_, &rank), "start-up");
+  return rank;
+}
+
+int MpiComm::size() const {
+  int size = 0;
+  check_mpi(MPI_Comm_size(comm_, &size), "start-up");
+  return size;
 }
 
 }  // namespace lockstep

@@ -4,9 +4,9 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "comm/watchdog.hpp"
-#include "core/index.hpp"
 
 namespace lockstep {
 
@@ -15,6 +15,7 @@ void check_mpi(int status, std::string_view operation);
 
 /// "Open MPI v4.1.4"
 std::string mpi_library();
+std::string mpi_host_name();
 bool mpi_is_finalized();
 
 /// Starts MPI unless the program already has, and ends it only in that case.
@@ -36,21 +37,30 @@ class MpiSession {
 /// The same, for the rest of the process.
 void start_mpi_until_exit(const StallPolicy& policy);
 
-/// A private duplicate of a communicator: its messages meet no others, and its errors return.
+/// Gives a policy without a handler one that calls MPI_Abort, where another thread may do that.
+StallPolicy with_mpi_abort(StallPolicy policy);
+
+/// A private communicator: its messages meet no others, and its errors return.
 class MpiComm {
  public:
+  /// A duplicate. Collective, as the splits are.
   MpiComm(MPI_Comm parent, const StallPolicy& policy);
-  MpiComm(const MpiComm&) = delete;
-  MpiComm& operator=(const MpiComm&) = delete;
+  MpiComm(MpiComm&& other) noexcept : comm_(std::exchange(other.comm_, MPI_COMM_NULL)) {}
+  MpiComm& operator=(MpiComm&&) = delete;
   ~MpiComm();
 
+  MpiComm split(int color, const StallPolicy& policy) const;
+  /// The ranks that can share memory with this one. It blocks, so the caller needs a Watchdog.
+  MpiComm split_by_host() const;
+
   MPI_Comm get() const { return comm_; }
+  int rank() const;
+  int size() const;
 
  private:
+  MpiComm() = default;
+
   MPI_Comm comm_ = MPI_COMM_NULL;
 };
-
-/// MPI counts are `int`, so anything longer than this goes in several messages.
-inline constexpr Index kLongestMessage = Index{1} << 30;
 
 }  // namespace lockstep

@@ -1,10 +1,10 @@
 #include "comm/mpi/mpi_group.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
-#include <new>
+#include <numeric>
+#include <optional>
+#include <utility>
 
 #include "comm/deadline.hpp"
 #include "comm/mpi/roll_call.hpp"
@@ -13,172 +13,176 @@
 namespace lockstep {
 namespace {
 
-/// The lowest rank of `comm` that can share memory with this one.
-int first_rank_of_host(MPI_Comm comm, int rank, const StallPolicy& policy) {
-  const Watchdog watchdog(policy, "finding the hosts");
-  MPI_Comm host = MPI_COMM_NULL;
-  check_mpi(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host),
-            "finding the hosts");
-  const int status = MPI_Bcast(&rank, 1, MPI_INT, 0, host);
-  check_mpi(MPI_Comm_free(&host), "finding the hosts");
-  check_mpi(status, "finding the hosts");
-  return rank;
+void await(const HostGroup& group, std::span<MPI_Request> requests, const char* operation,
+           std::optional<int> peer = std::nullopt) {
+  Deadline(group, operation, peer).poll([&] {
+    int done = 0;
+    check_mpi(
+        MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+        operation);
+    return done != 0;
+  });
+}
+
+class MpiBatch final : public MessageBatch {
+ public:
+  MpiBatch(const HostGroup& group, MPI_Comm comm, Index capacity) : group_(group), comm_(comm) {
+    requests_.reserve(capacity);
+  }
+
+  void start_send(int to, const void* data, Index bytes, const char* operation) override {
+    check_mpi(
+        MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, to, 0, comm_, &requests_.emplace_back()),
+        operation);
+  }
+  void start_receive(int from, void* data, Index bytes, const char* operation) override {
+    check_mpi(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, from, 0, comm_,
+                        &requests_.emplace_back()),
+              operation);
+  }
+  void finish(const char* operation) override {
+    if (requests_.empty()) return;
+    await(group_, requests_, operation);
+    requests_.clear();
+  }
+
+ private:
+  const HostGroup& group_;
+  MPI_Comm comm_;
+  std::vector<MPI_Request> requests_;
+};
+
+class MpiGroup final : public HostGroup {
+ public:
+  MpiGroup(std::shared_ptr<Job> job, Members members, MpiComm comm)
+      : HostGroup(std::move(job), std::move(members)), comm_(std::move(comm)) {}
+
+  std::unique_ptr<HostGroup> split(int color) const override {
+    // This finds a late rank, which the blocking call below could not name.
+    Members members = members_of_color(color);
+    MpiComm part = comm_.split(members.job_ranks.front(), job().stall_policy());
+    return std::make_unique<MpiGroup>(shared_job(), std::move(members), std::move(part));
+  }
+
+  void barrier() const override {
+    run("a barrier", {}, [&](MPI_Request* request) { return MPI_Ibarrier(comm_.get(), request); });
+  }
+
+  void send(int to, const void* data, Index bytes) const override {
+    run_in_parts("a send", to, bytes, [&](Index first, int count, MPI_Request* request) {
+      return MPI_Issend(static_cast<const char*>(data) + first, count, MPI_BYTE, to, 0, comm_.get(),
+                        request);
+    });
+  }
+
+  void receive(int from, void* data, Index bytes) const override {
+    run_in_parts("a receive", from, bytes, [&](Index first, int count, MPI_Request* request) {
+      return MPI_Irecv(static_cast<char*>(data) + first, count, MPI_BYTE, from, 0, comm_.get(),
+                       request);
+    });
+  }
+
+  std::unique_ptr<MessageBatch> make_batch(Index capacity) const override {
+    return std::make_unique<MpiBatch>(*this, comm_.get(), capacity);
+  }
+
+  void broadcast_bytes(void* data, Index bytes) const override {
+    run_in_parts("a broadcast of host data", {}, bytes,
+                 [&](Index first, int count, MPI_Request* request) {
+                   return MPI_Ibcast(static_cast<char*>(data) + first, count, MPI_BYTE, 0,
+                                     comm_.get(), request);
+                 });
+  }
+
+  void all_gather_bytes(const void* own, void* all, Index bytes) const override {
+    require(bytes <= kLongestMessage, "cannot all-gather {} bytes of host data", bytes);
+    const auto count = static_cast<int>(bytes);
+    run("an exchange of host data", {}, [&](MPI_Request* request) {
+      return MPI_Iallgather(own, count, MPI_BYTE, all, count, MPI_BYTE, comm_.get(), request);
+    });
+  }
+
+  void make_progress(const char* operation) const override {
+    int found = 0;
+    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_.get(), &found, MPI_STATUS_IGNORE),
+              operation);
+  }
+
+ private:
+  template <class Start>
+  void run(const char* operation, std::optional<int> peer, const Start& start) const {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(start(&request), operation);
+    await(*this, {&request, 1}, operation, peer);
+  }
+
+  template <class Start>
+  void run_in_parts(const char* operation, std::optional<int> peer, Index bytes,
+                    const Start& start) const {
+    for (Index first = 0; first < bytes; first += kLongestMessage) {
+      const auto count = static_cast<int>(std::min(kLongestMessage, bytes - first));
+      run(operation, peer, [&](MPI_Request* request) { return start(first, count, request); });
+    }
+  }
+
+  MpiComm comm_;
+};
+
+class MpiJob final : public Job {
+ public:
+  MpiJob(const MpiComm& comm, const StallPolicy& policy, bool allows_threads)
+      : Job(policy), allows_threads_(allows_threads) {
+    if (allows_threads && comm.size() > 1) roll_call_.emplace(comm.get(), *this);
+  }
+
+  std::string host_name() const override { return host_name_; }
+  bool allows_threads() const override { return allows_threads_; }
+  std::vector<RankStatus> call_roll(double seconds) override {
+    if (!roll_call_ || mpi_is_finalized()) return {};
+    return roll_call_->ask(seconds);
+  }
+  void abandon_waits() override { RollCall::silence_all(); }
+
+ private:
+  std::string host_name_ = mpi_host_name();
+  bool allows_threads_;
+  std::optional<RollCall> roll_call_;
+};
+
+/// What the ranks tell each other before they have a group.
+struct Introduction {
+  int first_rank_of_host;
+  int threading;
+};
+
+std::vector<Introduction> introduce(const MpiComm& comm, const StallPolicy& policy) {
+  constexpr const char* kOperation = "finding the hosts";
+  const Watchdog watchdog(policy, kOperation);
+  Introduction own{comm.rank(), MPI_THREAD_SINGLE};
+  check_mpi(MPI_Query_thread(&own.threading), kOperation);
+  check_mpi(MPI_Bcast(&own.first_rank_of_host, 1, MPI_INT, 0, comm.split_by_host().get()),
+            kOperation);
+  std::vector<Introduction> all(comm.size());
+  check_mpi(MPI_Allgather(&own, 2, MPI_INT, all.data(), 2, MPI_INT, comm.get()), kOperation);
+  return all;
 }
 
 }  // namespace
 
-std::string name_ranks(const std::vector<int>& ranks) {
-  constexpr std::size_t kMostNamed = 8;
-  const auto named = std::span(ranks).first(std::min(ranks.size(), kMostNamed));
-  const std::size_t more = ranks.size() - named.size();
-  return fmt::format("rank{} {}{}", ranks.size() > 1 ? "s" : "", fmt::join(named, ", "),
-                     more > 0 ? fmt::format(" and {} more", more) : "");
-}
-
-MpiWorld::MpiWorld(MPI_Comm comm, const StallPolicy& policy)
-    : comm_(comm, policy), timeout_(policy.timeout), on_stall_(policy.on_stall) {
-  int threading = 0;
-  check_mpi(MPI_Query_thread(&threading), "start-up");
-  check_mpi(MPI_Comm_rank(mpi(), &rank_), "start-up");
-  check_mpi(MPI_Comm_size(mpi(), &size_), "start-up");
-
-  std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
-  int length = 0;
-  check_mpi(MPI_Get_processor_name(name.data(), &length), "start-up");
-  host_name_.assign(name.data(), length);
-
-  allows_threads_ = std::ranges::min(all_gather(threading)) == MPI_THREAD_MULTIPLE;
-  const std::vector<int> hosts = all_gather(first_rank_of_host(mpi(), rank_, policy));
-  for (int rank = 0; rank < size_; ++rank) {
-    if (hosts[rank] == hosts[rank_]) host_ranks_.push_back(rank);
+std::unique_ptr<HostGroup> make_mpi_group(MPI_Comm comm, const StallPolicy& policy) {
+  const StallPolicy aborting = with_mpi_abort(policy);
+  MpiComm own(comm, aborting);
+  const std::vector<Introduction> ranks = introduce(own, aborting);
+  HostGroup::Members members{own.rank(), std::vector<int>(ranks.size()), {}};
+  std::iota(members.job_ranks.begin(), members.job_ranks.end(), 0);
+  for (const int rank : members.job_ranks) {
+    if (ranks[rank].first_rank_of_host == ranks[members.rank].first_rank_of_host)
+      members.host_ranks.push_back(rank);
   }
-  if (allows_threads_ && size_ > 1)
-    roll_call_ = std::make_unique<RollCall>(mpi(), policy, timeout_);
-}
-
-MpiWorld::~MpiWorld() = default;
-
-void MpiWorld::barrier() const {
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Ibarrier(mpi(), &request), "a barrier");
-  await(*this, {&request, 1}, "a barrier");
-}
-
-void MpiWorld::send(int to, const void* data, Index bytes) const {
-  for (Index sent = 0; sent < bytes; sent += kLongestMessage) {
-    const auto count = static_cast<int>(std::min(kLongestMessage, bytes - sent));
-    MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(
-        MPI_Issend(static_cast<const char*>(data) + sent, count, MPI_BYTE, to, 0, mpi(), &request),
-        "a send");
-    await(*this, {&request, 1}, "a send", to);
-  }
-}
-
-void MpiWorld::receive(int from, void* data, Index bytes) const {
-  for (Index received = 0; received < bytes; received += kLongestMessage) {
-    const auto count = static_cast<int>(std::min(kLongestMessage, bytes - received));
-    MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(
-        MPI_Irecv(static_cast<char*>(data) + received, count, MPI_BYTE, from, 0, mpi(), &request),
-        "a receive");
-    await(*this, {&request, 1}, "a receive", from);
-  }
-}
-
-void MpiWorld::trade(std::span<const Message> outgoing, std::span<const Message> incoming,
-                     const char* operation) const {
-  std::vector<MPI_Request> requests;
-  requests.reserve(outgoing.size() + incoming.size());
-  for (const auto& [peer, data, bytes] : incoming) {
-    check_mpi(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, 0, mpi(),
-                        &requests.emplace_back()),
-              operation);
-  }
-  for (const auto& [peer, data, bytes] : outgoing) {
-    check_mpi(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, 0, mpi(),
-                        &requests.emplace_back()),
-              operation);
-  }
-  await(*this, requests, operation);
-}
-
-std::string MpiWorld::broadcast(std::string text) const {
-  Index length = std::ssize(text);
-  broadcast(&length, sizeof length);
-  text.resize(length);
-  broadcast(text.data(), length);
-  return text;
-}
-
-void MpiWorld::broadcast(void* data, Index bytes) const {
-  for (Index done = 0; done < bytes; done += kLongestMessage) {
-    const auto count = static_cast<int>(std::min(kLongestMessage, bytes - done));
-    MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Ibcast(static_cast<char*>(data) + done, count, MPI_BYTE, 0, mpi(), &request),
-              "a broadcast of host data");
-    await(*this, {&request, 1}, "a broadcast of host data");
-  }
-}
-
-void MpiWorld::all_gather_bytes(const void* mine, void* all, Index bytes) const {
-  require(bytes <= kLongestMessage, "cannot all-gather {} bytes of host data", bytes);
-  const auto count = static_cast<int>(bytes);
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallgather(mine, count, MPI_BYTE, all, count, MPI_BYTE, mpi(), &request),
-            "an exchange of host data");
-  await(*this, {&request, 1}, "an exchange of host data");
-}
-
-std::vector<std::string> MpiWorld::all_gather(const std::string& text) const {
-  const std::vector<std::size_t> lengths = all_gather(text.size());
-  const std::size_t longest = std::ranges::max(lengths);
-  std::string padded = text;
-  padded.resize(longest);
-  std::string joined(longest * size_, '\0');
-  all_gather_bytes(padded.data(), joined.data(), std::ssize(padded));
-
-  std::vector<std::string> texts(size_);
-  for (int rank = 0; rank < size_; ++rank)
-    texts[rank] = joined.substr(rank * longest, lengths[rank]);
-  return texts;
-}
-
-void MpiWorld::require_agreement(const std::vector<std::string>& facts) const {
-  std::string own;
-  for (const std::string& fact : facts) own += fact + '\0';
-  const std::string roots = broadcast(own);
-  together([&] {
-    if (own == roots) return;
-    const std::string_view same(own.begin(), std::ranges::mismatch(own, roots).in1);
-    const std::size_t start = same.rfind('\0') + 1;
-    const auto fact_in = [start](const std::string& text) {
-      return start < text.size() ? &text[start] : "nothing more";
-    };
-    reject<MismatchError>("the ranks disagree: rank 0 has {}, and another has {}", fact_in(roots),
-                          fact_in(own));
-  });
-}
-
-void MpiWorld::share_failure_of(const std::function<void()>& work) const {
-  constexpr int kDone = -1;
-  int outcome = kDone;
-  std::string message;
-  try {
-    work();
-  } catch (const std::exception& error) {
-    outcome = kind_of(error);
-    message =
-        dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of memory" : error.what();
-  }
-
-  const std::vector<int> outcomes = all_gather(outcome);
-  const auto first = std::ranges::find_if(outcomes, [](int kind) { return kind != kDone; });
-  if (first == outcomes.end()) return;
-  const Index rank = first - outcomes.begin();
-  message = all_gather(message)[rank];
-  if (rank != 0) message += fmt::format(" (on rank {})", rank);
-  throw_kind(*first, message, Reach::all_ranks);
+  const bool allows_threads =
+      std::ranges::count(ranks, MPI_THREAD_MULTIPLE, &Introduction::threading) == std::ssize(ranks);
+  auto job = std::make_shared<MpiJob>(own, aborting, allows_threads);
+  return std::make_unique<MpiGroup>(std::move(job), std::move(members), std::move(own));
 }
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kRollCall = "a roll call";
-/// A message is only its tag: this, or a Status. So no buffer need outlive a send.
+/// A message is only its tag: this, or a RankStatus. So no buffer need outlive a send.
 constexpr int kQuestion = 100;
 
 /// Held by a listener while it polls.
@@ -26,13 +26,12 @@ void RollCall::silence_all() {
   ++current_generation;
 }
 
-RollCall::RollCall(MPI_Comm comm, const StallPolicy& policy, const std::atomic<double>& timeout)
-    : comm_(comm, policy), timeout_(timeout), generation_(current_generation) {
-  int size = 0;
-  check_mpi(MPI_Comm_rank(comm_.get(), &rank_), kRollCall);
-  check_mpi(MPI_Comm_size(comm_.get(), &size), kRollCall);
-  answers_ = std::vector<std::atomic<Status>>(size);
-
+RollCall::RollCall(MPI_Comm comm, const Job& job)
+    : comm_(comm, job.stall_policy()),
+      job_(job),
+      rank_(comm_.rank()),
+      generation_(current_generation),
+      answers_(comm_.size()) {
   // A program may finalize MPI while this lives. That starts by deleting MPI_COMM_SELF's
   // attributes.
   const auto end_thread = [](MPI_Comm /*self*/, int /*key*/, void* thread, void* /*nothing*/) {
@@ -54,13 +53,13 @@ RollCall::~RollCall() {
   MPI_Comm_free_keyval(&finalize_hook_);
 }
 
-RollCall::Status RollCall::own_status() const {
+RankStatus RollCall::own_status() const {
   const Activity activity = current_activity();
   const bool is_waiting = activity.awaited != nullptr;
-  const double longest_quiet = (is_waiting ? 1 : SlowWork::kPatience) * timeout_;
+  const double longest_quiet = (is_waiting ? 1 : SlowWork::kPatience) * job_.timeout();
   if (activity.slow_work != nullptr && activity.quiet_seconds < longest_quiet)
-    return Status::working;
-  return is_waiting ? Status::waiting : Status::elsewhere;
+    return RankStatus::working;
+  return is_waiting ? RankStatus::waiting : RankStatus::elsewhere;
 }
 
 void RollCall::signal(int rank, int tag) const {
@@ -89,7 +88,7 @@ void RollCall::listen() noexcept {
       if (message.MPI_TAG == kQuestion) {
         signal(message.MPI_SOURCE, static_cast<int>(own_status()));
       } else {
-        answers_[message.MPI_SOURCE] = static_cast<Status>(message.MPI_TAG);
+        answers_[message.MPI_SOURCE] = static_cast<RankStatus>(message.MPI_TAG);
       }
     }
   } catch (const std::exception&) {
@@ -97,15 +96,15 @@ void RollCall::listen() noexcept {
   }
 }
 
-std::vector<RollCall::Status> RollCall::ask(double seconds) {
+std::vector<RankStatus> RollCall::ask(double seconds) {
   const std::scoped_lock lock(asking_);
   for (int rank = 0; rank < std::ssize(answers_); ++rank) {
-    answers_[rank] = rank == rank_ ? Status::waiting : Status::silent;
+    answers_[rank] = rank == rank_ ? RankStatus::waiting : RankStatus::silent;
     if (rank != rank_) signal(rank, kQuestion);
   }
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
-    std::vector<Status> statuses(answers_.begin(), answers_.end());
-    if (std::ranges::count(statuses, Status::silent) == 0 || waited.seconds() > seconds)
+    std::vector<RankStatus> statuses(answers_.begin(), answers_.end());
+    if (std::ranges::count(statuses, RankStatus::silent) == 0 || waited.seconds() > seconds)
       return statuses;
   }
 }

@@ -1,10 +1,11 @@
+#include "comm/nccl/nccl_communicator.hpp"
+
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 
 #include "comm/nccl/nccl_session.hpp"
-#include "kernels/cuda/cuda_backend.hpp"
 #include "kernels/cuda/kernels.hpp"
 
 namespace lockstep::cuda {
@@ -12,11 +13,11 @@ namespace {
 
 /// NCCL refuses two ranks on one GPU only if it takes them to be on one host. NVIDIA does not
 /// support this. NCCL reads these once, so they must be set before its first use.
-void pose_as_separate_hosts(const MpiWorld& world) {
+void pose_as_separate_hosts(const HostGroup& world) {
   const auto set = [](const char* name, const std::string& value) {
     setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
   };
-  set("NCCL_HOSTID", fmt::format("{}-process-{}", world.host_name(), getpid()));
+  set("NCCL_HOSTID", fmt::format("{}-process-{}", world.job().host_name(), getpid()));
   set("NCCL_NET", "Socket");
   if (std::ssize(world.host_ranks()) == world.size()) set("NCCL_SOCKET_IFNAME", "lo");
   for (const char* name : {"NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"})
@@ -31,16 +32,16 @@ ncclDataType_t sum_type(DType dtype) { return dtype == DType::fp64 ? ncclFloat64
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(const MpiWorld& world, CudaDevice& device, bool shares_gpus)
+  NcclCommunicator(const HostGroup& world, CudaDevice& device, bool shares_gpus)
       : world_(world), device_(device), shares_gpus_(shares_gpus), session_(world, device) {}
 
   Buffer allocate(Index bytes) override {
-    return world_.together([&] { return device_.allocate(bytes); });
+    return world_.run_and_sync_errors([&] { return device_.allocate(bytes); });
   }
 
   void reduce_scatter(TensorView data, Stream& stream) override {
     const TensorView own = piece(data, world_.rank());
-    if (!nccl_may_add(data.dtype)) return trade_and_add(data, CudaStream::of(stream));
+    if (!nccl_may_add(data.dtype)) return all_to_all_and_add(data, CudaStream::of(stream));
     run(NcclOperation::reduce_scatter, data, stream, [&](ncclComm_t comm, cudaStream_t on) {
       return nccl().ncclReduceScatter(data.data, own.data, own.size(), sum_type(data.dtype),
                                       ncclSum, comm, on);
@@ -69,7 +70,7 @@ class NcclCommunicator final : public Communicator {
   void all_to_all(TensorView data, TensorView received, Stream& stream) override {
     require_pieces(data, world_.size());
     require_apart(data, received);
-    trade(NcclOperation::all_to_all, data, received.data, stream);
+    send_recv(NcclOperation::all_to_all, data, received.data, stream);
   }
 
   void broadcast(TensorView data, int root, Stream& stream) override {
@@ -101,7 +102,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   /// ncclAlltoAll would do, but exists only from NCCL 2.28.
-  void trade(NcclOperation operation, TensorView data, void* received, Stream& stream) {
+  void send_recv(NcclOperation operation, TensorView data, void* received, Stream& stream) {
     const Index bytes = data.bytes() / world_.size();
     run(operation, data, stream, [&](ncclComm_t comm, cudaStream_t on) {
       ncclResult_t result = nccl().ncclGroupStart();
@@ -119,16 +120,16 @@ class NcclCommunicator final : public Communicator {
   }
 
   /// As much traffic as a reduce-scatter, with the sums in fp32 and in rank order.
-  void trade_and_add(TensorView data, CudaStream& stream) {
+  void all_to_all_and_add(TensorView data, CudaStream& stream) {
     const TensorView own = piece(data, world_.rank());
     const TensorView terms{stream.scratch<std::byte>(data.bytes()), data.dtype, world_.size(),
                            own.size()};
     staging_bytes_ = std::max(staging_bytes_, data.bytes());
-    trade(NcclOperation::reduce_scatter, data, terms.data, stream);
+    send_recv(NcclOperation::reduce_scatter, data, terms.data, stream);
     sum_in_order(terms, own, stream);
   }
 
-  const MpiWorld& world_;
+  const HostGroup& world_;
   CudaDevice& device_;
   bool shares_gpus_;
   NcclSession session_;
@@ -137,11 +138,11 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_nccl_communicator(const MpiWorld& world, Device& device,
+std::unique_ptr<Communicator> make_nccl_communicator(const HostGroup& world, Device& device,
                                                      bool share_gpus, const Notify& notify) {
   if (share_gpus) pose_as_separate_hosts(world);
   // First, in case the start-up is what hangs. https://github.com/pytorch/pytorch/issues/153960
-  if (world.together(nccl_version) / 100 == NCCL_VERSION(2, 26, 0) / 100) {
+  if (world.run_and_sync_errors(nccl_version) / 100 == NCCL_VERSION(2, 26, 0) / 100) {
     notify(
         "NCCL 2.26 is known to hang with non-blocking communicators, which Lockstep uses; if a "
         "collective times out, move to 2.27 or later");

@@ -53,9 +53,9 @@ const std::atomic<bool>& process_is_exiting() {
   return exiting;
 }
 
-ncclUniqueId share_unique_id(const MpiWorld& world) {
+ncclUniqueId share_unique_id(const HostGroup& world) {
   // Loading NCCL can fail on any rank, so all do it here.
-  const ncclUniqueId own = world.together([&] {
+  const ncclUniqueId own = world.run_and_sync_errors([&] {
     const NcclApi& api = nccl();
     require_recent();
     ncclUniqueId id{};
@@ -68,7 +68,7 @@ ncclUniqueId share_unique_id(const MpiWorld& world) {
 
 }  // namespace
 
-NcclSession::NcclSession(const MpiWorld& world, CudaDevice& device)
+NcclSession::NcclSession(const HostGroup& world, CudaDevice& device)
     : world_(world),
       device_(device),
       order_(CollectiveOrder::of_gpu(device.ordinal().value_or(0))),
@@ -113,7 +113,7 @@ void NcclSession::end(bool finalized) noexcept {
   std::string operation = describe(NcclOperation::shutdown);
   if (device_.has_failed()) operation += fmt::format(" (after: {})", device_.failure());
   constexpr double kGraceSeconds = 3;
-  StallPolicy policy = world_.stall_policy();
+  StallPolicy policy = world_.job().stall_policy();
   policy.timeout += kGraceSeconds;
   const Watchdog blocking(policy, operation.c_str());
   if (!finalized) abort();

@@ -35,7 +35,7 @@ enum class NcclOperation : std::uint8_t {
 class NcclSession {
  public:
   /// Collective.
-  NcclSession(const MpiWorld& world, CudaDevice& device);
+  NcclSession(const HostGroup& world, CudaDevice& device);
   NcclSession(const NcclSession&) = delete;
   NcclSession& operator=(const NcclSession&) = delete;
   ~NcclSession();
@@ -71,7 +71,7 @@ class NcclSession {
   /// Aborts unless it was `finalized`. Either can block inside NCCL, and then ends the process.
   void end(bool finalized) noexcept;
 
-  const MpiWorld& world_;
+  const HostGroup& world_;
   CudaDevice& device_;
   std::shared_ptr<CollectiveOrder> order_;
   Buffer beacon_;

@@ -27,7 +27,7 @@ void wake_all(std::uint32_t& word) {
 
 }  // namespace
 
-SharedBarrier::SharedBarrier(const MpiWorld& world, std::vector<int> group)
+SharedBarrier::SharedBarrier(const HostGroup& world, std::vector<int> group)
     : world_(world), group_(std::move(group)), counters_(world, group_, sizeof arrivals_) {}
 
 std::uint32_t& SharedBarrier::arrivals_of(int rank) const {
@@ -53,12 +53,8 @@ void SharedBarrier::wait_for(int peer, const char* operation) const {
   for (Deadline deadline(world_, operation, peer); is_behind();) {
     if (deadline.check() < kSpinSeconds) continue;
     sleep_while(counter, behind);
-    if (std::ssize(group_) < world_.size()) {
-      // The peer may be held up by a host that still needs a message buffered in this process.
-      int found = 0;
-      check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, world_.mpi(), &found, MPI_STATUS_IGNORE),
-                operation);
-    }
+    // The peer may be held up by a host that still needs a message buffered in this process.
+    if (std::ssize(group_) < world_.size()) world_.make_progress(operation);
   }
 }
 

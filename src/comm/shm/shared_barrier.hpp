@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "comm/shm/shared_window.hpp"
 
 namespace lockstep {
@@ -12,7 +12,7 @@ namespace lockstep {
 class SharedBarrier {
  public:
   /// Collective, and fails, as SharedWindow's constructor does.
-  SharedBarrier(const MpiWorld& world, std::vector<int> group);
+  SharedBarrier(const HostGroup& world, std::vector<int> group);
 
   /// Writes made before it are visible to the group after it. Names a late rank in its time-out.
   void arrive_and_wait(const char* operation);
@@ -21,7 +21,7 @@ class SharedBarrier {
   std::uint32_t& arrivals_of(int rank) const;
   void wait_for(int peer, const char* operation) const;
 
-  const MpiWorld& world_;
+  const HostGroup& world_;
   std::vector<int> group_;
   SharedWindow counters_;
   std::uint32_t arrivals_ = 0;

@@ -60,14 +60,14 @@ Buffer map_anothers(const std::string& name, Index bytes, bool writable) {
 
 }  // namespace
 
-SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, Index bytes,
+SharedWindow::SharedWindow(const HostGroup& world, std::span<const int> group, Index bytes,
                            Segments segments)
     : segments_(world.size()), bytes_(bytes), is_common_(segments == Segments::one_for_all) {
   const bool has_own = !is_common_ || world.rank() == group.front();
   FileDescriptor own;
   {
     const SegmentName name;
-    world.together([&] {
+    world.run_and_sync_errors([&] {
       if (!has_own) return;
       own = FileDescriptor(shm_open(name.get().c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
       if (!own.is_open()) fail("create");
@@ -76,7 +76,7 @@ SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, In
       segments_[world.rank()] = map(own, bytes, PROT_READ | PROT_WRITE);
     });
     const std::vector<std::string> names = world.all_gather(name.get());
-    world.together([&] {
+    world.run_and_sync_errors([&] {
       for (const int peer : is_common_ ? group.first(1) : group) {
         if (peer == world.rank()) continue;
         segments_[is_common_ ? world.rank() : peer] = map_anothers(names[peer], bytes, is_common_);
@@ -85,7 +85,7 @@ SharedWindow::SharedWindow(const MpiWorld& world, std::span<const int> group, In
   }
   // With the name gone, no kill can leak the pages. Claiming them now turns what would be a bus
   // error in mid-run into an error code.
-  world.together([&] {
+  world.run_and_sync_errors([&] {
     int code = has_own ? EINTR : 0;
     while (code == EINTR) code = posix_fallocate(own.get(), 0, bytes);
     if (code != 0) fail("reserve", code);

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/mpi/mpi_group.hpp"
+#include "comm/host_group.hpp"
 #include "core/device.hpp"
 
 namespace lockstep {
@@ -21,7 +21,7 @@ class SharedWindow {
 
   /// Collective over the whole world, in which each rank names its own `group`. If any rank cannot
   /// have its segment, all throw an error that reaches all ranks.
-  SharedWindow(const MpiWorld& world, std::span<const int> group, Index bytes,
+  SharedWindow(const HostGroup& world, std::span<const int> group, Index bytes,
                Segments segments = Segments::one_each);
 
   /// Null for a rank outside the group.

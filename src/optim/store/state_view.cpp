@@ -34,9 +34,9 @@ void AdamState::require_quantity(Quantity quantity, ParamId id) const {
 }
 
 void AdamState::write(Quantity quantity, ParamId id, std::span<const float> values) {
-  const MpiWorld& world = context_.world;
+  const HostGroup& world = context_.world;
   const Range whole = layout_.elements_of(id);
-  const Buffer space = world.together([&] {
+  const Buffer space = world.run_and_sync_errors([&] {
     require_quantity(quantity, id);
     const std::string& name = layout_.tensors()[id].name;
     if (world.is_root()) {
@@ -56,7 +56,7 @@ void AdamState::write(Quantity quantity, ParamId id, std::span<const float> valu
     part.resize(floats.size());
     if (world.is_root())
       std::copy_n(&values[piece.elements.begin - whole.begin], part.size(), part.begin());
-    world.broadcast(part.data(), floats.bytes());
+    world.broadcast_bytes(part.data(), floats.bytes());
     context_.stream.copy_now(floats.data, part.data(), floats.bytes());
     const auto put_in = [&](Role role) {
       context_.ops.convert(floats, store_.view(role, id, piece.elements), context_.stream);
@@ -85,7 +85,7 @@ std::vector<float> AdamState::download_floats(TensorView from) const {
 
 std::vector<float> AdamState::read(Quantity quantity, ParamId id) const {
   require_quantity(quantity, id);
-  const MpiWorld& world = context_.world;
+  const HostGroup& world = context_.world;
   const Range whole = layout_.elements_of(id);
   std::vector<float> values(world.is_root() ? whole.size() : 0);
   for (const Piece& piece : layout_.pieces_of(id, kLongestPiece)) {

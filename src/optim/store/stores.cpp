@@ -82,9 +82,9 @@ TensorStore::TensorStore(const StepContext& context, const ParamLayout& layout, 
       is_common_(buffers_.size()) {
   const auto allocate = [&](Index bytes, bool travels) {
     if (bytes == 0) return Buffer();
-    Buffer buffer = travels
-                        ? context.communicator.allocate(bytes)
-                        : context.world.together([&] { return context.device.allocate(bytes); });
+    Buffer buffer =
+        travels ? context.communicator.allocate(bytes)
+                : context.world.run_and_sync_errors([&] { return context.device.allocate(bytes); });
     context.stream.zero(buffer.data(), bytes);
     return buffer;
   };

@@ -8,7 +8,7 @@ namespace lockstep {
 
 OrderedReference::OrderedReference(const StepContext& context, const ParamLayout& layout)
     : context_(context), layout_(layout) {
-  context.world.together([&] {
+  context.world.run_and_sync_errors([&] {
     if (context.world.is_root()) sums_.resize(bytes(layout) / size_of(DType::fp32));
   });
 }

@@ -305,7 +305,7 @@ class ReferenceCheck::Audit {
 
   const Options& options() const { return subject_.options; }
 
-  const MpiWorld& world_;
+  const HostGroup& world_;
   Stream& stream_;
   Subject subject_;
   const ParamLayout& layout_;
@@ -354,7 +354,7 @@ void ReferenceCheck::verify(Index step, const StepResult& result) {
   const SlowWork slow("a reference check");
   const Phase phase(context_.device, Work::check);
   const std::string mismatch = std::exchange(audit_, nullptr)->find_mismatch(result);
-  context_.world.together([&] {
+  context_.world.run_and_sync_errors([&] {
     if (mismatch.empty()) return;
     throw Error(fmt::format("the reference check failed at step {}: {}", step, mismatch));
   });

@@ -11,7 +11,7 @@ namespace lockstep {
 class OrderedReference;
 
 /// Has rank 0 work a step out again, in fp64, from each rank's gradients before reduction. Data
-/// reaches it piece by piece through the MpiWorld, never through the communicator under test.
+/// reaches it piece by piece through the HostGroup, never through the communicator under test.
 class ReferenceCheck {
  public:
   /// What it reads.

@@ -80,7 +80,7 @@ std::string describe_split(const std::vector<std::string>& hashes) {
 
 void compare_replicas(const StepContext& context, const ParamLayout& layout,
                       const TensorStore& store, const AdamState& state, bool sharded) {
-  const MpiWorld& world = context.world;
+  const HostGroup& world = context.world;
   if (world.size() == 1) return;
   const SlowWork slow("a comparison of replicas");
   const std::vector<Replica> replicas =

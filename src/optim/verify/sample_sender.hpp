@@ -33,7 +33,7 @@ class ReferenceCourier {
   }
 
  private:
-  const MpiWorld& world_;
+  const HostGroup& world_;
   Stream& stream_;
   std::vector<std::byte> bytes_;
 };

@@ -25,7 +25,7 @@ StepSnapshot::StepSnapshot(const StepContext& context, const ReferenceCheck::Sub
     : counters(subject.state.counters().download(context.stream).front()),
       update_counts(subject.state.update_counts().download(context.stream)),
       requests(context.world.all_gather(request_of(context, subject, step))),
-      memory_(context.world.together(
+      memory_(context.world.run_and_sync_errors(
           [&] { return allocate_host_memory(bytes(subject.layout, subject.options.sharded)); })) {
   const StreamGuard guard(context.stream);
   auto* next = memory_.as<std::byte>();

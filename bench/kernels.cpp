@@ -105,10 +105,9 @@ void step_pass(benchmark::State& state, bool updates) {
   coefficients.unscale = coefficients.clip = coefficients.rest1 = coefficients.rest2 =
       coefficients.decay = coefficients.eps = 1;
   std::vector<BlockStats> stats(kBlocks);
-  const UpdateArgs args{
-      {blocks.data(), kBlocks}, &coefficients, array(), array(), array(), array()};
+  const AdamWArgs args{{blocks.data(), kBlocks}, &coefficients, array(), array(), array(), array()};
   while (state.KeepRunning())
-    updates ? cpu::update(args, 1) : cpu::analyse({args.blocks, args.gradients, stats.data()}, 1);
+    updates ? cpu::adamw(args, 1) : cpu::analyse({args.blocks, args.gradients, stats.data()}, 1);
   report_rate(state, "bytes", (updates ? 28 : 4) * kBlocks * kBlockSize);
 }
 

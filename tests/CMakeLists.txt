@@ -95,7 +95,8 @@ add_library(rank_suite OBJECT
   ranks/reference_check_test.cpp
   ranks/same_bits_test.cpp
   ranks/step_test.cpp
-  ranks/trainer_test.cpp)
+  ranks/trainer_test.cpp
+  ranks/update_rule_test.cpp)
 target_link_libraries(rank_suite PUBLIC rank_support allocation_counter)
 add_executable(rank_tests)
 target_link_libraries(rank_tests PRIVATE rank_suite ${cuda_back_end})

@@ -27,7 +27,7 @@ class Rule:
 
 
 RULES = [
-    Rule("update_kernel", loads=4, stores=3, threads=768),
+    Rule("adamw_kernel", loads=4, stores=3, threads=768),
     Rule("analyse_kernel", loads=4, stores=0, threads=1024),
     Rule("cross_entropy_kernel", loads=4, stores=4, threads=1024),
     Rule("layer_norm_kernel.*RowKindE0", loads=6, stores=4, threads=512),

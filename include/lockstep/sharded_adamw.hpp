@@ -94,6 +94,10 @@ class ShardedAdamW {
 
   /// Collective. A whole tensor on rank 0, and nothing on the others.
   std::vector<float> read(Quantity quantity, ParamId id) const;
+  /// The arrays of a parameter's state, as checkpoints name them: "master", and then its moments.
+  std::vector<std::string> state_names(ParamId id) const;
+  /// As read(), by one of those names.
+  std::vector<float> read_state(std::string_view name, ParamId id) const;
   /// Collective, with rank 0's values. Writing a master sets the weight too.
   void write(Quantity quantity, ParamId id, std::span<const float> values);
   /// Collective, after the caller has changed weights: gives every rank rank 0's, and takes the

@@ -63,18 +63,18 @@ void add_groups(Statements& list, const Options& options) {
 
 std::string describe(const TensorPlan& tensor) {
   const Format& format = tensor.format;
-  const auto array = [](DType dtype, bool is_callers) {
-    return fmt::format("{}{}", is_callers ? "" : "Flat ", name_of(dtype));
+  const auto array = [](DType dtype, Owner owner) {
+    return fmt::format("{}{}", owner == Owner::optimizer ? "Flat " : "", name_of(dtype));
   };
   const std::string value =
       fmt::format("{} {}{} in {}", tensor.name, format_shape(tensor.shape),
                   tensor.padding > 0 ? fmt::format(" + {}", tensor.padding) : "",
-                  array(format.weight_dtype, format.callers_weights));
-  if (format.frozen) return value + " (frozen)";
+                  array(format.weight_dtype, format.weights));
+  if (format.frozen()) return value + " (frozen)";
   return fmt::format("{} ({}{} gradient, group {}, {}decay, {}master, {} use(s))", value,
-                     format.lent_gradients ? "Lent " : "",
-                     array(format.gradient_dtype, format.callers_gradients), tensor.rule.group,
-                     tensor.rule.decays ? "" : "no ", format.master ? "" : "no ", tensor.uses);
+                     format.gradients == Owner::caller_per_step ? "Lent " : "",
+                     array(format.gradient_dtype, format.gradients), tensor.options.group,
+                     tensor.options.decays ? "" : "no ", format.master ? "" : "no ", tensor.uses);
 }
 
 }  // namespace
@@ -106,17 +106,17 @@ checkpoint::Settings settings_of(const ParamLayout& layout, const Options& optio
   add_groups(list, options);
   if (options.reduction != Reduction::ordered)
     list.all.emplace_back("the number of ranks", std::to_string(layout.ranks()));
-  for (const auto& [name, shape, format, rule, uses, weights, gradients, padding] :
+  for (const auto& [name, shape, format, asked, uses, weights, gradients, padding] :
        layout.tensors()) {
     const std::string scope = " of " + name;
     list.add(
         "value",
         fmt::format("{}{}", name_of(format.weight_dtype), format.master ? " with a master" : ""),
         scope);
-    if (format.frozen) continue;
+    if (format.frozen()) continue;
     list.add("grad", name_of(format.gradient_dtype), scope);
-    list.add("decay", rule.decays, scope);
-    list.add("group", rule.group > 0 ? options.groups[rule.group - 1].name : "none", scope);
+    list.add("decay", asked.decays, scope);
+    list.add("group", asked.group > 0 ? options.groups[asked.group - 1].name : "none", scope);
   }
   return {list.all.begin(), list.all.end()};
 }

@@ -6,9 +6,9 @@
 #include <limits>
 
 #include "core/device_array.hpp"
-#include "kernels/step_decision.hpp"
+#include "kernels/adamw_coefficients.hpp"
 #include "optim/option_checks.hpp"
-#include "optim/verify/reference_math.hpp"
+#include "optim/rules/adamw_reference.hpp"
 #include "runtime/tensor_checker.hpp"
 
 namespace lockstep {
@@ -68,8 +68,8 @@ std::uint64_t check_step(const AdamW& adamw, const UpdateStep& step) {
   return step.updates + 1;
 }
 
-UpdateArgs admit_update(TensorChecker& checker, const UpdateTensors& tensors, std::size_t index,
-                        bool amsgrad) {
+AdamWArgs admit_update(TensorChecker& checker, const UpdateTensors& tensors, std::size_t index,
+                       bool amsgrad) {
   const auto name = [index](std::string_view field) {
     return fmt::format("{} of tensor {}", field, index);
   };
@@ -144,7 +144,7 @@ std::uint64_t adamw_update(const Context& context, const std::vector<UpdateTenso
                            const AdamW& adamw, const UpdateStep& step) {
   const UpdateCoefficients coefficients = adamw_coefficients(adamw, step);
   TensorChecker checker(context);
-  std::vector<UpdateArgs> updates;
+  std::vector<AdamWArgs> updates;
   updates.reserve(tensors.size());
   for (const UpdateTensors& each : tensors)
     updates.push_back(admit_update(checker, each, updates.size(), adamw.amsgrad));
@@ -154,9 +154,9 @@ std::uint64_t adamw_update(const Context& context, const std::vector<UpdateTenso
   ContextState& state = internals_of(context);
   const auto space = state.borrow<UpdateCoefficients>(1);
   state.optimizer_ops().store({coefficients, space->as<UpdateCoefficients>()}, state.stream());
-  for (UpdateArgs& args : updates) {
+  for (AdamWArgs& args : updates) {
     args.coefficients = space->as<UpdateCoefficients>();
-    state.optimizer_ops().update(args, state.stream());
+    state.optimizer_ops().adamw(args, state.stream());
   }
   return step.updates + 1;
 }
@@ -176,7 +176,7 @@ std::uint64_t reference_update(const ReferenceTensors& tensors, const AdamW& ada
   require_apart(tensors);
   if (step.skip) return updates;
 
-  const reference::Update update(adamw, updates);
+  const reference::AdamWUpdate update(adamw, updates);
   for (std::size_t i = 0; i < value.size(); ++i) {
     const double gradient = grad[i] / step.gradient_scale * step.clip_factor;
     m[i] = update.m(m[i], gradient).value;

@@ -1,12 +1,15 @@
 #include "lockstep/sharded_adamw.hpp"
 
+#include <array>
 #include <map>
 #include <set>
 
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
 #include "checkpoint/checkpoint.hpp"
+#include "optim/rules/adamw.hpp"
 #include "optim/step_engine.hpp"
+#include "optim/store/whole_tensors.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "runtime/tensor_checker.hpp"
 
@@ -41,20 +44,21 @@ class ShardedAdamW::Impl {
         parameters(std::move(given)),
         communicator(runtime_of(world).make_communicator()),
         engine(runtime_of(world).step_context(*communicator), std::move(layout), options),
-        loss_scale(
-            view(static_cast<const float*>(&engine.state().counters().data()->loss_scale), {})) {
+        loss_scale(view(
+            static_cast<const float*>(&engine.counts().counters_on_device()->loss_scale), {})) {
     ReportSource source{world.context(), engine.results(), {}};
     bool any_is_callers = false;
     for (ParamId id = 0; id < std::ssize(parameters); ++id) {
       Parameter& parameter = parameters[id];
       const TensorPlan& plan = engine.layout().tensors()[id];
-      parameter.value = tensor_at(parameter.value, engine.view(Role::weights, id), plan.shape);
-      if (!plan.format.lent_gradients)
-        parameter.grad = tensor_at(parameter.grad, engine.view(Role::gradients, id), plan.shape);
+      parameter.value = tensor_at(parameter.value, engine.weights(id), plan.shape);
+      if (plan.format.gradients != Owner::caller_per_step)
+        parameter.grad = tensor_at(parameter.grad, engine.gradients(id), plan.shape);
       ids.emplace(parameter.name, id);
       source.names.push_back(parameter.name);
-      any_is_callers |= plan.format.callers_weights;
-      if (!plan.format.callers_weights && element_count(plan.shape) > 0) without_values.insert(id);
+      any_is_callers |= plan.format.weights == Owner::caller;
+      if (plan.format.weights == Owner::optimizer && element_count(plan.shape) > 0)
+        without_values.insert(id);
     }
     reports = std::make_shared<const ReportSource>(std::move(source));
     if (any_is_callers) engine.broadcast_weights();
@@ -75,11 +79,24 @@ class ShardedAdamW::Impl {
                         parameter(id).name);
   }
 
-  /// Collective, so that ranks which name different state never trade it.
-  void agree_on(std::string_view verb, Quantity quantity, ParamId id) const {
-    ranks().require_agreement(
-        {fmt::format("a {} of quantity {} of parameter {}", verb, static_cast<int>(quantity), id)});
+  /// Collective, so that ranks which name different state never exchange it.
+  void agree_on(std::string_view verb, std::string_view name, ParamId id) const {
+    ranks().require_agreement({fmt::format("a {} of {} of parameter {}", verb, name, id)});
     parameter(id);
+  }
+
+  /// The same. Returns its name.
+  std::string_view agree_on(std::string_view verb, Quantity quantity, ParamId id) const {
+    const auto number = static_cast<std::size_t>(quantity);
+    agree_on(verb, fmt::format("quantity {}", number), id);
+    constexpr std::array kNames{"master", "m", "v", "v_max"};
+    if (number >= kNames.size())
+      throw StateError(fmt::format("there is no quantity number {}", number), Reach::all_ranks);
+    const Format& format = engine.layout().tensors()[id].format;
+    if (quantity == Quantity::v_max && format.rule == &adamw_rule())
+      throw StateError(parameters[id].name + " has no v_max, which is for AMSGrad",
+                       Reach::all_ranks);
+    return kNames[number];
   }
 
   checkpoint::Settings settings() {
@@ -167,7 +184,7 @@ void ShardedAdamW::lend_gradient(ParamId id, const Tensor& gradient) {
   const DeviceScope scope = impl_->enter();
   const std::string name = "the gradient of " + impl_->parameter(id).name;
   const TensorPlan& plan = impl_->engine.layout().tensors()[id];
-  require<UsageError>(plan.format.lent_gradients, "{} is not Lent", name);
+  require<UsageError>(plan.format.gradients == Owner::caller_per_step, "{} is not Lent", name);
   TensorChecker(impl_->world.context()).check(gradient, name, Access::read);
   if (gradient.shape != plan.shape || gradient.dtype != plan.format.gradient_dtype) {
     reject<MismatchError>("{} must be {} {}, not {} {}", name, name_of(plan.format.gradient_dtype),
@@ -204,16 +221,12 @@ void ShardedAdamW::set(const Group& changes) {
 
 std::uint64_t ShardedAdamW::step_count() const {
   const DeviceScope scope = impl_->enter();
-  return impl_->engine.state()
-      .counters()
-      .download(runtime_of(impl_->world).stream())
-      .front()
-      .updates;
+  return impl_->engine.counts().counters().updates;
 }
 
 std::vector<std::uint64_t> ShardedAdamW::update_counts() const {
   const DeviceScope scope = impl_->enter();
-  return impl_->engine.state().update_counts().download(runtime_of(impl_->world).stream());
+  return impl_->engine.counts().update_counts();
 }
 
 void ShardedAdamW::set_counts(std::uint64_t step_count,
@@ -229,8 +242,8 @@ void ShardedAdamW::set_counts(std::uint64_t step_count,
     facts.push_back(fmt::format("{} updates of {}", update_counts[id], impl_->parameters[id].name));
   }
   impl_->ranks().require_agreement(facts);
-  impl_->engine.settled_state().set_counts(step_count,
-                                           {update_counts.begin(), update_counts.end()});
+  impl_->engine.settled_state().counts().set_counts(step_count,
+                                                    {update_counts.begin(), update_counts.end()});
 }
 
 void ShardedAdamW::reset() {
@@ -241,14 +254,28 @@ void ShardedAdamW::reset() {
 
 std::vector<float> ShardedAdamW::read(Quantity quantity, ParamId id) const {
   const DeviceScope scope = impl_->enter();
-  impl_->agree_on("read", quantity, id);
-  return impl_->engine.settled_state().read(quantity, id);
+  const std::string_view name = impl_->agree_on("read", quantity, id);
+  return read_whole(impl_->engine.settled_state(), name, id);
+}
+
+std::vector<std::string> ShardedAdamW::state_names(ParamId id) const {
+  impl_->parameter(id);
+  std::vector<std::string> names;
+  for (const NamedState& state : state_of(impl_->engine.layout(), id))
+    names.emplace_back(state.name);
+  return names;
+}
+
+std::vector<float> ShardedAdamW::read_state(std::string_view name, ParamId id) const {
+  const DeviceScope scope = impl_->enter();
+  impl_->agree_on("read", name, id);
+  return read_whole(impl_->engine.settled_state(), name, id);
 }
 
 void ShardedAdamW::write(Quantity quantity, ParamId id, std::span<const float> values) {
   const DeviceScope scope = impl_->enter();
-  impl_->agree_on("write", quantity, id);
-  impl_->engine.settled_state().write(quantity, id, values);
+  const std::string_view name = impl_->agree_on("write", quantity, id);
+  write_whole(impl_->engine.settled_state(), name, id, values);
   if (quantity == Quantity::master) impl_->without_values.erase(id);
 }
 
@@ -260,10 +287,10 @@ void ShardedAdamW::broadcast_weights() {
 
 void ShardedAdamW::adopt_weight(ParamId id) {
   const DeviceScope scope = impl_->enter();
-  require<UsageError>(!impl_->engine.store().shares_weights(),
+  require<UsageError>(!impl_->engine.storage().shares_weights(),
                       "with `share_weights`, a change to {} needs broadcast_weights()",
                       impl_->parameter(id).name);
-  impl_->engine.settled_state().take_masters_from_weight(id);
+  take_masters_from_weight(impl_->engine.settled_state(), id);
   impl_->without_values.erase(id);
 }
 
@@ -271,25 +298,27 @@ void ShardedAdamW::save(const std::filesystem::path& path, std::string_view extr
   const DeviceScope scope = impl_->enter();
   impl_->require_values();
   impl_->ranks().require_agreement({"a save to " + path.string()});
-  checkpoint::save(impl_->engine, path, impl_->settings(), extra);
+  checkpoint::save(impl_->engine.state_to_save(), path, impl_->settings(), extra);
 }
 
 Loaded ShardedAdamW::load(const std::filesystem::path& path) {
   const DeviceScope scope = impl_->enter();
   impl_->ranks().require_agreement({"a load from " + path.string()});
-  Loaded loaded = checkpoint::load(impl_->engine, path, impl_->settings());
+  Loaded loaded = checkpoint::load(impl_->engine.state_to_load(), path, impl_->settings());
+  impl_->engine.resume();
   impl_->without_values.clear();
   return loaded;
 }
 
 Diagnostics ShardedAdamW::diagnostics() const {
   const StepEngine& engine = impl_->engine;
-  return {.state_bytes = engine.store().bytes(),
-          .staging_bytes =
-              TensorStore::staging_bytes(engine.layout()) + impl_->communicator->staging_bytes(),
-          .transport = impl_->communicator->transport(),
-          .reference_checks = engine.reference_checks(),
-          .shares_weights = engine.store().shares_weights()};
+  return {
+      .state_bytes = engine.storage().bytes(),
+      .staging_bytes = Storage::staging_bytes(engine.layout(), impl_->engine.groups().options()) +
+                       impl_->communicator->staging_bytes(),
+      .transport = impl_->communicator->transport(),
+      .reference_checks = engine.reference_checks(),
+      .shares_weights = engine.storage().shares_weights()};
 }
 
 }  // namespace lockstep

@@ -11,15 +11,9 @@ std::vector<Item> items_of(const ParamLayout& layout) {
   std::vector<Item> items;
   for (ParamId id = 0; id < layout.tensor_count(); ++id) {
     const TensorPlan& tensor = layout.tensors()[id];
-    const auto add = [&](std::string_view quantity, Role role, DType dtype) {
+    for (const NamedState& state : state_of(layout, id))
       items.push_back(
-          {id, role, {fmt::format("{}/{}", quantity, tensor.name), dtype, tensor.shape}});
-    };
-    add("master", Role::master, tensor.format.master ? DType::fp32 : tensor.format.weight_dtype);
-    if (tensor.format.frozen) continue;
-    add("m", Role::m, DType::fp32);
-    add("v", Role::v, DType::fp32);
-    if (tensor.format.amsgrad) add("v_max", Role::v_max, DType::fp32);
+          {state, {fmt::format("{}/{}", state.name, tensor.name), state.dtype, tensor.shape}});
   }
   return items;
 }
@@ -48,7 +42,7 @@ std::vector<FilePlan> plan_files(const ParamLayout& layout) {
   for (FilePlan& file : files) {
     // The widest first, so that each is aligned for a reader that maps the file.
     std::ranges::sort(file.items, {}, [](const Item& item) {
-      return std::tuple(-size_of(item.heading.dtype), item.id, item.role);
+      return std::tuple(-size_of(item.heading.dtype), item.state.id, item.state.index);
     });
     std::vector<TensorHeading> headings(file.items.size());
     std::ranges::transform(file.items, headings.begin(), &Item::heading);

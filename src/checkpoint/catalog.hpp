@@ -5,16 +5,14 @@
 #include <vector>
 
 #include "io/safetensors.hpp"
-#include "optim/store/stores.hpp"
+#include "optim/store/state_view.hpp"
 
 // Which tensors a checkpoint has, and in which files. Neither depends on the rank count.
 
 namespace lockstep::checkpoint {
 
-/// One quantity of one parameter.
 struct Item {
-  ParamId id;
-  Role role;
+  NamedState state;
   TensorHeading heading;
 
   Index bytes() const { return element_count(heading.shape) * size_of(heading.dtype); }

@@ -5,15 +5,16 @@
 
 #include "checkpoint/manifest.hpp"
 #include "lockstep/loaded.hpp"
-#include "optim/step_engine.hpp"
+#include "optim/store/state_view.hpp"
 
-// What is behind ShardedAdamW's save() and load(). `settings` are those that the engine has now.
+// What is behind ShardedAdamW's save() and load(). `settings` are those that the optimizer has now.
 
 namespace lockstep::checkpoint {
 
-void save(StepEngine& engine, const std::filesystem::path& path, const Settings& settings,
+void save(const StateView& view, const std::filesystem::path& path, const Settings& settings,
           std::string_view extra);
 
-Loaded load(StepEngine& engine, const std::filesystem::path& path, const Settings& settings);
+/// Fills the shards that each rank holds. The weights then have yet to be all-gathered.
+Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings);
 
 }  // namespace lockstep::checkpoint

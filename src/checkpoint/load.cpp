@@ -14,12 +14,12 @@ namespace {
 /// Each rank reads just the elements that it holds.
 class StateReader {
  public:
-  explicit StateReader(const StepEngine& engine)
-      : engine_(engine),
-        context_(engine.context()),
+  explicit StateReader(const StateView& view)
+      : view_(view),
+        context_(view.context()),
         on_host_(context_.device.allocate_pinned(kLongestRead)),
         on_device_(context_.device.allocate(kLongestRead)) {
-    for (const Item& item : items_of(engine.layout())) items_.emplace(item.heading.name, item);
+    for (const Item& item : items_of(view.layout())) items_.emplace(item.heading.name, item);
   }
 
   void read(const Manifest::File& listed, const InputFile& file, const Entries& entries) const {
@@ -29,29 +29,25 @@ class StateReader {
 
  private:
   void read(const Item& item, const InputFile& file, const SafetensorsReader::Entry& entry) const {
-    const ParamLayout& layout = engine_.layout();
-    const Format& format = layout.tensors()[item.id].format;
+    const ParamLayout& layout = view_.layout();
+    const Format& format = layout.tensors()[item.state.id].format;
     const DType dtype = dtype_named(entry.dtype).value_or(DType::fp32);
     const int rank = context_.world.rank();
-    for (const Piece& piece : layout.pieces_of(item.id, kLongestRead / size_of(DType::fp32))) {
-      if (format.frozen ? rank != 0 : !engine_.store().holds(rank, piece)) continue;
+    for (const Piece& piece :
+         layout.pieces_of(item.state.id, kLongestRead / size_of(DType::fp32))) {
+      if (format.frozen() ? rank != 0 : !view_.holds(rank, piece)) continue;
       const TensorView stored = flat_view(on_device_.data(), dtype, piece.elements.size());
       const Index first =
           entry.bytes.begin +
-          (piece.elements.begin - layout.elements_of(item.id).begin) * size_of(dtype);
+          (piece.elements.begin - layout.elements_of(item.state.id).begin) * size_of(dtype);
       file.read({first, first + stored.bytes()}, on_host_.data());
       context_.stream.copy_now(stored.data, on_host_.data(), stored.bytes());
-      const auto put_in = [&](Role role) {
-        context_.ops.convert(stored, engine_.store().view(role, item.id, piece.elements),
-                             context_.stream);
-      };
-      put_in(item.role);
-      if (item.role == Role::master && format.master) put_in(Role::weights);
+      view_.assign(item.state, piece.elements, stored);
       note_progress();
     }
   }
 
-  const StepEngine& engine_;
+  const StateView& view_;
   const StepContext& context_;
   std::map<std::string, Item> items_;
   Buffer on_host_;
@@ -80,17 +76,15 @@ std::vector<std::string> changes_between(const Settings& before, const Settings&
 
 }  // namespace
 
-Loaded load(StepEngine& engine, const std::filesystem::path& path, const Settings& settings) {
-  const HostGroup& world = engine.context().world;
-  engine.require_between_steps();
+Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings) {
+  const HostGroup& world = view.context().world;
   const SlowWork slow("the loading of a checkpoint");
   // Nothing is changed until every byte has been vouched for.
-  const Verified verified = verify(world, path, engine.layout());
+  const Verified verified = verify(world, path, view.layout());
   const Manifest& manifest = verified.manifest;
   const auto reader =
-      world.run_and_sync_errors([&] { return std::make_unique<const StateReader>(engine); });
+      world.run_and_sync_errors([&] { return std::make_unique<const StateReader>(view); });
 
-  engine.settled_state();
   world.run_and_sync_errors([&] {
     try {
       for (std::size_t number = 0; const Manifest::File& file : manifest.files)
@@ -99,11 +93,11 @@ Loaded load(StepEngine& engine, const std::filesystem::path& path, const Setting
       throw Error(error.what());  // By now the state has changed.
     }
   });
-  std::vector<std::uint64_t> updates(engine.layout().tensor_count());
-  std::ranges::transform(engine.layout().tensors(), updates.begin(), [&](const TensorPlan& tensor) {
+  std::vector<std::uint64_t> updates(view.layout().tensor_count());
+  std::ranges::transform(view.layout().tensors(), updates.begin(), [&](const TensorPlan& tensor) {
     return manifest.parameters.at(tensor.name).updates;
   });
-  engine.resume(counters_for(manifest, engine.groups().options().loss_scaling), updates);
+  view.counts().restore(counters_for(manifest, view.counts().loss_scaling()), updates);
   return {verified.extra, changes_between(manifest.settings, settings)};
 }
 

@@ -8,26 +8,23 @@
 namespace lockstep::checkpoint {
 namespace {
 
-Manifest describe_state(StepEngine& engine, const Settings& settings) {
-  Stream& stream = engine.context().stream;
+Manifest describe_state(const StateView& view, const Settings& settings) {
   Manifest manifest;
-  manifest.counters = engine.state().counters().download(stream).front();
-  manifest.has_dynamic_scale = engine.groups().options().loss_scaling.dynamic;
+  manifest.counters = view.counts().counters();
+  manifest.has_dynamic_scale = view.counts().loss_scaling().dynamic;
   manifest.settings = settings;
-  const std::vector<std::uint64_t> updates = engine.state().update_counts().download(stream);
-  for (std::size_t id = 0; const TensorPlan& tensor : engine.layout().tensors())
+  const std::vector<std::uint64_t> updates = view.counts().update_counts();
+  for (std::size_t id = 0; const TensorPlan& tensor : view.layout().tensors())
     manifest.parameters[tensor.name] = {tensor.shape, updates[id++]};
   return manifest;
 }
 
 }  // namespace
 
-void save(StepEngine& engine, const std::filesystem::path& path, const Settings& settings,
+void save(const StateView& view, const std::filesystem::path& path, const Settings& settings,
           std::string_view extra) {
-  const HostGroup& world = engine.context().world;
-  engine.require_between_steps();
+  const HostGroup& world = view.context().world;
   const SlowWork slow("a checkpoint");
-  engine.compare_replicas();
 
   const std::filesystem::path target = world.run_and_sync_errors([&] { return tidy_path(path); });
   const std::filesystem::path draft = draft_of(target);
@@ -39,13 +36,13 @@ void save(StepEngine& engine, const std::filesystem::path& path, const Settings&
       if (exists(draft, unreadable)) remove_path(draft);
     }
     require(extra.size() <= kLongestExtra, "a checkpoint takes at most 1 GiB of extra bytes");
-    return plan_files(engine.layout());
+    return plan_files(view.layout());
   });
   make_shared_folder(world, draft);
 
   try {
-    Manifest manifest = describe_state(engine, settings);
-    manifest.files = write_tensors(engine, files, draft);
+    Manifest manifest = describe_state(view, settings);
+    manifest.files = write_tensors(view, files, draft);
     manifest.extra_checksum = hash_of(extra);
     world.run_and_sync_errors([&] {
       if (!world.is_root()) return;

@@ -37,18 +37,18 @@ Index bytes_in(const std::vector<Parcel>& parcels) {
 
 class WavePlanner {
  public:
-  explicit WavePlanner(const StepEngine& engine)
-      : engine_(engine), rank_(engine.context().world.rank()), started_(engine.layout().ranks()) {}
+  explicit WavePlanner(const StateView& view)
+      : view_(view), rank_(view.context().world.rank()), started_(view.layout().ranks()) {}
 
   void add_file(const FilePlan& file, Index number, int writer) {
     // At worst, one rank holds what all others write in a wave.
     const Index wave_bytes =
-        std::clamp((Index{64} << 20) / engine_.layout().ranks(), Index{256} << 10, Index{2} << 20);
+        std::clamp((Index{64} << 20) / view_.layout().ranks(), Index{256} << 10, Index{2} << 20);
     Index room = 0;
     for (const Item& item : file.items) {
       for (const Piece& piece :
-           engine_.layout().pieces_of(item.id, wave_bytes / size_of(DType::fp32))) {
-        const int source = holds(writer, item, piece) ? writer : piece.owner;
+           view_.layout().pieces_of(item.state.id, wave_bytes / size_of(DType::fp32))) {
+        const int source = view_.is_replicated(item.state) ? writer : piece.owner;
         const Parcel parcel{&item, piece.elements, writer == rank_ ? source : writer};
         if (parcel.bytes() > room) {
           room = wave_bytes;
@@ -69,13 +69,7 @@ class WavePlanner {
   const std::vector<Wave>& waves() const { return waves_; }
 
  private:
-  bool holds(int rank, const Item& item, const Piece& piece) const {
-    const TensorStore& store = engine_.store();
-    return store.holds(rank, piece) ||
-           store.source_of(item.role, engine_.layout().tensors()[item.id].format) == Role::weights;
-  }
-
-  const StepEngine& engine_;
+  const StateView& view_;
   int rank_;
   /// By writer, how many waves it has.
   std::vector<Index> started_;
@@ -99,7 +93,7 @@ class OwnFiles {
     });
     for (const Parcel& parcel : wave.own) {
       hasher_.add(std::exchange(data, data + parcel.bytes()), parcel.bytes());
-      if (parcel.elements.end == layout.elements_of(parcel.item->id).end)
+      if (parcel.elements.end == layout.elements_of(parcel.item->state.id).end)
         checksums_ += hasher_.finish();
     }
   }
@@ -130,24 +124,23 @@ class OwnFiles {
 
 /// Lays the parcels end to end in `space`. Returns the messages that are then needed: to fill the
 /// gaps, or to send the parcels off.
-std::vector<HostGroup::Message> stage(const StepEngine& engine, const std::vector<Parcel>& parcels,
+std::vector<HostGroup::Message> stage(const StateView& view, const std::vector<Parcel>& parcels,
                                       bool are_own, char* space) {
   std::vector<HostGroup::Message> messages;
   for (const Parcel& parcel : parcels) {
-    const bool travels = parcel.peer != engine.context().world.rank();
+    const bool travels = parcel.peer != view.context().world.rank();
     if (travels) messages.push_back({parcel.peer, space, parcel.bytes()});
     if (!are_own || !travels) {
-      const TensorView held =
-          engine.store().view(parcel.item->role, parcel.item->id, parcel.elements);
-      engine.context().stream.copy(space, held.data, parcel.bytes());
+      const TensorView held = view.view(parcel.item->state, parcel.elements);
+      view.context().stream.copy(space, held.data, parcel.bytes());
     }
     space += parcel.bytes();
   }
   return messages;
 }
 
-void run_waves(const StepEngine& engine, const std::vector<Wave>& waves, OwnFiles& files) {
-  const StepContext& context = engine.context();
+void run_waves(const StateView& view, const std::vector<Wave>& waves, OwnFiles& files) {
+  const StepContext& context = view.context();
   Index most = 0;
   for (const Wave& wave : waves)
     most = std::max(most, bytes_in(wave.own) + bytes_in(wave.for_others));
@@ -155,30 +148,29 @@ void run_waves(const StepEngine& engine, const std::vector<Wave>& waves, OwnFile
       context.world.run_and_sync_errors([&] { return context.device.allocate_pinned(most); });
   const StreamGuard guard(context.stream);
   for (const Wave& wave : waves) {
-    const auto incoming = stage(engine, wave.own, true, space.as<char>());
+    const auto incoming = stage(view, wave.own, true, space.as<char>());
     const auto outgoing =
-        stage(engine, wave.for_others, false, space.as<char>() + bytes_in(wave.own));
+        stage(view, wave.for_others, false, space.as<char>() + bytes_in(wave.own));
     context.stream.synchronize();
     context.world.batch_send_recv(outgoing, incoming, "an exchange of tensors");
-    files.write(wave, space.as<char>(), engine.layout());
+    files.write(wave, space.as<char>(), view.layout());
   }
 }
 
 }  // namespace
 
-std::vector<Manifest::File> write_tensors(const StepEngine& engine,
-                                          const std::vector<FilePlan>& files,
+std::vector<Manifest::File> write_tensors(const StateView& view, const std::vector<FilePlan>& files,
                                           const std::filesystem::path& folder) {
-  const HostGroup& world = engine.context().world;
+  const HostGroup& world = view.context().world;
   const std::vector<int> writers = share_out(files, world.size());
-  WavePlanner planner(engine);
+  WavePlanner planner(view);
   OwnFiles own;
   for (Index number = 0; number < std::ssize(files); ++number) {
     const FilePlan& file = files[number];
     planner.add_file(file, number, writers[number]);
     if (writers[number] == world.rank()) own.open(number, folder / file.name, file.header);
   }
-  run_waves(engine, planner.waves(), own);
+  run_waves(view, planner.waves(), own);
   const std::vector<std::string> checksums =
       world.all_gather(world.run_and_sync_errors([&] { return own.finish(); }));
 

@@ -5,7 +5,7 @@
 
 #include "checkpoint/catalog.hpp"
 #include "checkpoint/manifest.hpp"
-#include "optim/step_engine.hpp"
+#include "optim/store/state_view.hpp"
 
 namespace lockstep::checkpoint {
 
@@ -14,8 +14,7 @@ namespace lockstep::checkpoint {
 ///
 /// Each file has one writer, since two hosts cannot safely write one file over NFS. All write at
 /// once, in waves, and before each wave the owners of its elements send them over.
-std::vector<Manifest::File> write_tensors(const StepEngine& engine,
-                                          const std::vector<FilePlan>& files,
+std::vector<Manifest::File> write_tensors(const StateView& view, const std::vector<FilePlan>& files,
                                           const std::filesystem::path& folder);
 
 }  // namespace lockstep::checkpoint

@@ -49,7 +49,9 @@ void require_fit(const Manifest& manifest, const ParamLayout& layout, const Path
                          format_shape(stored->second.shape), format_shape(tensor.shape)));
     }
   }
-  const char* cure = "; the parameters, which are frozen, and AMSGrad must be as they were";
+  const char* cure =
+      "; the parameters, which are frozen, and their update rules, such as AMSGrad, must be as "
+      "they were";
   for (const Item& item : items_of(layout)) {
     if (unused.erase(item.heading.name) == 0) refuse("it has no " + item.heading.name + cure);
   }

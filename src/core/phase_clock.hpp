@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-/// What the computing stream spends a step on. `communication` and `gather` are its waits for them.
+/// What the compute stream spends a step on. `communication` and `gather` are its waits for them.
 enum class Work : std::uint8_t {
   data,
   forward,

@@ -5,7 +5,9 @@
 #include "core/error.hpp"
 #include "doctor/kernel_trials.hpp"
 #include "doctor/trial.hpp"
+#include "optim/rules/adamw.hpp"
 #include "optim/step_engine.hpp"
+#include "optim/store/whole_tensors.hpp"
 
 namespace lockstep::doctor {
 namespace {
@@ -146,18 +148,19 @@ std::string try_steps(const StepContext& context, DType weight_dtype, DType grad
   // One tensor in the flat buffers, and one as if in a caller's.
   const Format flat{.weight_dtype = weight_dtype,
                     .gradient_dtype = gradient_dtype,
-                    .master = weight_dtype != DType::fp32};
+                    .master = weight_dtype != DType::fp32,
+                    .rule = &adamw_rule()};
   const Format callers{.weight_dtype = weight_dtype,
                        .gradient_dtype = gradient_dtype,
-                       .amsgrad = true,
-                       .callers_weights = true,
-                       .callers_gradients = true};
+                       .rule = &adamw_rule(true),
+                       .weights = Owner::caller,
+                       .gradients = Owner::caller};
   const Index size = context.world.size() * (kBlockSize + 3);
   const std::vector<TensorPlan> tensors{{.name = "matrix", .shape = {size}, .format = flat},
                                         {.name = "bias",
                                          .shape = {size},
                                          .format = callers,
-                                         .rule = {.decays = false},
+                                         .options = {.decays = false},
                                          .weights = trial.blank(weight_dtype, 1, size).data,
                                          .gradients = trial.blank(gradient_dtype, 1, size).data}};
   StepEngine optimizer(
@@ -165,12 +168,12 @@ std::string try_steps(const StepContext& context, DType weight_dtype, DType grad
       {.max_norm = 1, .loss_scaling = {.initial = 8, .dynamic = true}, .check_every = 1});
   for (const ParamId id : {0, 1}) {
     const Values values = random_values(size, id);
-    optimizer.settled_state().write(Quantity::master, id,
-                                    std::vector<float>(values.begin(), values.end()));
+    write_whole(optimizer.settled_state(), "master", id,
+                std::vector<float>(values.begin(), values.end()));
   }
   for (const Index step : {0, 1, 2}) {
     for (const ParamId id : {0, 1}) {
-      const TensorView gradient = optimizer.view(Role::gradients, id);
+      const TensorView gradient = optimizer.gradients(id);
       Values values = random_values(gradient.size(), 3 * Index{context.world.rank()} + step);
       if (step == 1 && context.world.is_root()) values.back() = kNan;
       context.stream.copy_now(gradient.data, encode(values, gradient_dtype).data(),

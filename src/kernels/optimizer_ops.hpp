@@ -30,7 +30,10 @@ struct DecideArgs {
   Index terms = 1;
   /// The caller's, or 0 for the loss scale.
   double gradient_scale = 0;
-  const AdamW* groups = nullptr;
+  /// Of the update rules: an element beyond it, once unscaled and clipped, skips the step.
+  double largest_gradient = 0;
+  /// For the report, before the schedule.
+  const double* lr = nullptr;
 
   // By rank.
   int ranks = 0;
@@ -46,16 +49,28 @@ struct DecideArgs {
 
   // By tensor.
   Index tensor_count = 0;
-  const TensorRule* rules = nullptr;
+  const TensorOptions* tensors = nullptr;
   const double* ranks_without_gradient = nullptr;
   std::uint64_t* update_counts = nullptr;
-  UpdateCoefficients* coefficients = nullptr;
+  /// Written: the count of updates with this one, or 0 for a tensor that gets none.
+  std::uint64_t* update_numbers = nullptr;
 
+  StepFactors* factors = nullptr;
   StepCounters* counters = nullptr;
   StepResult* result = nullptr;
 };
 
-struct UpdateArgs {
+/// What an update rule reads of a decided step.
+struct UpdatePlan {
+  const StepFactors* factors = nullptr;
+  const GroupSettings* groups = nullptr;
+  Index tensor_count = 0;
+  const TensorOptions* tensors = nullptr;
+  /// By tensor, from 1. At 0, the tensor and its state must be left untouched.
+  const std::uint64_t* update_numbers = nullptr;
+};
+
+struct AdamWArgs {
   Blocks blocks;
   /// By tensor.
   const UpdateCoefficients* coefficients;
@@ -109,8 +124,12 @@ class OptimizerOps : public Interface {
   virtual void analyse(const AnalyseArgs& args, Stream& stream) = 0;
   /// Runs decide_step() on the device.
   virtual void decide(const DecideArgs& args, Stream& stream) = 0;
-  /// AdamW, in one pass and in place.
-  virtual void update(const UpdateArgs& args, Stream& stream) = 0;
+
+  /// Runs prepare_adamw() on the device.
+  virtual void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients,
+                             Stream& stream) = 0;
+  /// In one pass and in place.
+  virtual void adamw(const AdamWArgs& args, Stream& stream) = 0;
 
   // These two copy between any two dtypes of a model.
   virtual void convert(TensorView from, TensorView to, Stream& stream) = 0;

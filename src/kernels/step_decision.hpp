@@ -8,7 +8,7 @@
 #include "core/host_device.hpp"
 #include "kernels/optimizer_ops.hpp"
 
-// The rules of the step, written once for every back end: plain functions of plain data. All ranks
+// The guard's decision, written once for every back end: plain functions of plain data. All ranks
 // run them on the same bits, and so come to the same decision.
 //
 // A team of threads decides together. Team::member() numbers them from 0 to Team::size(), and
@@ -105,9 +105,6 @@ LOCKSTEP_HOST_DEVICE StepResult open_step(const DecideArgs& args) {
 
 template <class Team>
 LOCKSTEP_HOST_DEVICE void judge_gradient(const DecideArgs& args, StepResult& result) {
-  // v averages squares, so it stays finite as long as every square does, with room to round.
-  constexpr double kLargestSquarable = 0x1p63;
-
   const double unscale = unscale_factor(args, result);
   const double sum_squares = total<Team>(args.stats, args.blocks.count, &BlockStats::sum_squares);
   result.grad_norm = std::sqrt(sum_squares) * unscale;
@@ -120,58 +117,17 @@ LOCKSTEP_HOST_DEVICE void judge_gradient(const DecideArgs& args, StepResult& res
   if (args.max_norm > 0) {
     result.clip_factor = std::fmin(1.0, args.max_norm / (result.grad_norm + 1e-6));
   }
-  const double limit = std::fmin(double{FLT_MAX}, kLargestSquarable / result.clip_factor);
+  const double limit = std::fmin(double{FLT_MAX}, args.largest_gradient / result.clip_factor);
   result.bad_tensor = first_tensor_beyond<Team>(args, limit / unscale);
   if (result.bad_tensor >= 0) result.skip = SkipReason::too_large;
 }
 
-/// `update` counts from 1.
-LOCKSTEP_HOST_DEVICE inline UpdateCoefficients update_coefficients(const AdamW& adamw,
-                                                                   std::uint64_t update,
-                                                                   double unscale, double clip) {
-  // Either factor can be too small for fp32, as the clip is near a norm of 1e38. Moving a power of
-  // two from one to the other evens them out, and changes no bit of the product.
-  const double shift = std::ldexp(1.0, (std::ilogb(unscale) - std::ilogb(clip)) / 2);
-  const double correction1 = 1 - std::pow(adamw.beta1, static_cast<double>(update));
-  const double root2 = std::sqrt(1 - std::pow(adamw.beta2, static_cast<double>(update)));
-  const bool folded = adamw.eps_form == EpsilonForm::folded;
-  return {.active = true,
-          .unscale = static_cast<float>((adamw.maximize ? -unscale : unscale) / shift),
-          .clip = static_cast<float>(clip * shift),
-          .beta1 = static_cast<float>(adamw.beta1),
-          .rest1 = static_cast<float>(1 - adamw.beta1),
-          .beta2 = static_cast<float>(adamw.beta2),
-          .rest2 = static_cast<float>(1 - adamw.beta2),
-          .decay = static_cast<float>(1 - adamw.lr * adamw.weight_decay),
-          .step_size = static_cast<float>(adamw.lr * (folded ? root2 : 1) / correction1),
-          .v_correction = static_cast<float>(folded ? 1 : 1 / root2),
-          .eps = static_cast<float>(adamw.eps)};
-}
-
-/// Counts each tensor's update, and writes its coefficients.
 template <class Team>
-LOCKSTEP_HOST_DEVICE void prepare_updates(const DecideArgs& args, const StepResult& result,
-                                          double rate_factor) {
-  // The powers cost more than updating a small tensor, and most tensors need the same ones.
-  UpdateCoefficients known;
-  TensorRule known_rule;
-  std::uint64_t known_update = 0;
+LOCKSTEP_HOST_DEVICE void number_updates(const DecideArgs& args, const StepResult& result) {
   for (Index tensor = Team::member(); tensor < args.tensor_count; tensor += Team::size()) {
-    const TensorRule rule = args.rules[tensor];
-    if (result.skipped() || rule.frozen || args.ranks_without_gradient[tensor] >= args.ranks) {
-      args.coefficients[tensor] = {};
-      continue;
-    }
-    const std::uint64_t update = ++args.update_counts[tensor];
-    if (update != known_update || rule != known_rule) {
-      AdamW adamw = args.groups[rule.group];
-      adamw.lr *= rate_factor;
-      if (!rule.decays) adamw.weight_decay = 0;
-      known = update_coefficients(adamw, update, unscale_factor(args, result), result.clip_factor);
-      known_rule = rule;
-      known_update = update;
-    }
-    args.coefficients[tensor] = known;
+    const bool is_updated = !result.skipped() && !args.tensors[tensor].frozen &&
+                            args.ranks_without_gradient[tensor] < args.ranks;
+    args.update_numbers[tensor] = is_updated ? ++args.update_counts[tensor] : 0;
   }
 }
 
@@ -200,11 +156,12 @@ template <class Team>
 LOCKSTEP_HOST_DEVICE void decide_step(const DecideArgs& args) {
   const double factor = rate_factor(args.schedule, args.counters->updates);
   StepResult result = open_step<Team>(args);
-  result.lr = factor * args.groups[0].lr;
+  result.lr = factor * *args.lr;
   if (!result.skipped()) judge_gradient<Team>(args, result);
-  prepare_updates<Team>(args, result, factor);
+  number_updates<Team>(args, result);
   // All members read the counters before the first sum.
   if (Team::member() != 0) return;
+  if (!result.skipped()) *args.factors = {unscale_factor(args, result), result.clip_factor, factor};
   advance_counters(args, result.skip);
   result.skips_in_a_row = args.counters->skips_in_a_row;
   *args.result = result;

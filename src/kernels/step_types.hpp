@@ -82,13 +82,25 @@ struct RankEntry {
   double groups_fingerprint = 0;
 };
 
-/// How a tensor is updated.
-struct TensorRule {
+/// A parameter group's settings, of which each update rule reads those that it has a use for.
+using GroupSettings = AdamW;
+
+/// What a parameter asks of the step.
+struct TensorOptions {
   std::int32_t group = 0;
   bool decays = true;
   bool frozen = false;
 
-  constexpr bool operator==(const TensorRule&) const = default;
+  constexpr bool operator==(const TensorOptions&) const = default;
+};
+
+/// What the guard tells the update rules about a step that it lets through.
+struct StepFactors {
+  /// Turns the summed gradient into that of the mean loss.
+  double unscale = 1;
+  double clip = 1;
+  /// The schedule's, on every group's learning rate.
+  double rate = 1;
 };
 
 /// What carries over from step to step, beside the tensors.

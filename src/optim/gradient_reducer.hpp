@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "optim/guard/step_ledger.hpp"
-#include "optim/store/stores.hpp"
+#include "optim/store/storage.hpp"
 
 namespace lockstep {
 
@@ -16,9 +16,8 @@ namespace lockstep {
 /// terms are micro-batches, and it has as many rounds as it takes to deal them out.
 class GradientReducer {
  public:
-  /// `traffic` is the stream of the collectives.
-  GradientReducer(const StepContext& context, Stream& traffic, const ParamLayout& layout,
-                  TensorStore& store, StepLedger& ledger, const Options& options);
+  GradientReducer(const Storage& storage, Stream& comm_stream, StepLedger& ledger,
+                  const Options& options);
 
   /// Of a step, over all ranks.
   Index terms() const { return terms_; }
@@ -30,6 +29,7 @@ class GradientReducer {
   bool has_gradient(ParamId id) const { return in_earlier_term_[id] || is_in_term(id); }
   /// Whether any gradient has been finished in this step, so that collectives may be under way.
   bool has_begun() const { return round_ > 0 || unfinished_in_ != tensors_in_; }
+  bool has_lent_gradients() const { return !lent_per_step_.empty(); }
   /// Throws UsageError if this rank has ended all of its micro-batches.
   void require_term() const;
   /// Throws UsageError if the gradient has been finished in this step.
@@ -37,13 +37,13 @@ class GradientReducer {
 
   // If `at_once`, a bucket that these complete is sent off.
   void finish_use(ParamId id, bool at_once);
-  void withdraw(ParamId id, bool at_once);
-  /// Each Lent gradient that has not been given in this step.
-  void withdraw_unlent();
+  void mark_missing(ParamId id, bool at_once);
+  /// For each per-step gradient that has not been lent in this step.
+  void mark_missing_grads();
 
-  /// For Reduction::ordered. The computing stream may then write the next gradients.
+  /// For Reduction::ordered. The compute stream may then write the next gradients.
   void end_round();
-  /// Reduces what is left, and sums the ledger. The computing stream then waits for both.
+  /// Reduces what is left, and sums the ledger. The compute stream then waits for both.
   void complete();
 
  private:
@@ -56,27 +56,22 @@ class GradientReducer {
     return tensors_[id].finished_uses == layout_.tensors()[id].uses;
   }
   void release(ParamId id, bool at_once);
-  /// What the computing stream's waits for the traffic count as.
-  Work traffic_work() const;
+  /// What the compute stream's waits for the collectives count as.
+  Work comm_work() const;
   void launch_next();
-  void sum(TensorView data);
-  void analyse(Index bucket, const BlockArray& sums);
-  void sum_callers_gradients(Index bucket);
-  TensorView stage(DType dtype, Range bucket);
-  void add_in_order(Index bucket);
+  void wait_for_compute_stream();
   void launch_rest();
-  void join_traffic();
+  void join_comm_stream();
   void reset();
 
-  StepContext context_;
-  Stream& traffic_;
+  const StepContext& context_;
+  Stream& comm_stream_;
   const ParamLayout& layout_;
-  TensorStore& store_;
+  const Storage& storage_;
   StepLedger& ledger_;
-  bool sharded_;
   Reduction reduction_;
   Index terms_;
-  /// The computing stream has written all that the next collective reads.
+  /// The compute stream has written all that the next collective reads.
   std::unique_ptr<Event> written_;
   /// The sums and the ledger are final.
   std::unique_ptr<Event> agreed_;
@@ -87,6 +82,7 @@ class GradientReducer {
   std::vector<Index> unfinished_in_;
   std::vector<TensorProgress> tensors_;
   std::vector<bool> in_earlier_term_;
+  std::vector<ParamId> lent_per_step_;
   Index unlaunched_ = 0;
   Index round_ = 0;
 };

@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-/// Copies each field that `changes` gives, to a Group or an AdamW.
+/// Copies each field that `changes` gives, to a Group or an GroupSettings.
 template <class Settings>
 void overwrite(Settings& settings, const Group& changes) {
   const auto take = [](auto& field, const auto& change) {
@@ -36,9 +36,9 @@ Random mix(Random hash, Values... values) {
 
 double whole_number_from(const Random& hash) { return static_cast<double>(hash.bits(0) >> 12); }
 
-double fingerprint_of(const std::vector<AdamW>& settings) {
+double fingerprint_of(const std::vector<GroupSettings>& settings) {
   Random hash(0);
-  for (const AdamW& s : settings)
+  for (const GroupSettings& s : settings)
     hash = mix(hash, s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
   return whole_number_from(hash);
 }
@@ -49,14 +49,14 @@ double fingerprint_of(const StepOptions& step) {
   return whole_number_from(mix(Random(0), step.count.has_value(), step.gradient_scale.value_or(0)));
 }
 
-AdamW resolve(const Group& group, const AdamW& defaults) {
-  AdamW settings = defaults;
+GroupSettings resolve(const Group& group, const GroupSettings& defaults) {
+  GroupSettings settings = defaults;
   overwrite(settings, group);
   return settings;
 }
 
-std::vector<AdamW> resolve_groups(const Options& options) {
-  std::vector<AdamW> settings{options.adamw};
+std::vector<GroupSettings> resolve_groups(const Options& options) {
+  std::vector<GroupSettings> settings{options.adamw};
   for (const Group& group : options.groups) settings.push_back(resolve(group, options.adamw));
   return settings;
 }
@@ -82,9 +82,9 @@ void GroupTable::set(const Group& changes) {
   *number == 0 ? overwrite(changed.adamw, changes)
                : overwrite(changed.groups[*number - 1], changes);
   validate(changed);
-  const std::vector<AdamW> settings = resolve_groups(changed);
+  const std::vector<GroupSettings> settings = resolve_groups(changed);
   require<OptionError>(
-      std::ranges::equal(settings, settings_, {}, &AdamW::amsgrad, &AdamW::amsgrad),
+      std::ranges::equal(settings, settings_, {}, &GroupSettings::amsgrad, &GroupSettings::amsgrad),
       "`amsgrad` cannot change once the optimizer has been made");
 
   options_ = std::move(changed);

@@ -12,9 +12,9 @@
 namespace lockstep {
 
 /// `defaults`, but for what the group gives.
-AdamW resolve(const Group& group, const AdamW& defaults);
+GroupSettings resolve(const Group& group, const GroupSettings& defaults);
 /// The settings by group number: 0 is for the parameters in no group, and `options.groups` follow.
-std::vector<AdamW> resolve_groups(const Options& options);
+std::vector<GroupSettings> resolve_groups(const Options& options);
 std::optional<std::int32_t> find_group(const Options& options, std::string_view name);
 
 /// A whole number that two ranks share if their options for a step agree.
@@ -25,10 +25,10 @@ class GroupTable {
  public:
   GroupTable(const StepContext& context, const Options& options);
 
-  const AdamW& operator[](std::int32_t group) const { return settings_[group]; }
+  const GroupSettings& operator[](std::int32_t group) const { return settings_[group]; }
   /// With all that set() has changed.
   const Options& options() const { return options_; }
-  const AdamW* on_device() const { return table_.data(); }
+  const GroupSettings* on_device() const { return table_.data(); }
   /// Takes effect in stream order. If it throws, nothing has changed.
   void set(const Group& changes);
   const double* fingerprint_on_device() const { return fingerprint_.data(); }
@@ -36,8 +36,8 @@ class GroupTable {
  private:
   StepContext context_;
   Options options_;
-  std::vector<AdamW> settings_;
-  DeviceArray<AdamW> table_;
+  std::vector<GroupSettings> settings_;
+  DeviceArray<GroupSettings> table_;
   DeviceArray<double> fingerprint_;
 };
 

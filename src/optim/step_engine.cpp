@@ -1,21 +1,16 @@
 #include "optim/step_engine.hpp"
 
-#include <algorithm>
+#include <map>
 #include <utility>
 
 #include "comm/activity.hpp"
 #include "core/error.hpp"
 #include "optim/option_checks.hpp"
+#include "optim/store/whole_tensors.hpp"
 #include "optim/verify/replica_check.hpp"
 
 namespace lockstep {
 namespace {
-
-std::vector<TensorRule> rules_of(const ParamLayout& layout) {
-  std::vector<TensorRule> rules(layout.tensor_count());
-  std::ranges::transform(layout.tensors(), rules.begin(), &TensorPlan::rule);
-  return rules;
-}
 
 std::unique_ptr<Stream> make_side_stream(const StepContext& context) {
   // On the CPU it is a thread, which sends messages.
@@ -30,20 +25,25 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
       options_(options),
       layout_(std::move(layout)),
       side_stream_(make_side_stream(context)),
-      traffic_(side_stream_ ? *side_stream_ : context.stream),
+      comm_stream_(side_stream_ ? *side_stream_ : context.stream),
       groups_(context, options),
-      rules_(context.device, context.stream, rules_of(layout_)),
-      coefficients_(context.device, context.stream,
-                    std::vector<UpdateCoefficients>(layout_.tensor_count())),
-      result_(context.device, context.stream, {StepResult{}}),
-      results_(std::make_shared<ResultRing>(context.device)),
-      store_(context, layout_, options.sharded, options.share_weights),
-      ledger_(context, layout_, options.tallies),
-      reducer_(context, traffic_, layout_, store_, ledger_, options),
-      gatherer_(context, traffic_, layout_, store_, options.sharded),
-      state_(context, layout_, store_, options.loss_scaling),
-      check_(context, {layout_, options_, groups_, store_, reducer_, ledger_, state_}) {
-  options_.loss_scaling.initial = first_scale(options.loss_scaling);  // Kernels get no empty field.
+      storage_(context, layout_, options),
+      guard_(context, layout_, groups_,
+             {storage_.context().block_table.data(), layout_.trained_block_count()}),
+      reducer_(storage_, comm_stream_, guard_.ledger(), options),
+      all_gather_(storage_, comm_stream_),
+      state_(storage_, guard_.counts()),
+      check_(context, {layout_, options_, groups_, storage_, reducer_, guard_.ledger(), state_}) {
+  std::map<const UpdateRule*, Updater*> made;
+  for (const Segment& segment : layout_.segments()) {
+    if (segment.format.frozen()) break;
+    Updater*& updater = made[segment.format.rule];
+    if (updater == nullptr)
+      updater =
+          updaters_.emplace_back(segment.format.rule->make_updater(context, guard_.update_plan()))
+              .get();
+    updater_of_.push_back(updater);
+  }
 }
 
 Index StepEngine::step(const StepOptions& step) {
@@ -51,34 +51,34 @@ Index StepEngine::step(const StepOptions& step) {
   require<UsageError>(!context_.stream.is_capturing(), "during a capture, call capture_step()");
   if (!step.skip) require_micro_batches_ended();
   context_.device.throw_if_failed();
-  state_.reserve_update();
+  guard_.counts().reserve_update();
   note_step(current_step());
   end_remaining_rounds();
-  reducer_.withdraw_unlent();
+  reducer_.mark_missing_grads();
   if (is_comparison_due()) compare_replicas();
   const bool checked = is_check_due();
   if (checked) check_.take_snapshot(step);
 
   reduce_and_decide(step);
-  const Index ticket = results_->push(result_.data(), context_.stream);
-  update_and_gather();
-  if (checked || !options_.defer_gather) gatherer_.await_all();
+  const Index ticket = guard_.publish();
+  update_and_all_gather();
+  if (checked || !options_.defer_gather) all_gather_.await_all();
 
-  if (checked) check_.verify(current_step(), results_->read(ticket));
+  if (checked) check_.verify(current_step(), results()->read(ticket));
   ++steps_;
   return ticket;
 }
 
 void StepEngine::capture_step() {
   require<UsageError>(!options_.defer_gather, "a captured step cannot defer its gather");
-  require<UsageError>(!store_.has_lent_gradients(), "a captured step cannot have Lent gradients");
+  require<UsageError>(!reducer_.has_lent_gradients(), "a captured step cannot have Lent gradients");
   require<UsageError>(context_.stream.is_capturing(), "the stream is not being captured");
   validate(StepOptions{}, options_);
   require_micro_batches_ended();
   end_remaining_rounds();
   reduce_and_decide({});
-  update_and_gather();
-  gatherer_.await_all();
+  update_and_all_gather();
+  all_gather_.await_all();
   was_captured_ = true;
 }
 
@@ -88,11 +88,11 @@ Index StepEngine::count_replay() {
   require<UsageError>(!reducer_.has_begun(),
                       "finish_gradient() and no_gradient() belong inside the capture");
   context_.device.throw_if_failed();
-  state_.reserve_update();
+  guard_.counts().reserve_update();
   note_step(current_step());
-  if (is_check_due()) check_.owe();
+  if (is_check_due()) check_.force_next_check();
   ++steps_;
-  return results_->push(result_.data(), context_.stream);
+  return guard_.publish();
 }
 
 void StepEngine::finish_gradient(ParamId id) {
@@ -103,7 +103,7 @@ void StepEngine::finish_gradient(ParamId id) {
 void StepEngine::lend_gradient(ParamId id, void* address) {
   require<UsageError>(!context_.stream.is_capturing(), "a gradient cannot be lent in a capture");
   reducer_.require_unfinished(id);
-  store_.lend_gradient(id, address);
+  if (const auto& store = storage_.of_tensor(id).gradients) store->lend(id, address);
   finish_gradient(id);
 }
 
@@ -135,66 +135,30 @@ void StepEngine::end_remaining_rounds() {
 
 void StepEngine::reduce_and_decide(const StepOptions& step) {
   const Phase phase(context_.device, Work::norm);
-  ledger_.enter({.count = static_cast<double>(step.count.value_or(0)),
-                 .wants_skip = step.skip ? 1.0 : 0.0,
-                 .wants_stop = step.stop ? 1.0 : 0.0,
-                 .busy_seconds = step.busy_seconds,
-                 .step_fingerprint = fingerprint_of(step)},
-                groups_.fingerprint_on_device());
+  guard_.enter(step);
   reducer_.complete();
-  const bool is_counted = step.count || options_.tallies > 0;
-  context_.ops.decide({.schedule = options_.schedule,
-                       .loss_scaling = options_.loss_scaling,
-                       .max_norm = options_.max_norm,
-                       .nominal_count = is_counted ? options_.nominal_count : 0,
-                       .terms = reducer_.terms(),
-                       .gradient_scale = step.gradient_scale.value_or(0),
-                       .groups = groups_.on_device(),
-                       .ranks = layout_.ranks(),
-                       .entries = ledger_.rank_entries(),
-                       .blocks = store_.trained_blocks(),
-                       .stats = ledger_.block_stats(),
-                       .tally_count = options_.tallies,
-                       .tallies = ledger_.tallies(),
-                       .tensor_count = layout_.tensor_count(),
-                       .rules = rules_.data(),
-                       .ranks_without_gradient = ledger_.ranks_without_gradient(),
-                       .update_counts = state_.update_counts().data(),
-                       .coefficients = coefficients_.data(),
-                       .counters = state_.counters().data(),
-                       .result = result_.data()},
-                      context_.stream);
-  ledger_.clear();
+  guard_.decide(step, reducer_.terms());
 }
 
-void StepEngine::update_and_gather() {
+void StepEngine::update_and_all_gather() {
   const Phase phase(context_.device, Work::update);
+  for (const auto& updater : updaters_) updater->prepare();
   // A skipped step queues the same work, so that the host never branches on what the device found.
   if (layout_.ranks() == 1) {
     // With no all-gather to overlap, one launch takes all of a segment's buckets.
     for (const Segment& segment : layout_.segments()) {
-      if (!segment.format.frozen) update(segment.elements);
+      if (!segment.format.frozen()) update(segment.elements);
     }
     return;
   }
-  for (const Index bucket : gatherer_.order()) {
-    update(store_.held(bucket));
-    gatherer_.gather(bucket);
+  for (const Index bucket : all_gather_.order()) {
+    update(storage_.context().held(bucket));
+    all_gather_.start(bucket);
   }
 }
 
 void StepEngine::update(Range held) {
-  const auto array = [&](Role role) { return store_.array(role, held); };
-  context_.ops.update(
-      {.blocks = store_.blocks(held),
-       .coefficients = coefficients_.data(),
-       .gradients = array(store_.source_of(Role::sums, layout_.format_at(held.begin))),
-       .weights = array(Role::weights),
-       .m = array(Role::m),
-       .v = array(Role::v),
-       .v_max = array(Role::v_max),
-       .master = array(Role::master)},
-      context_.stream);
+  updater_of_[layout_.segment_at(held.begin)]->apply(storage_.update_arrays(held));
 }
 
 bool StepEngine::may_reduce_early() const {
@@ -211,22 +175,19 @@ bool StepEngine::is_comparison_due() const {
 
 void StepEngine::zero_gradients() {
   for (ParamId id = 0; id < layout_.tensor_count(); ++id) reducer_.require_unfinished(id);
-  store_.zero(Role::gradients);
+  for (const SegmentStores& stores : storage_.segments()) {
+    if (stores.gradients) stores.gradients->zero();
+  }
 }
 
 LossTally* StepEngine::tally(Index index) const {
   require<MismatchError>(index >= 0 && index < options_.tallies,
                          "there is no tally {}, since `tallies` is {}", index, options_.tallies);
-  return ledger_.tallies() + index;
+  return guard_.ledger().tallies() + index;
 }
 
-TensorView StepEngine::view(Role role, ParamId id) const {
-  const TensorView flat = store_.view(role, id, layout_.elements_of(id));
-  return matrix_view(flat.data, flat.dtype, layout_.tensors()[id].shape);
-}
-
-AdamState& StepEngine::settled_state() {
-  gatherer_.await_all();
+const StateView& StepEngine::settled_state() {
+  all_gather_.await_all();
   return state_;
 }
 
@@ -239,24 +200,38 @@ void StepEngine::require_between_steps() const {
 
 void StepEngine::broadcast_weights() {
   require_between_steps();
-  gatherer_.broadcast();
-  settled_state().take_masters_from_weights();
+  all_gather_.broadcast();
+  for (ParamId id = 0; id < layout_.tensor_count(); ++id)
+    take_masters_from_weight(settled_state(), id);
+  state_.meet_if_weights_are_shared();
 }
 
 void StepEngine::compare_replicas() {
   const Phase phase(context_.device, Work::check);
-  lockstep::compare_replicas(context_, layout_, store_, settled_state(), options_.sharded);
+  lockstep::compare_replicas(settled_state());
 }
 
-void StepEngine::resume(const StepCounters& counters,
-                        const std::vector<std::uint64_t>& update_counts) {
-  state_.restore(counters, update_counts);
+const StateView& StepEngine::state_to_load() {
+  require_between_steps();
+  return settled_state();
+}
+
+const StateView& StepEngine::state_to_save() {
+  require_between_steps();
+  compare_replicas();
+  return state_;
+}
+
+void StepEngine::resume() {
+  const SlowWork slow("the loading of a checkpoint");
+  const StepCounters counters = counts().counters();
   steps_ = static_cast<Index>((counters.updates + counters.skips) % (1ULL << 62));
-  check_.owe();
+  check_.force_next_check();
   note_step(steps_);
-  for (const Index bucket : gatherer_.order()) gatherer_.gather(bucket);
-  if (!layout_.segments().empty() && layout_.segments().back().format.frozen) gatherer_.broadcast();
-  gatherer_.await_all();
+  for (const Index bucket : all_gather_.order()) all_gather_.start(bucket);
+  if (!layout_.segments().empty() && layout_.segments().back().format.frozen())
+    all_gather_.broadcast();
+  all_gather_.await_all();
 }
 
 }  // namespace lockstep

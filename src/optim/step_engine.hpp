@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "optim/gradient_reducer.hpp"
 #include "optim/group_table.hpp"
-#include "optim/guard/result_ring.hpp"
+#include "optim/guard/step_guard.hpp"
 #include "optim/store/state_view.hpp"
 #include "optim/verify/reference_check.hpp"
 #include "optim/weight_all_gather.hpp"
@@ -24,34 +23,41 @@ class StepEngine {
   Index step(const StepOptions& step = {});
   void capture_step();
   Index count_replay();
-  const std::shared_ptr<ResultRing>& results() const { return results_; }
+  const std::shared_ptr<ResultRing>& results() const { return guard_.results(); }
 
   void finish_gradient(ParamId id);
   void lend_gradient(ParamId id, void* address);
-  void no_gradient(ParamId id) { reducer_.withdraw(id, may_reduce_early()); }
+  void no_gradient(ParamId id) { reducer_.mark_missing(id, may_reduce_early()); }
   void require_unfinished(ParamId id) const { reducer_.require_unfinished(id); }
   void end_micro_batch();
   void zero_gradients();
   LossTally* tally(Index index) const;
-  /// A whole tensor of weights or gradients.
-  TensorView view(Role role, ParamId id) const;
-  void await_weight(ParamId id) { gatherer_.await(id); }
+  TensorView weights(ParamId id) const {
+    return shaped(id, storage_.weights(id, layout_.elements_of(id)));
+  }
+  TensorView gradients(ParamId id) const {
+    return shaped(id, storage_.gradients(id, layout_.elements_of(id)));
+  }
+  void await_weight(ParamId id) { all_gather_.await(id); }
 
-  // These four are collective.
-  void require_between_steps() const;
+  /// Once the compute stream has all weights.
+  const StateView& settled_state();
+
+  // These five are collective. The first two throw unless it is between steps.
+  const StateView& state_to_load();
+  /// Also compares the ranks' copies.
+  const StateView& state_to_save();
+  /// Once each rank has loaded what it holds of state and weights, and rank 0 the frozen ones.
+  void resume();
   void broadcast_weights();
   void compare_replicas();
-  /// Once each rank has written what it holds of state and weights, and rank 0 the frozen ones.
-  void resume(const StepCounters& counters, const std::vector<std::uint64_t>& update_counts);
 
-  /// Once the computing stream has all weights.
-  AdamState& settled_state();
-  const AdamState& state() const { return state_; }
+  const StepCounts& counts() const { return guard_.counts(); }
   GroupTable& groups() { return groups_; }
 
   const StepContext& context() const { return context_; }
   const ParamLayout& layout() const { return layout_; }
-  const TensorStore& store() const { return store_; }
+  const Storage& storage() const { return storage_; }
   Index reference_checks() const { return check_.passed(); }
 
  private:
@@ -59,11 +65,15 @@ class StepEngine {
   bool is_check_due() const { return check_.is_due(current_step()); }
   bool may_reduce_early() const;
   bool is_comparison_due() const;
+  TensorView shaped(ParamId id, TensorView flat) const {
+    return matrix_view(flat.data, flat.dtype, layout_.tensors()[id].shape);
+  }
+  void require_between_steps() const;
   void end_round();
   void require_micro_batches_ended() const;
   void end_remaining_rounds();
   void reduce_and_decide(const StepOptions& step);
-  void update_and_gather();
+  void update_and_all_gather();
   void update(Range held);
 
   StepContext context_;
@@ -71,24 +81,23 @@ class StepEngine {
   ParamLayout layout_;
   /// Null if there is nothing to overlap, or the job allows no thread for it.
   std::unique_ptr<Stream> side_stream_;
-  Stream& traffic_;
+  Stream& comm_stream_;
 
   GroupTable groups_;
-  DeviceArray<TensorRule> rules_;
-  DeviceArray<UpdateCoefficients> coefficients_;
-  DeviceArray<StepResult> result_;
-  std::shared_ptr<ResultRing> results_;
-  TensorStore store_;
-  StepLedger ledger_;
+  Storage storage_;
+  StepGuard guard_;
+  std::vector<std::unique_ptr<Updater>> updaters_;
+  /// By trained segment, one of those.
+  std::vector<Updater*> updater_of_;
   GradientReducer reducer_;
-  WeightGatherer gatherer_;
-  AdamState state_;
+  WeightAllGather all_gather_;
+  StateView state_;
   ReferenceCheck check_;
   /// Skipped ones too.
   Index steps_ = 0;
   bool was_captured_ = false;
 
-  StreamGuard traffic_guard_{traffic_};
+  StreamGuard comm_guard_{comm_stream_};
   StreamGuard stream_guard_{context_.stream};
 };
 

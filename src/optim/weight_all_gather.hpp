@@ -3,43 +3,41 @@
 #include <memory>
 #include <vector>
 
-#include "optim/store/stores.hpp"
+#include "optim/store/storage.hpp"
 
 namespace lockstep {
 
-/// Brings the other ranks' shards of the weights up to date.
-class WeightGatherer {
+/// Brings the other ranks' shards of the weights up to date, beside the next forward pass.
+class WeightAllGather {
  public:
-  WeightGatherer(const StepContext& context, Stream& traffic, const ParamLayout& layout,
-                 const TensorStore& store, bool sharded);
+  WeightAllGather(const Storage& storage, Stream& comm_stream);
 
-  /// In which a step must gather the buckets, and forward needs them.
+  /// In which a step must all-gather the buckets, and forward needs them.
   const std::vector<Index>& order() const { return order_; }
-  /// Starts to gather a bucket once the computing stream has written this rank's part of it.
-  void gather(Index bucket);
+  /// Starts a bucket's all-gather once the compute stream has written this rank's shard of it.
+  void start(Index bucket);
 
-  /// Makes the computing stream wait for the tensor's gather, and no later one.
+  /// Makes the compute stream wait for the tensor's all-gather, and no later one.
   void await(ParamId id);
   void await_all() { await_turns(std::ssize(order_)); }
 
-  /// Gives all ranks rank 0's weights, the frozen ones too, in the computing stream's order.
+  /// Gives all ranks rank 0's weights, the frozen ones too, in the compute stream's order.
   void broadcast();
 
  private:
-  void gather_callers_weights(Index bucket);
+  void wait_for_compute_stream();
   void await_turns(Index count);
 
-  StepContext context_;
-  Stream& traffic_;
-  const ParamLayout& layout_;
-  const TensorStore& store_;
-  bool sharded_;
+  const Storage& storage_;
+  const StoreContext& context_;
+  Stream& comm_stream_;
   std::vector<Index> order_;
   /// By bucket, its place in that order, counted from 1; or 0 if it is frozen.
   std::vector<Index> turn_of_;
-  /// This rank's part of the bucket holds its new values.
+  /// By bucket.
+  std::vector<bool> has_collective_;
   std::unique_ptr<Event> updated_;
-  /// By turn: all parts do.
+  /// By turn: all shards of the bucket hold their new values.
   std::vector<std::unique_ptr<Event>> gathered_;
   Index awaited_turns_;
 };

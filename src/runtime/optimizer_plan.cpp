@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "optim/option_checks.hpp"
+#include "optim/rules/adamw.hpp"
 #include "optim/verify/reference_check.hpp"
 #include "runtime/tensor_checker.hpp"
 
@@ -16,7 +17,7 @@ namespace {
 struct Array {
   Shape shape;
   DType dtype;
-  bool is_callers;
+  Owner owner;
   void* data;
   Index padding = 0;
 };
@@ -26,12 +27,12 @@ Array admit_array(const Flat& flat, const std::string& name, TensorChecker& /*ch
   constexpr Index kMostPadding = Index{1} << 40;
   require<TensorError>(flat.padding >= 0 && flat.padding <= kMostPadding,
                        "the padding of {} must be from 0 to 2^40, not {}", name, flat.padding);
-  return {flat.shape, flat.dtype, false, nullptr, flat.padding};
+  return {flat.shape, flat.dtype, Owner::optimizer, nullptr, flat.padding};
 }
 
 Array admit_array(const Tensor& tensor, const std::string& name, TensorChecker& checker) {
   checker.admit(tensor, name, Access::write);
-  return {tensor.shape, tensor.dtype, true, tensor.data};
+  return {tensor.shape, tensor.dtype, Owner::caller, tensor.data};
 }
 
 Array admit_gradient(const Parameter& parameter, const Shape& shape, const Options& options,
@@ -47,7 +48,7 @@ Array admit_gradient(const Parameter& parameter, const Shape& shape, const Optio
   require<TensorError>(parameter.uses == 1, "{} is Lent, and so has one use", name);
   require<OptionError>(options.reduction == Reduction::scatter,
                        "`reduction` must be scatter, since {} is Lent", name);
-  return {shape, dtype, true, nullptr};
+  return {shape, dtype, Owner::caller_per_step, nullptr};
 }
 
 TensorPlan plan_tensor(const Parameter& parameter, const Options& options, TensorChecker& checker) {
@@ -62,10 +63,8 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
       parameter.value);
   TensorPlan plan{.name = name,
                   .shape = value.shape,
-                  .format = {.frozen = parameter.frozen,
-                             .weight_dtype = value.dtype,
-                             .callers_weights = value.is_callers},
-                  .rule = {*group, parameter.decay, parameter.frozen},
+                  .format = {.weight_dtype = value.dtype, .weights = value.owner},
+                  .options = {*group, parameter.decay, parameter.frozen},
                   .uses = parameter.uses,
                   .weights = value.data,
                   .padding = value.padding};
@@ -79,12 +78,10 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
   plan.gradients = grad.data;
   plan.padding = std::max(value.padding, grad.padding);
   plan.format.gradient_dtype = grad.dtype;
-  plan.format.callers_gradients = grad.is_callers;
-  plan.format.lent_gradients = std::holds_alternative<Lent>(parameter.grad);
-  plan.format.ordered = options.reduction == Reduction::ordered;
+  plan.format.gradients = grad.owner;
   plan.format.master = parameter.master && value.dtype != DType::fp32;
-  plan.format.amsgrad =
-      (*group == 0 ? options.adamw : resolve(options.groups[*group - 1], options.adamw)).amsgrad;
+  plan.format.rule = &adamw_rule(
+      (*group == 0 ? options.adamw : resolve(options.groups[*group - 1], options.adamw)).amsgrad);
   return plan;
 }
 
@@ -116,8 +113,7 @@ ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& pa
 }
 
 MemoryNeed memory_need(const ParamLayout& layout, const Options& options) {
-  const Index state =
-      TensorStore::bytes(layout, options.sharded) + TensorStore::staging_bytes(layout);
+  const Index state = Storage::bytes(layout, options) + Storage::staging_bytes(layout, options);
   return {static_cast<double>(state + bytes_of<LossTally>(options.tallies)),
           static_cast<double>(ReferenceCheck::snapshot_bytes(layout, options))};
 }

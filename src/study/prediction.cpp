@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "optim/rules/adamw.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "train/micro_batch.hpp"
 #include "train/step_costs.hpp"
@@ -30,7 +31,7 @@ ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, 
     tensor.format.weight_dtype = settings.dtype;
     tensor.format.gradient_dtype = settings.grad_dtype;
     tensor.format.master = settings.dtype != DType::fp32;
-    tensor.format.ordered = settings.reduce == Reduction::ordered;
+    tensor.format.rule = &adamw_rule();
   }
   return {std::move(tensors), ranks, options.bucket_size.value_or(1)};
 }

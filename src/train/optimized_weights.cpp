@@ -38,7 +38,7 @@ void OptimizedWeights::finish_gradient(ParamId id) {
   if (is_final_ && written_[id]) optimizer_.finish_gradient(id);
 }
 
-void OptimizedWeights::withdraw_unwritten() {
+void OptimizedWeights::mark_missing_grads() {
   for (ParamId id = 0; id < std::ssize(written_); ++id) {
     if (!written_[id]) optimizer_.no_gradient(id);
     written_[id] = false;
@@ -47,12 +47,12 @@ void OptimizedWeights::withdraw_unwritten() {
 
 void OptimizedWeights::end_micro_batch() {
   if (!is_ordered_) return;
-  withdraw_unwritten();
+  mark_missing_grads();
   optimizer_.end_micro_batch();
 }
 
 StepReport OptimizedWeights::step(const StepOptions& options) {
-  if (!is_ordered_) withdraw_unwritten();
+  if (!is_ordered_) mark_missing_grads();
   return optimizer_.step(options);
 }
 

@@ -30,7 +30,7 @@ class OptimizedWeights final : public Parameters {
   }
 
  private:
-  void withdraw_unwritten();
+  void mark_missing_grads();
 
   ShardedAdamW& optimizer_;
   std::vector<bool> written_;

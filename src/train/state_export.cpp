@@ -50,8 +50,8 @@ std::string state_hash(const ShardedAdamW& optimizer, const TrainPlan& plan) {
   const SlowWork slow("the export");
   Hasher hasher;
   for (const ParamId id : plan.source.model().params.saved_order()) {
-    for (const Quantity quantity : {Quantity::master, Quantity::m, Quantity::v}) {
-      const std::vector<float> values = optimizer.read(quantity, id);
+    for (const std::string& name : optimizer.state_names(id)) {
+      const std::vector<float> values = optimizer.read_state(name, id);
       hasher.add(values.data(), bytes_of<float>(std::ssize(values)));
     }
   }

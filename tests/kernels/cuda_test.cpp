@@ -72,7 +72,7 @@ TEST_F(Cuda, ArraysThatAreNotAlignedGiveTheSameBits) {
       const Blocks block = Blocks::of_array(kBlockSize);
       auto* stats = trial.array<BlockStats>({{}});
       backend().optimizer_ops->analyse({block, {gradients.data, dtype}, stats}, stream());
-      backend().optimizer_ops->update(
+      backend().optimizer_ops->adamw(
           {.blocks = block,
            .coefficients = trial.array<UpdateCoefficients>(
                {{.active = true, .rest1 = 0.1F, .rest2 = 0.01F, .step_size = 1, .eps = 1}}),
@@ -104,7 +104,7 @@ TEST_F(Cuda, S12BothPassesReachPastTwoToThe31) {
   const Blocks last{trial.array<Block>({{.position = kSize - 5, .length = 5}}), 1};
   auto* stats = trial.array<BlockStats>({{}});
   backend().optimizer_ops->analyse({last, {arrays[0].data()}, stats}, stream());
-  backend().optimizer_ops->update(
+  backend().optimizer_ops->adamw(
       {last,
        trial.array<UpdateCoefficients>({{.active = true, .rest1 = 1, .rest2 = 1, .step_size = 2}}),
        {arrays[0].data()},

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <numeric>
@@ -135,17 +136,17 @@ void check_update(DType weight_dtype, DType gradient_dtype, bool has_master, boo
   const TensorView maxima = trial.tensor(DType::fp32, 1, size, highest);
   const TensorView masters = trial.tensor(DType::fp32, 1, size, master);
   const TensorView weights = trial.tensor(weight_dtype, 1, size, master);
-  ops().update({.blocks = {trial.array(blocks), 3},
-                .coefficients = trial.array(coefficients),
-                .gradients = {gradients.data, gradient_dtype},
-                .weights = {.dtype = weight_dtype,
-                            .by_tensor = trial.array<void*>(
-                                {weights.data, weights.address_of(2 * kBlockSize)})},
-                .m = {ms.data},
-                .v = {vs.data},
-                .v_max = {amsgrad ? maxima.data : nullptr},
-                .master = {has_master ? masters.data : nullptr}},
-               stream());
+  ops().adamw({.blocks = {trial.array(blocks), 3},
+               .coefficients = trial.array(coefficients),
+               .gradients = {gradients.data, gradient_dtype},
+               .weights = {.dtype = weight_dtype,
+                           .by_tensor = trial.array<void*>(
+                               {weights.data, weights.address_of(2 * kBlockSize)})},
+               .m = {ms.data},
+               .v = {vs.data},
+               .v_max = {amsgrad ? maxima.data : nullptr},
+               .master = {has_master ? masters.data : nullptr}},
+              stream());
 
   for (Index i = 0; i < kBlockSize + 37; ++i) {
     m[i] = c.beta1 * m[i] + c.rest1 * g[i] / 8;
@@ -245,7 +246,8 @@ TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
   const auto decide = [&](const std::vector<BlockStats>& stats) {
     Trial trial = new_trial();
     const DecideArgs args{.nominal_count = 3 * kCount,
-                          .groups = trial.array<AdamW>({{}}),
+                          .largest_gradient = 0x1p63,
+                          .lr = trial.array<double>({1}),
                           .ranks = 1,
                           .entries = trial.array<RankEntry>({{}}),
                           .blocks = {trial.array(blocks), kCount},
@@ -253,16 +255,26 @@ TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
                           .tally_count = kCount,
                           .tallies = trial.array(std::vector<LossTally>(kCount, {6, 3})),
                           .tensor_count = kCount,
-                          .rules = trial.array(std::vector<TensorRule>(kCount)),
+                          .tensors = trial.array(std::vector<TensorOptions>(kCount)),
                           .ranks_without_gradient = trial.array(Values(kCount)),
                           .update_counts = trial.array(std::vector<std::uint64_t>(kCount)),
-                          .coefficients = trial.array(std::vector<UpdateCoefficients>(kCount)),
+                          .update_numbers = trial.array(std::vector<std::uint64_t>(kCount, 7)),
+                          .factors = trial.array<StepFactors>({{}}),
                           .counters = trial.array<StepCounters>({{}}),
                           .result = trial.array<StepResult>({{}})};
     ops().decide(args, stream());
     const StepResult result = download(stream(), args.result, 1).front();
     EXPECT_EQ(download(stream(), args.update_counts, kCount),
               std::vector<std::uint64_t>(kCount, result.skipped() ? 0 : 1));
+    EXPECT_EQ(download(stream(), args.update_numbers, kCount),
+              download(stream(), args.update_counts, kCount));
+    auto* coefficients = trial.array(std::vector<UpdateCoefficients>(kCount));
+    ops().prepare_adamw(
+        {args.factors, trial.array<AdamW>({{}}), kCount, args.tensors, args.update_numbers},
+        coefficients, stream());
+    EXPECT_EQ(std::ranges::count(download(stream(), coefficients, kCount), true,
+                                 &UpdateCoefficients::active),
+              result.skipped() ? 0 : kCount);
     EXPECT_EQ(result.loss, 2);
     EXPECT_EQ(result.count, 3 * kCount);
     return result;

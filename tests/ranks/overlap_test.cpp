@@ -36,9 +36,9 @@ std::string train(bool overlap, Laggard laggard, bool callers) {
     lag(Laggard::gather, stream);
     rig.communicator.real->all_gather(data, stream);
   };
-  rig.ops.on_update = [&](const UpdateArgs& args, Stream& stream) {
+  rig.ops.on_adamw = [&](const AdamWArgs& args, Stream& stream) {
     lag(Laggard::update, stream);
-    rig.ops.real.update(args, stream);
+    rig.ops.real.adamw(args, stream);
   };
 
   const auto writer = rig.backend.device->create_stream();
@@ -143,9 +143,9 @@ TEST(Overlap, WritingWeightsWaitsForTheGatherBefore) {
   };
   rig.add_gradient(0, Values(size, 1));
   rig.launch_step();
-  AdamState& state = rig.optimizer.settled_state();
+  const StateView& state = rig.optimizer.settled_state();
   EXPECT_THAT(rig.read(weights), testing::Each(testing::Lt(1)));
-  state.write(Quantity::master, 0, std::vector<float>(size, 7));
+  write_whole(state, "master", 0, std::vector<float>(size, 7));
   EXPECT_THAT(rig.read(weights), testing::Each(7));
 }
 

@@ -38,26 +38,37 @@ class PlantedFault : public testing::TestWithParam<DType> {
     return "(not caught)";
   }
 
+  /// On the host.
+  struct Decision {
+    UpdateCoefficients* coefficients;
+    StepCounters* counters;
+    StepResult* result;
+  };
+
   /// Lets `edit` change what the faulty rank has decided.
-  void after_decision(void (*edit)(const DecideArgs&)) {
+  void after_decision(void (*edit)(const Decision&)) {
     rig.ops.on_decide = [this, edit](const DecideArgs& args, Stream& stream) {
       rig.ops.real.decide(args, stream);
       if (!is_faulty()) return;
-      auto coefficients = download(stream, args.coefficients, args.tensor_count);
       auto counters = download(stream, args.counters, 1);
-      auto result = download(stream, args.result, 1);
-      DecideArgs on_host = args;
-      on_host.coefficients = coefficients.data();
-      on_host.counters = counters.data();
-      on_host.result = result.data();
-      edit(on_host);
-      stream.copy(args.coefficients, coefficients.data(),
-                  bytes_of<UpdateCoefficients>(args.tensor_count));
+      decided = download(stream, args.result, 1).front();
+      StepResult result = decided;
+      edit({std::vector<UpdateCoefficients>(args.tensor_count).data(), counters.data(), &result});
       stream.copy(args.counters, counters.data(), sizeof(StepCounters));
-      stream.copy_now(args.result, result.data(), sizeof(StepResult));
+      stream.copy_now(args.result, &result, sizeof result);
+    };
+    rig.ops.on_prepare_adamw = [this, edit](const UpdatePlan& plan, UpdateCoefficients* to,
+                                            Stream& stream) {
+      rig.ops.real.prepare_adamw(plan, to, stream);
+      if (!is_faulty()) return;
+      auto coefficients = download(stream, to, plan.tensor_count);
+      StepCounters unused;
+      edit({coefficients.data(), &unused, &decided});
+      stream.copy_now(to, coefficients.data(), bytes_of<UpdateCoefficients>(plan.tensor_count));
     };
   }
 
+  StepResult decided;
   /// Each rank owns one block of each tensor.
   const Index size = kBlockSize * ranks();
   Rig rig{{{"matrix", {size}}, {"bias", {size}, false}}, options(), {.weight_dtype = GetParam()}};
@@ -84,7 +95,7 @@ TEST_P(PlantedFault, ASumNotDivided) {
 }
 
 TEST_P(PlantedFault, ClippingByTheSquaredNorm) {
-  after_decision([](const DecideArgs& args) {
+  after_decision([](const Decision& args) {
     for (const int id : {0, 1})
       args.coefficients[id].clip /= static_cast<float>(args.result->grad_norm);
     args.result->clip_factor /= args.result->grad_norm;
@@ -93,7 +104,7 @@ TEST_P(PlantedFault, ClippingByTheSquaredNorm) {
 }
 
 TEST_P(PlantedFault, AClipFactorReportedButNotApplied) {
-  after_decision([](const DecideArgs& args) {
+  after_decision([](const Decision& args) {
     args.coefficients[1].clip /= static_cast<float>(args.result->clip_factor);
   });
   EXPECT_THAT(verdict(), AllOf(HasSubstr("the first moment m of bias"), HasSubstr(faulty_rank())));
@@ -101,14 +112,14 @@ TEST_P(PlantedFault, AClipFactorReportedButNotApplied) {
 
 TEST_P(PlantedFault, DecayOnABias) {
   after_decision(
-      [](const DecideArgs& args) { args.coefficients[1].decay = args.coefficients[0].decay; });
+      [](const Decision& args) { args.coefficients[1].decay = args.coefficients[0].decay; });
   EXPECT_THAT(verdict(), HasSubstr(fmt::format("the master weight of bias, element {}, {}",
                                                size - kBlockSize, faulty_rank())));
 }
 
 TEST_P(PlantedFault, AWrongBiasCorrection) {
   EXPECT_EQ(verdict(), "(not caught)");
-  after_decision([](const DecideArgs& args) {  // That of the step before.
+  after_decision([](const Decision& args) {  // That of the step before.
     args.coefficients[0].v_correction = static_cast<float>(1 / std::sqrt(1 - AdamW().beta2));
   });
   EXPECT_THAT(verdict(),
@@ -116,7 +127,7 @@ TEST_P(PlantedFault, AWrongBiasCorrection) {
 }
 
 TEST_P(PlantedFault, AWrongBeta2) {
-  after_decision([](const DecideArgs& args) { args.coefficients[0].rest2 *= 1.0001F; });
+  after_decision([](const Decision& args) { args.coefficients[0].rest2 *= 1.0001F; });
   EXPECT_THAT(verdict(), HasSubstr("the second moment v of matrix"));
 }
 
@@ -137,11 +148,11 @@ TEST_P(PlantedFault, TheLastElementNotUpdated) {
   --blocks.back().length;
   const DeviceArray<Block> shortened(*rig.backend.device, *rig.stream, blocks);
   int updates = 0;
-  rig.ops.on_update = [&](UpdateArgs args, Stream& stream) {
+  rig.ops.on_adamw = [&](AdamWArgs args, Stream& stream) {
     // A lone rank updates both buckets at once.
     if (++updates == std::min(ranks(), 2) && is_faulty())
       args.blocks.table = shortened.data() + shortened.size() - args.blocks.count;
-    rig.ops.real.update(args, stream);
+    rig.ops.real.adamw(args, stream);
   };
   EXPECT_THAT(verdict(),
               HasSubstr(fmt::format("m of bias, element {}, {}", size - 1, faulty_rank())));
@@ -149,20 +160,20 @@ TEST_P(PlantedFault, TheLastElementNotUpdated) {
 
 TEST_P(PlantedFault, TheLargestVNotKept) {
   if (!options().adamw.amsgrad) GTEST_SKIP() << "needs AMSGrad";
-  rig.ops.on_update = [&](UpdateArgs args, Stream& stream) {
+  rig.ops.on_adamw = [&](AdamWArgs args, Stream& stream) {
     if (is_faulty()) args.v_max = {};
-    rig.ops.real.update(args, stream);
+    rig.ops.real.adamw(args, stream);
   };
   EXPECT_THAT(verdict(), AllOf(HasSubstr("the largest v of matrix"), HasSubstr(faulty_rank())));
 }
 
 TEST_P(PlantedFault, OneRankSkips) {
-  after_decision([](const DecideArgs& args) { args.result->skip = SkipReason::not_finite; });
+  after_decision([](const Decision& args) { args.result->skip = SkipReason::not_finite; });
   EXPECT_THAT(verdict(), HasSubstr("the decision " + faulty_rank()));
 }
 
 TEST_P(PlantedFault, ALossScaleThatDrifts) {
-  after_decision([](const DecideArgs& args) { args.counters->loss_scale *= 2; });
+  after_decision([](const Decision& args) { args.counters->loss_scale *= 2; });
   EXPECT_THAT(verdict(), HasSubstr("the next loss scale " + faulty_rank()));
 }
 
@@ -215,7 +226,7 @@ TEST(ReferenceCheck, NamesAnOrderedSumThatAddsEachRoundUpFirst) {
   };
   for (const Index round : {0, 1}) {
     rig.ops.convert(rig.upload(DType::fp32, random_values(99, 10 * round + rank())),
-                    rig.optimizer.view(Role::gradients, 0), *rig.stream);
+                    rig.optimizer.gradients(0), *rig.stream);
     rig.optimizer.end_micro_batch();
   }
   EXPECT_THAT([&] { rig.optimizer.step(); },
@@ -225,9 +236,9 @@ TEST(ReferenceCheck, NamesAnOrderedSumThatAddsEachRoundUpFirst) {
 TEST(ReferenceCheck, NamesAWrongWeightThatHasNoMaster) {
   Rig rig({{"w", {9}}}, {.adamw = {.lr = 0.25}},
           {.weight_dtype = DType::bf16, .first_weight = 1, .master = false});
-  rig.ops.on_update = [&](const UpdateArgs& args, Stream& stream) {
-    rig.ops.real.update(args, stream);
-    rig.ops.divide(rig.optimizer.view(Role::weights, 0), 1.005F, stream);  // By one last place.
+  rig.ops.on_adamw = [&](const AdamWArgs& args, Stream& stream) {
+    rig.ops.real.adamw(args, stream);
+    rig.ops.divide(rig.optimizer.weights(0), 1.005F, stream);  // By one last place.
   };
   EXPECT_THAT([&] { rig.step({Values(9, 1)}); },
               testing::ThrowsMessage<Error>(HasSubstr("the master weight of w")));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "optim/rules/adamw.hpp"
+
 namespace lockstep::test {
 
 WorldOptions hardware(Index threads, TransportChoice transport) {
@@ -41,21 +43,22 @@ void TappedOps::decide(const DecideArgs& args, Stream& stream) {
   on_decide ? on_decide(args, stream) : real.decide(args, stream);
 }
 
-void TappedOps::update(const UpdateArgs& args, Stream& stream) {
-  on_update ? on_update(args, stream) : real.update(args, stream);
+void TappedOps::adamw(const AdamWArgs& args, Stream& stream) {
+  on_adamw ? on_adamw(args, stream) : real.adamw(args, stream);
 }
 
 Options test_options() { return {.bucket_size = 1, .check_every = 1}; }
 
 ParamLayout Rig::lay_out(const std::vector<ParamSpec>& tensors, const Options& options,
                          const Setting& setting) {
-  const Format format{.weight_dtype = setting.weight_dtype,
-                      .gradient_dtype = setting.gradient_dtype,
-                      .master = setting.master && setting.weight_dtype != DType::fp32,
-                      .amsgrad = options.adamw.amsgrad,
-                      .callers_weights = setting.callers,
-                      .callers_gradients = setting.callers,
-                      .ordered = options.reduction == Reduction::ordered};
+  const Owner owner = setting.callers ? Owner::caller : Owner::optimizer;
+  const Format format{
+      .weight_dtype = setting.weight_dtype,
+      .gradient_dtype = setting.gradient_dtype,
+      .master = setting.master && setting.weight_dtype != DType::fp32,
+      .rule = setting.rule != nullptr ? setting.rule : &adamw_rule(options.adamw.amsgrad),
+      .weights = owner,
+      .gradients = owner};
   std::vector<TensorPlan> plans;
   for (const ParamSpec& spec : tensors) {
     const auto array = [&](DType dtype) {
@@ -81,19 +84,19 @@ Rig::Rig(const std::vector<ParamSpec>& tensors, const Options& options, const Se
     const Index size = tensors[id].size();
     const Values values =
         setting.first_weight ? Values(size, *setting.first_weight) : random_values(size, id);
-    optimizer.settled_state().write(Quantity::master, id,
-                                    std::vector<float>(values.begin(), values.end()));
+    write_whole(optimizer.settled_state(), "master", id,
+                std::vector<float>(values.begin(), values.end()));
   }
 }
 
 TensorView Rig::weight(ParamId id) {
   optimizer.await_weight(id);
-  return optimizer.view(Role::weights, id);
+  return optimizer.weights(id);
 }
 
 GradientSlot Rig::gradient(ParamId id) {
   optimizer.require_unfinished(id);
-  const GradientSlot slot{optimizer.view(Role::gradients, id), written_[id]};
+  const GradientSlot slot{optimizer.gradients(id), written_[id]};
   written_[id] = true;
   return slot;
 }
@@ -141,8 +144,8 @@ StepResult Rig::step(const std::vector<Values>& gradients) {
   return result;
 }
 
-Values Rig::state(Quantity quantity, ParamId id) {
-  const std::vector<float> on_root = optimizer.settled_state().read(quantity, id);
+Values Rig::state(std::string_view name, ParamId id) {
+  const std::vector<float> on_root = read_whole(optimizer.settled_state(), name, id);
   const std::string own(reinterpret_cast<const char*>(on_root.data()),
                         on_root.size() * sizeof(float));
   std::string bytes = world().all_gather(own).front();
@@ -155,16 +158,17 @@ std::string Rig::local_bits() {
     const std::vector<char> bytes = download(*stream, view.as<char>(), view.bytes());
     bits.append(bytes.begin(), bytes.end());
   };
-  const AdamState& held = optimizer.state();
+  const StateView& held = optimizer.settled_state();
   for (ParamId id = 0; id < optimizer.layout().tensor_count(); ++id) {
     append(weight(id));
     for (const Piece& piece : optimizer.layout().pieces_of(id, Index{1} << 20)) {
-      if (!optimizer.store().holds(rank(), piece)) continue;
-      for (const Role role : {Role::master, Role::m, Role::v})
-        append(optimizer.store().view(role, id, piece.elements));
+      if (!held.holds(rank(), piece)) continue;
+      for (const NamedState& state : state_of(optimizer.layout(), id))
+        append(held.view(state, piece.elements));
     }
   }
-  append(flat_view(held.update_counts().data(), DType::fp64, held.update_counts().size()));
+  append(flat_view(held.counts().update_counts_on_device(), DType::fp64,
+                   optimizer.layout().tensor_count()));
   return bits + std::to_string(counters().updates);
 }
 

@@ -10,6 +10,7 @@
 #include "comm/mpi/mpi_group.hpp"
 #include "doctor/trial.hpp"
 #include "optim/step_engine.hpp"
+#include "optim/store/whole_tensors.hpp"
 #include "runtime/runtime.hpp"
 #include "support/device.hpp"
 #include "support/files.hpp"
@@ -83,7 +84,12 @@ class TappedOps final : public OptimizerOps {
 
   void analyse(const AnalyseArgs& args, Stream& stream) override { real.analyse(args, stream); }
   void decide(const DecideArgs& args, Stream& stream) override;
-  void update(const UpdateArgs& args, Stream& stream) override;
+  void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients,
+                     Stream& stream) override {
+    on_prepare_adamw ? on_prepare_adamw(plan, coefficients, stream)
+                     : real.prepare_adamw(plan, coefficients, stream);
+  }
+  void adamw(const AdamWArgs& args, Stream& stream) override;
   void convert(TensorView from, TensorView to, Stream& stream) override {
     real.convert(from, to, stream);
   }
@@ -100,7 +106,8 @@ class TappedOps final : public OptimizerOps {
 
   OptimizerOps& real;
   std::function<void(DecideArgs, Stream&)> on_decide;
-  std::function<void(UpdateArgs, Stream&)> on_update;
+  std::function<void(UpdatePlan, UpdateCoefficients*, Stream&)> on_prepare_adamw;
+  std::function<void(AdamWArgs, Stream&)> on_adamw;
   std::function<void(CopyBlocksArgs, Stream&)> on_copy_blocks;
   std::function<void(AccumulateArgs, Stream&)> on_accumulate;
 };
@@ -117,12 +124,14 @@ struct Setting {
   std::optional<float> first_weight{};
   HostTransport transport{};
   bool master = true;
+  /// Or else AdamW, as the options have it.
+  const UpdateRule* rule = nullptr;
 };
 
 enum class MicroBatch : bool { more_follow, last };
 
 /// An optimizer with all it runs on, driven as the trainer drives it: a tensor whose gradient is
-/// not written has none. Its computing stream is asynchronous on the CPU too.
+/// not written has none. Its compute stream is asynchronous on the CPU too.
 class Rig {
  public:
   Rig(const std::vector<ParamSpec>& tensors, const Options& options, const Setting& setting = {});
@@ -146,15 +155,15 @@ class Rig {
   /// In pinned memory, which kernels can read with no wait for a copy. It lasts until the end of
   /// the next step that is given its gradients.
   TensorView upload(DType dtype, const Values& values);
-  /// Once the computing stream has done all its work.
+  /// Once the compute stream has done all its work.
   Values read(TensorView view) const { return Trial(*backend.device, *stream).read(view); }
 
   Values weights(ParamId id) { return read(weight(id)); }
   /// A whole tensor, on every rank. Collective.
-  Values state(Quantity quantity, ParamId id);
+  Values state(std::string_view name, ParamId id);
   /// This rank's weights, masters, moments and update counts, to compare bit for bit.
   std::string local_bits();
-  StepCounters counters() const { return optimizer.state().counters().download(*stream).front(); }
+  StepCounters counters() const { return optimizer.counts().counters(); }
 
   const Backend& backend = runtime().backend();
   std::vector<Buffer> uploads;

@@ -37,10 +37,10 @@ struct PlainAdamW {
   }
 
   void expect_equal_to(Rig& rig, ParamId id) const {
-    EXPECT_TRUE(are_close(rig.state(Quantity::m, id), m, 1e-6,
-                          1e-6 * norm_of(m) / std::sqrt(m.size() + 1)));
-    EXPECT_TRUE(are_close(rig.state(Quantity::v, id), v, 2e-6));
-    EXPECT_TRUE(are_close(rig.state(Quantity::master, id), weights, 1e-6, 1e-7));
+    EXPECT_TRUE(
+        are_close(rig.state("m", id), m, 1e-6, 1e-6 * norm_of(m) / std::sqrt(m.size() + 1)));
+    EXPECT_TRUE(are_close(rig.state("v", id), v, 2e-6));
+    EXPECT_TRUE(are_close(rig.state("master", id), weights, 1e-6, 1e-7));
   }
 };
 
@@ -51,7 +51,7 @@ void check_against_plain_adamw(Options options, const Setting& setting) {
   options.max_norm = 2;
   Rig rig(tensors, options, setting);
   std::vector<PlainAdamW> plain;
-  for (ParamId id = 0; id < 4; ++id) plain.push_back({rig.state(Quantity::master, id)});
+  for (ParamId id = 0; id < 4; ++id) plain.push_back({rig.state("master", id)});
 
   for (int step = 0; step < 2; ++step) {
     std::vector<Values> own;
@@ -77,13 +77,12 @@ void check_against_plain_adamw(Options options, const Setting& setting) {
   }
   for (ParamId id = 0; id < 4; ++id) {
     plain[id].expect_equal_to(rig, id);
-    EXPECT_EQ(rig.weights(id), HostTensor(setting.weight_dtype, 1, tensors[id].size(),
-                                          rig.state(Quantity::master, id))
-                                   .values());
+    EXPECT_EQ(
+        rig.weights(id),
+        HostTensor(setting.weight_dtype, 1, tensors[id].size(), rig.state("master", id)).values());
   }
   EXPECT_EQ(rig.optimizer.reference_checks(), 2);
-  EXPECT_EQ(rig.optimizer.store().bytes(),
-            TensorStore::bytes(rig.optimizer.layout(), options.sharded));
+  EXPECT_EQ(rig.optimizer.storage().bytes(), Storage::bytes(rig.optimizer.layout(), options));
 }
 
 TEST(Step, EveryModeIsAdamW) {
@@ -163,7 +162,7 @@ TEST(Step, S4ClippingLimitsTheNormInEveryDType) {
         Rig rig({{"w", {4900}}}, options,
                 {.weight_dtype = dtype, .first_weight = 1, .transport = {.group_size = 1}});
         EXPECT_NEAR(rig.step({Values(4900, norm / 70)}).grad_norm / norm, 1, 1e-6);
-        EXPECT_NEAR(norm_of(rig.state(Quantity::m, 0)) / 0.1 / std::min(norm, limit), 1, 2e-6);
+        EXPECT_NEAR(norm_of(rig.state("m", 0)) / 0.1 / std::min(norm, limit), 1, 2e-6);
       }
     }
   }
@@ -177,7 +176,7 @@ TEST(Step, S5TheNormNeitherOverflowsNorUnderflows) {
     const StepResult result = rig.step({Values(100, element)});
     EXPECT_FALSE(result.skipped());
     EXPECT_NEAR(result.grad_norm / (10 * element), 1, 1e-6);
-    EXPECT_NEAR(norm_of(rig.state(Quantity::m, 0)) / 0.1 / std::min(10 * element, 1e-3), 1, 1e-6);
+    EXPECT_NEAR(norm_of(rig.state("m", 0)) / 0.1 / std::min(10 * element, 1e-3), 1, 1e-6);
   }
 }
 
@@ -309,7 +308,7 @@ TEST(Step, S11MicroBatchesWeighByTheirValidTokens) {
   EXPECT_EQ(result.count, 128);
   EXPECT_DOUBLE_EQ(result.loss, mean);
   EXPECT_DOUBLE_EQ(result.grad_norm, 10 * mean);
-  EXPECT_NEAR(rig.state(Quantity::m, 0).front(), mean, 1e-6);
+  EXPECT_NEAR(rig.state("m", 0).front(), mean, 1e-6);
 
   const std::string before = rig.local_bits();
   EXPECT_EQ(step_on({0, 0, 0, 0}).skip, SkipReason::no_examples);
@@ -372,8 +371,7 @@ TEST(Step, S17TensorsWithoutAGradient) {
       rig.step();
     }
     for (ParamId id = 0; id < 3; ++id) plain[id].expect_equal_to(rig, id);
-    EXPECT_THAT(rig.optimizer.state().update_counts().download(*rig.stream),
-                testing::ElementsAre(0, 4, 2));
+    EXPECT_THAT(rig.optimizer.counts().update_counts(), testing::ElementsAre(0, 4, 2));
   }
 }
 
@@ -383,12 +381,12 @@ TEST(Step, S19HugeUpdateCounts) {
   options.adamw.lr = 0.125;
   Rig rig({{"w", {1}}}, options);
   const UpdateCoefficients* used = nullptr;
-  rig.ops.on_decide = [&](const DecideArgs& args, Stream& stream) {
+  rig.ops.on_adamw = [&](const AdamWArgs& args, Stream& stream) {
     used = args.coefficients;
-    rig.ops.real.decide(args, stream);
+    rig.ops.real.adamw(args, stream);
   };
   for (const std::uint64_t count : {std::uint64_t{1} << 40, kMost - 1}) {
-    rig.optimizer.settled_state().set_counts(count, {count});
+    rig.optimizer.settled_state().counts().set_counts(count, {count});
     EXPECT_TRUE(rig.step({{kNan}}).skipped());
     EXPECT_FALSE(rig.step({{1}}).skipped());
     const UpdateCoefficients coefficients = download(*rig.stream, used, 1).front();

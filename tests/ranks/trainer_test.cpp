@@ -303,7 +303,7 @@ TEST(Trainer, StateStaysWithinATenthOfTheFormulaOnMini) {
     const TrainPlan plan = plan_training(settings, runtime(), ignore);
     const ParamLayout layout = plan_layout(runtime(), plan.parameters, plan.options);
     const double formula = dtype == DType::fp32 ? 8 + 8.0 / ranks() : 6 + 12.0 / ranks();
-    EXPECT_LE(TensorStore::bytes(layout, true), 1.1 * formula * 10'844'160);
+    EXPECT_LE(Storage::bytes(layout, plan.options), 1.1 * formula * 10'844'160);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "optim/layout/param_layout.hpp"
+#include "optim/rules/adamw.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -12,8 +13,9 @@ std::vector<TensorPlan> tensors_of(const std::vector<Index>& sizes, int formats 
   std::vector<TensorPlan> tensors;
   for (const Index size : sizes) {
     const Index turn = std::ssize(tensors) % formats;
-    tensors.push_back(
-        {std::to_string(tensors.size()), {size}, {.frozen = turn == 2, .amsgrad = turn == 0}});
+    tensors.push_back({std::to_string(tensors.size()),
+                       {size},
+                       {.rule = turn == 2 ? nullptr : &adamw_rule(turn == 0)}});
   }
   return tensors;
 }
@@ -73,7 +75,7 @@ void check_blocks(const ParamLayout& layout, const std::vector<Index>& sizes) {
       ASSERT_EQ(block.offset, counted[block.tensor]);
       ASSERT_EQ(block.position, layout.elements_of(block.tensor).begin + block.offset);
       ASSERT_EQ(index < layout.trained_block_count(),
-                !layout.tensors()[block.tensor].format.frozen);
+                !layout.tensors()[block.tensor].format.frozen());
       counted[block.tensor] += block.length;
     }
   }

@@ -95,7 +95,7 @@ void analyse_simd(const AnalyseArgs& args, int threads) {
 }
 
 template <class Gradient, class Weight>
-void update_block(const UpdateArgs& args, const Block& block, const UpdateCoefficients c) {
+void adamw_block(const AdamWArgs& args, const Block& block, const UpdateCoefficients c) {
   const auto* gradients = args.gradients.find<Gradient>(block);
   auto* weights = args.weights.find<Weight>(block);
   auto* ms = args.m.find<float>(block);
@@ -127,11 +127,11 @@ void update_block(const UpdateArgs& args, const Block& block, const UpdateCoeffi
   });
 }
 
-void update_simd(const UpdateArgs& args, int threads) {
-  void (*kernel)(const UpdateArgs&, const Block&, UpdateCoefficients) = nullptr;
+void adamw_simd(const AdamWArgs& args, int threads) {
+  void (*kernel)(const AdamWArgs&, const Block&, UpdateCoefficients) = nullptr;
   with_type(args.gradients.dtype, [&]<class Gradient>(Gradient) {
     with_type(args.weights.dtype,
-              [&]<class Weight>(Weight) { kernel = update_block<Gradient, Weight>; });
+              [&]<class Weight>(Weight) { kernel = adamw_block<Gradient, Weight>; });
   });
   parallel_ranges(threads, args.blocks.count, kBlocksPerTask, [&](Range blocks) {
     for (Index index = blocks.begin; index < blocks.end; ++index) {
@@ -150,15 +150,13 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::cpu {
 
 HWY_EXPORT(analyse_simd);
-HWY_EXPORT(update_simd);
+HWY_EXPORT(adamw_simd);
 
 void analyse(const AnalyseArgs& args, int threads) {
   HWY_DYNAMIC_DISPATCH(analyse_simd)(args, threads);
 }
 
-void update(const UpdateArgs& args, int threads) {
-  HWY_DYNAMIC_DISPATCH(update_simd)(args, threads);
-}
+void adamw(const AdamWArgs& args, int threads) { HWY_DYNAMIC_DISPATCH(adamw_simd)(args, threads); }
 
 }  // namespace lockstep::cpu
 #endif

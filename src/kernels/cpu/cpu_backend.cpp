@@ -2,6 +2,7 @@
 
 #include "core/cpu/cpu_device.hpp"
 #include "core/cpu/cpu_stream.hpp"
+#include "kernels/adamw_coefficients.hpp"
 #include "kernels/backend.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/step_decision.hpp"
@@ -30,9 +31,11 @@ class CpuOptimizerOps final : public OptimizerOps {
   void decide(const DecideArgs& args, Stream& stream) override {
     CpuStream::launch(stream, [=] { decide_step<OneThread>(args); });
   }
-  void update(const UpdateArgs& args, Stream& stream) override {
-    launch<cpu::update>(stream, args);
+  void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients,
+                     Stream& stream) override {
+    CpuStream::launch(stream, [=] { lockstep::prepare_adamw<OneThread>(plan, coefficients); });
   }
+  void adamw(const AdamWArgs& args, Stream& stream) override { launch<cpu::adamw>(stream, args); }
   void convert(TensorView from, TensorView to, Stream& stream) override {
     launch<cpu::convert>(stream, from, to);
   }

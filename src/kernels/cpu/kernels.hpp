@@ -24,7 +24,7 @@ CoreSet pinned_cores();
 Backend make_backend(int threads, Arithmetic for_bf16);
 
 void analyse(const AnalyseArgs& args, int threads);
-void update(const UpdateArgs& args, int threads);
+void adamw(const AdamWArgs& args, int threads);
 void convert(TensorView from, TensorView to, int threads);
 void copy_blocks(const CopyBlocksArgs& args, int threads);
 void accumulate(const AccumulateArgs& args, int threads);

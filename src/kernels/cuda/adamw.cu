@@ -1,5 +1,6 @@
 // The step. A block of threads takes one block of the layout. Both passes are bound by memory.
 
+#include "kernels/adamw_coefficients.hpp"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/pack.cuh"
 #include "kernels/cuda/reduce.cuh"
@@ -61,8 +62,13 @@ __global__ void __launch_bounds__(kDecideThreads, 1) decide_kernel(DecideArgs ar
   decide_step<ThreadBlock>(args);
 }
 
+__global__ void __launch_bounds__(kDecideThreads, 1)
+    coefficients_kernel(UpdatePlan plan, UpdateCoefficients* coefficients) {
+  lockstep::prepare_adamw<ThreadBlock>(plan, coefficients);
+}
+
 template <class Gradient, class Weight>
-__global__ void __launch_bounds__(kThreads, 3) update_kernel(UpdateArgs args) {
+__global__ void __launch_bounds__(kThreads, 3) adamw_kernel(AdamWArgs args) {
   constexpr int kPack = kPackOf<Gradient> > kPackOf<Weight> ? kPackOf<Gradient> : kPackOf<Weight>;
   const Block block = args.blocks[blockIdx.x];
   const UpdateCoefficients c = args.coefficients[block.tensor];
@@ -139,10 +145,14 @@ void decide(const DecideArgs& args, CudaStream& stream) {
   launch<decide_kernel>(stream, 1, kDecideThreads, args);
 }
 
-void update(const UpdateArgs& args, CudaStream& stream) {
+void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients, CudaStream& stream) {
+  launch<coefficients_kernel>(stream, 1, kDecideThreads, plan, coefficients);
+}
+
+void adamw(const AdamWArgs& args, CudaStream& stream) {
   with_type(args.gradients.dtype, [&]<class Gradient>(Gradient) {
     with_type(args.weights.dtype, [&]<class Weight>(Weight) {
-      launch<update_kernel<Gradient, Weight>>(stream, args.blocks.count, kThreads, args);
+      launch<adamw_kernel<Gradient, Weight>>(stream, args.blocks.count, kThreads, args);
     });
   });
 }

@@ -22,8 +22,12 @@ class CudaOptimizerOps final : public OptimizerOps {
   void decide(const DecideArgs& args, Stream& stream) override {
     cuda::decide(args, CudaStream::of(stream));
   }
-  void update(const UpdateArgs& args, Stream& stream) override {
-    cuda::update(args, CudaStream::of(stream));
+  void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients,
+                     Stream& stream) override {
+    cuda::prepare_adamw(plan, coefficients, CudaStream::of(stream));
+  }
+  void adamw(const AdamWArgs& args, Stream& stream) override {
+    cuda::adamw(args, CudaStream::of(stream));
   }
   void convert(TensorView from, TensorView to, Stream& stream) override {
     cuda::convert(from, to, CudaStream::of(stream));

@@ -16,7 +16,8 @@ cudaError_t probe_kernels();
 
 void analyse(const AnalyseArgs& args, CudaStream& stream);
 void decide(const DecideArgs& args, CudaStream& stream);
-void update(const UpdateArgs& args, CudaStream& stream);
+void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients, CudaStream& stream);
+void adamw(const AdamWArgs& args, CudaStream& stream);
 void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream);
 void accumulate(const AccumulateArgs& args, CudaStream& stream);
 void divide(TensorView values, float divisor, CudaStream& stream);

@@ -1,11 +1,14 @@
 #include "optim/layout/param_layout.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "core/error.hpp"
+#include "optim/rules/update_rule.hpp"
 
 namespace lockstep {
 namespace {
@@ -15,6 +18,20 @@ constexpr Index kMostPositions = Index{1} << 57;
 /// Large tensors start where cuBLASLt likes them to, and small ones on a cache line.
 Index alignment_for(Index size) { return size >= kBlockSize ? 128 : 16; }
 
+using FormatKey = std::tuple<bool, DType, DType, bool, std::string_view, Owner, Owner>;
+
+/// Orders the segments, with the frozen ones last. The norm is summed in that order, so a change
+/// here changes its last bits.
+FormatKey key_of(const Format& format) {
+  return {format.frozen(),
+          format.weight_dtype,
+          format.gradient_dtype,
+          format.master,
+          format.frozen() ? "" : format.rule->name(),
+          format.weights,
+          format.gradients};
+}
+
 }  // namespace
 
 ParamLayout::ParamLayout(std::vector<TensorPlan> tensors, int ranks, Index bucket_elements)
@@ -22,11 +39,11 @@ ParamLayout::ParamLayout(std::vector<TensorPlan> tensors, int ranks, Index bucke
   require(ranks > 0 && bucket_elements > 0,
           "a layout needs ranks, and buckets that hold something");
   bucket_size_ = round_up(std::min(bucket_elements, kMostPositions), ranks * kBlockSize);
-  std::map<Format, std::vector<ParamId>> members;
+  std::map<FormatKey, std::vector<ParamId>> members;
   for (ParamId id = 0; id < tensor_count(); ++id) {
-    if (element_count(tensors_[id].shape) > 0) members[tensors_[id].format].push_back(id);
+    if (element_count(tensors_[id].shape) > 0) members[key_of(tensors_[id].format)].push_back(id);
   }
-  for (const auto& [format, ids] : members) add_segment(format, ids);
+  for (const auto& [key, ids] : members) add_segment(tensors_[ids.front()].format, ids);
 }
 
 void ParamLayout::add_segment(const Format& format, const std::vector<ParamId>& members) {
@@ -46,7 +63,7 @@ void ParamLayout::add_segment(const Format& format, const std::vector<ParamId>& 
   end = round_up(end, ranks_ * kBlockSize);
   const Range buckets{bucket_count(), bucket_count() + ceil_div(end - start, bucket_size_)};
   segments_.push_back({format, {start, end}, buckets});
-  if (!format.frozen) trained_blocks_ = block_count_;
+  if (!format.frozen()) trained_blocks_ = block_count_;
 }
 
 Index ParamLayout::segment_at(Index position) const {
@@ -73,11 +90,19 @@ Range ParamLayout::shard(Index bucket_index, int rank) const {
 std::vector<Index> ParamLayout::trained_buckets() const {
   std::vector<Index> order(bucket_count());
   std::iota(order.begin(), order.end(), 0);
-  std::erase_if(order, [this](Index index) { return format_at(bucket(index).begin).frozen; });
+  std::erase_if(order, [this](Index index) { return format_at(bucket(index).begin).frozen(); });
   std::ranges::sort(order, {}, [this](Index index) {
     return std::pair(*tensor_from(bucket(index).begin), index);
   });
   return order;
+}
+
+double ParamLayout::largest_gradient() const {
+  double least = std::numeric_limits<double>::infinity();
+  for (const Segment& segment : segments_) {
+    if (!segment.format.frozen()) least = std::min(least, segment.format.rule->largest_gradient());
+  }
+  return least;
 }
 
 Range ParamLayout::buckets_of(ParamId id) const {

@@ -65,6 +65,8 @@ class ParamLayout {
   }
   /// Those that are not frozen, which come first.
   Index trained_block_count() const { return trained_blocks_; }
+  /// The least that an update rule in use declares.
+  double largest_gradient() const;
 
  private:
   struct Place {

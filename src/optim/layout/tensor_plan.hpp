@@ -1,6 +1,6 @@
 #pragma once
 
-#include <compare>
+#include <cstdint>
 #include <string>
 
 #include "kernels/step_types.hpp"
@@ -8,23 +8,29 @@
 
 namespace lockstep {
 
-/// How a tensor is stored. Only tensors of one format share a bucket.
+class UpdateRule;
+
+/// Whose memory an array is.
+enum class Owner : std::uint8_t {
+  optimizer,
+  caller,
+  /// The caller's, at an address that is given anew in each step. Only for gradients.
+  caller_per_step,
+};
+
+/// How a tensor is stored and updated. Only tensors of one format share a bucket.
 struct Format {
-  /// First, so that frozen tensors sort last.
-  bool frozen = false;
   DType weight_dtype = DType::fp32;
   DType gradient_dtype = DType::fp32;
   /// Has fp32 masters beside its weights.
   bool master = false;
-  bool amsgrad = false;
-  bool callers_weights = false;
-  bool callers_gradients = false;
-  /// They are the caller's, and their addresses are given anew in each step.
-  bool lent_gradients = false;
-  /// For Reduction::ordered.
-  bool ordered = false;
+  /// Null for a frozen tensor.
+  const UpdateRule* rule = nullptr;
+  Owner weights = Owner::optimizer;
+  Owner gradients = Owner::optimizer;
 
-  auto operator<=>(const Format&) const = default;
+  bool frozen() const { return rule == nullptr; }
+  bool operator==(const Format&) const = default;
 };
 
 /// A parameter that has been checked.
@@ -32,7 +38,7 @@ struct TensorPlan {
   std::string name;
   Shape shape;
   Format format{};
-  TensorRule rule{};
+  TensorOptions options{};
   int uses = 1;
   /// Where the format says that they are the caller's.
   void* weights = nullptr;

@@ -1,54 +1,60 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
 #include <vector>
 
-#include "core/device_array.hpp"
-#include "optim/store/stores.hpp"
+#include "optim/guard/step_counts.hpp"
+#include "optim/store/storage.hpp"
 
 namespace lockstep {
 
-/// The counters that every rank has, and whole tensors into and out of the ranks' shards.
-class AdamState {
+/// One named array of a parameter's state.
+struct NamedState : StateSlot {
+  ParamId id;
+  /// 0 for the master, and then the update rule's slots.
+  std::size_t index;
+
+  bool is_master() const { return index == 0; }
+};
+
+/// The master, which is the weights themselves where it is no separate array, and then the update
+/// rule's slots. It does not depend on the rank count or on where anything lives.
+std::vector<NamedState> state_of(const ParamLayout& layout, ParamId id);
+
+/// The optimizer's state as named shards: all that checkpoints, exports, hashes and checks know.
+/// Views are in the order of the compute stream.
+class StateView {
  public:
-  AdamState(const StepContext& context, const ParamLayout& layout, TensorStore& store,
-            const LossScaling& scaling);
+  StateView(const Storage& storage, StepCounts& counts) : storage_(storage), counts_(counts) {}
 
-  /// Collective, with rank 0's values. A master goes to every rank's weights too.
-  void write(Quantity quantity, ParamId id, std::span<const float> values);
-  /// Collective. Empty on any rank but 0.
-  std::vector<float> read(Quantity quantity, ParamId id) const;
-  /// A master that still rounds to its weight keeps its finer digits.
-  void take_masters_from_weight(ParamId id);
-  /// Collective. The same for all.
-  void take_masters_from_weights();
+  const StepContext& context() const { return storage_.context(); }
+  const ParamLayout& layout() const { return storage_.context().layout; }
+  StepCounts& counts() const { return counts_; }
+
+  /// Whether `rank` updates the piece, and so holds all of its state.
+  bool holds(int rank, const Piece& piece) const { return !is_sharded() || rank == piece.owner; }
+  /// Whether every rank has all of it.
+  bool is_replicated(const NamedState& state) const { return !is_sharded() || is_weights(state); }
+  bool is_weights(const NamedState& state) const {
+    return state.is_master() && !layout().tensors()[state.id].format.master;
+  }
+
+  /// Of elements that this rank has.
+  TensorView view(const NamedState& state, Range elements) const;
+  TensorView weights(ParamId id, Range elements) const { return storage_.weights(id, elements); }
+  /// Converts `values` into view(). A master is rounded into this rank's weights too.
+  void assign(const NamedState& state, Range elements, TensorView values) const;
+
   /// To before the first step, but for weights and masters.
-  void reset();
-
-  const DeviceArray<StepCounters>& counters() const { return counters_; }
-  /// By tensor, since a tensor without a gradient does not advance.
-  const DeviceArray<std::uint64_t>& update_counts() const { return update_counts_; }
-  void set_counts(std::uint64_t updates, const std::vector<std::uint64_t>& update_counts);
-  void restore(const StepCounters& counters, const std::vector<std::uint64_t>& update_counts);
-  /// Before each step. Throws StepOverflowError if a count is at its limit.
-  void reserve_update();
+  void reset() const;
+  /// Collective. Afterwards no rank is at work on weights that all share, and rank 0 may change
+  /// them.
+  void meet_if_weights_are_shared() const;
 
  private:
-  /// Afterwards no rank is still at work on them, and rank 0 may change them.
-  void meet_if_weights_are_shared() const;
-  void require_quantity(Quantity quantity, ParamId id) const;
-  std::vector<float> download_floats(TensorView from) const;
-  void take_changed(TensorView weights, TensorView masters);
+  bool is_sharded() const { return storage_.context().sharded; }
 
-  StepContext context_;
-  const ParamLayout& layout_;
-  TensorStore& store_;
-  StepCounters first_counters_;
-  DeviceArray<StepCounters> counters_;
-  DeviceArray<std::uint64_t> update_counts_;
-  /// No count exceeds this. The host keeps it so as not to ask the device.
-  std::uint64_t most_updates_ = 0;
+  const Storage& storage_;
+  StepCounts& counts_;
 };
 
 }  // namespace lockstep

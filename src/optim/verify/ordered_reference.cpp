@@ -16,26 +16,26 @@ OrderedReference::OrderedReference(const StepContext& context, const ParamLayout
 Index OrderedReference::bytes(const ParamLayout& layout) {
   Index end = 0;
   for (const Segment& segment : layout.segments()) {
-    if (segment.format.ordered) end = segment.elements.end;
+    if (!segment.format.frozen()) end = segment.elements.end;
   }
   return bytes_of<float>(end);
 }
 
-void OrderedReference::add_round(const TensorStore& store, const GradientReducer& reducer) {
+void OrderedReference::add_round(const Storage& storage, const GradientReducer& reducer) {
   std::string own;
   for (ParamId id = 0; id < layout_.tensor_count(); ++id)
-    own.push_back(layout_.tensors()[id].format.ordered && reducer.is_in_term(id) ? 'y' : 'n');
+    own.push_back(!layout_.tensors()[id].format.frozen() && reducer.is_in_term(id) ? 'y' : 'n');
   const std::vector<std::string> has_term = context_.world.all_gather(own);
 
-  ReferenceCourier courier(context_);
+  SampleSender samples(context_);
   for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
-    for (const Piece& piece : layout_.pieces_of(id, ReferenceCourier::kLongestPiece)) {
-      const TensorView gradient = store.view(Role::gradients, id, piece.elements);
+    for (const Piece& piece : layout_.pieces_of(id, SampleSender::kLongestPiece)) {
+      const TensorView gradient = storage.gradients(id, piece.elements);
       for (int rank = 0; rank < layout_.ranks(); ++rank) {
         if (has_term[rank][id] != 'y') continue;
         Index position = piece.elements.begin;
         for (const double term :
-             courier.fetch(rank, gradient.data, gradient.dtype, gradient.size())) {
+             samples.fetch(rank, gradient.data, gradient.dtype, gradient.size())) {
           // Rounding first to fp64 never changes the fp32 sum of two fp32 values.
           sums_[position] = static_cast<float>(sums_[position] + term);
           ++position;

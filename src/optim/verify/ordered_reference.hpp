@@ -17,7 +17,7 @@ class OrderedReference {
   static Index bytes(const ParamLayout& layout);
 
   /// Collective.
-  void add_round(const TensorStore& store, const GradientReducer& reducer);
+  void add_round(const Storage& storage, const GradientReducer& reducer);
   /// Empty on any rank but 0.
   std::span<const float> sums(const Piece& piece) const;
 

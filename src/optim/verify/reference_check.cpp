@@ -35,10 +35,9 @@ class ReferenceCheck::Audit {
   Audit(const StepContext& context, const Subject& subject, const StepOptions& step,
         std::unique_ptr<OrderedReference> ordered)
       : world_(context.world),
-        stream_(context.stream),
         subject_(subject),
         layout_(subject.layout),
-        courier_(context),
+        samples_(context),
         ordered_(std::move(ordered)),
         before_(context, subject, step) {
     for (const StepSnapshot::Request& request : before_.requests) {
@@ -56,7 +55,7 @@ class ReferenceCheck::Audit {
     }
     check_counters(result);
     // Stage two starts from what stage one has vouched for: where the ranks' gradients nearly
-    // cancel, a correctly rounded sum can send Adam the other way than the exact one.
+    // cancel, a correctly rounded sum can send an update the other way than the exact one.
     for (const Part& part : before_.parts) check_update(part, result);
     return world_.is_root() ? mismatch_ : std::string();
   }
@@ -65,16 +64,15 @@ class ReferenceCheck::Audit {
   using Part = StepSnapshot::Part;
 
   Values fetch(int source, const Piece& piece, DType dtype, const void* data) {
-    return courier_.fetch(source, data, dtype, piece.elements.size());
+    return samples_.fetch(source, data, dtype, piece.elements.size());
   }
 
-  TensorView live(Role role, const Piece& piece) const {
-    return subject_.store.view(role, piece.tensor, piece.elements);
-  }
-
-  Values fetch_live(int source, Role role, const Piece& piece) {
-    const TensorView view = live(role, piece);
+  Values fetch(int source, const Piece& piece, TensorView view) {
     return fetch(source, piece, view.dtype, view.data);
+  }
+
+  TensorView sums_of(const Piece& piece) const {
+    return subject_.storage.sums(piece.tensor, piece.elements);
   }
 
   std::vector<reference::RankSum> sum_over_ranks(const Part& part) {
@@ -82,7 +80,7 @@ class ReferenceCheck::Audit {
     std::vector<reference::RankSum> sums(world_.is_root() ? piece.elements.size() : 0);
     for (int rank = 0; rank < world_.size(); ++rank) {
       if (before_.has_gradient[rank][piece.tensor] != 'y') continue;
-      const Values terms = fetch(rank, piece, part.gradient.dtype, part.gradient.data);
+      const Values terms = fetch(rank, piece, part.gradient);
       for (std::size_t i = 0; i < sums.size(); ++i) sums[i].add(terms[i]);
     }
     return sums;
@@ -90,17 +88,17 @@ class ReferenceCheck::Audit {
 
   void check_sum(const Part& part) {
     const Piece& piece = part.piece;
-    const DType dtype = live(Role::sums, piece).dtype;
+    const DType dtype = sums_of(piece).dtype;
     const int ranks = world_.size();
     const auto sums = ordered_ ? std::vector<reference::RankSum>() : sum_over_ranks(part);
     // A lone rank has no sum apart from the caller's buffer, which may then hold anything.
-    const bool callers = layout_.tensors()[piece.tensor].format.callers_gradients;
+    const bool callers = layout_.tensors()[piece.tensor].format.gradients != Owner::optimizer;
     if (callers && ranks == 1 && !has_gradient(piece.tensor)) return;
 
     for (int rank = 0; rank < ranks; ++rank) {
       const bool has_all = options().reduction == Reduction::allreduce && !callers;
-      if (!subject_.store.holds(rank, piece) && !has_all) continue;
-      const Values reduced = fetch_live(rank, Role::sums, piece);
+      if (!subject_.state.holds(rank, piece) && !has_all) continue;
+      const Values reduced = fetch(rank, piece, sums_of(piece));
       compare("the reduced gradient", piece, rank, reduced, [&](std::size_t i) {
         // Exactly, unless the processor flushes subnormal numbers to zero.
         if (ordered_) return Expected{ordered_->sums(piece)[i], terms() * FLT_MIN};
@@ -113,17 +111,18 @@ class ReferenceCheck::Audit {
         largest_ = std::max(largest_, std::abs(value));
       }
       if (options().reduction == Reduction::allreduce && callers)
-        expect_on_all_ranks("the returned gradient", Role::gradients, piece, reduced);
+        expect_on_all_ranks("the returned gradient",
+                            subject_.storage.gradients(piece.tensor, piece.elements), piece,
+                            reduced);
     }
   }
 
-  /// Once they have been rounded to the role's type.
-  void expect_on_all_ranks(std::string_view quantity, Role role, const Piece& piece,
+  /// Once they have been rounded to the view's type.
+  void expect_on_all_ranks(std::string_view quantity, TensorView view, const Piece& piece,
                            Values values) {
-    const DType dtype = live(role, piece).dtype;
-    for (double& value : values) value = reference::round_to(dtype, value);
+    for (double& value : values) value = reference::round_to(view.dtype, value);
     for (int rank = 0; rank < world_.size(); ++rank) {
-      compare(quantity, piece, rank, fetch_live(rank, role, piece),
+      compare(quantity, piece, rank, fetch(rank, piece, view),
               [&](std::size_t i) { return Expected{values[i]}; });
     }
   }
@@ -137,7 +136,7 @@ class ReferenceCheck::Audit {
     const StepSnapshot::Request& own = before_.requests[world_.rank()];
     std::string settings = in_fp32(own.gradient_scale, own.has_count);
     for (std::int32_t group = 0; group <= std::ssize(options().groups); ++group) {
-      const AdamW& s = subject_.groups[group];
+      const GroupSettings& s = subject_.groups[group];
       settings +=
           in_fp32(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
     }
@@ -164,11 +163,12 @@ class ReferenceCheck::Audit {
     return (is_counted() ? options().nominal_count / tally_.count : 1 / terms()) / scale();
   }
 
-  AdamW settings_of(const TensorRule& rule) const {
-    AdamW adamw = subject_.groups[rule.group];
-    adamw.lr = reference::scheduled_rate(options().schedule, adamw.lr, before_.counters.updates);
-    adamw.weight_decay *= rule.decays ? 1 : 0;
-    return adamw;
+  GroupSettings settings_of(const TensorOptions& tensor) const {
+    GroupSettings settings = subject_.groups[tensor.group];
+    settings.lr =
+        reference::scheduled_rate(options().schedule, settings.lr, before_.counters.updates);
+    settings.weight_decay *= tensor.decays ? 1 : 0;
+    return settings;
   }
 
   /// Returns the decision that the right figures lead to.
@@ -191,7 +191,8 @@ class ReferenceCheck::Audit {
     expect("the clip factor", rank, result.clip_factor, within(clip, kNormTolerance));
     // On the very edge, either decision is right.
     const double edge = result.skipped() ? 1 - kNormTolerance : 1 + kNormTolerance;
-    const bool too_large = reference::overflow_ratio(largest_ * unscale(), clip) > edge;
+    const bool too_large =
+        reference::overflow_ratio(largest_ * unscale(), clip, layout_.largest_gradient()) > edge;
     return too_large ? SkipReason::too_large : SkipReason::none;
   }
 
@@ -211,14 +212,14 @@ class ReferenceCheck::Audit {
     StepCounters right =
         reference::counters_after(before_.counters, result.skip, options().loss_scaling);
     if (has_own_scale) right.loss_scale = before_.counters.loss_scale;
-    const auto counters = world_.all_gather(subject_.state.counters().download(stream_).front());
+    const auto counters = world_.all_gather(subject_.state.counts().counters());
     for (int rank = 0; rank < world_.size(); ++rank) {
       expect("the next loss scale", rank, counters[rank].loss_scale, {right.loss_scale});
       expect_count("the count of updates", rank, counters[rank].updates, right.updates);
       expect_count("the count of skips", rank, counters[rank].skips, right.skips);
     }
     // Another rank's wrong count shows in the bias correction of its shard.
-    const std::vector<std::uint64_t> counts = subject_.state.update_counts().download(stream_);
+    const std::vector<std::uint64_t> counts = subject_.state.counts().update_counts();
     for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
       expect_count("the count of updates of " + layout_.tensors()[id].name, 0, counts[id],
                    before_.update_counts[id] + (!result.skipped() && has_gradient(id) ? 1 : 0));
@@ -229,48 +230,46 @@ class ReferenceCheck::Audit {
     const Piece& piece = part.piece;
     Values weights;
     for (int rank = 0; rank < world_.size(); ++rank) {
-      if (!subject_.store.holds(rank, piece)) continue;
+      if (!subject_.state.holds(rank, piece)) continue;
       Values masters = check_state(part, rank, result);
       if (rank == piece.owner) weights = std::move(masters);
     }
-    expect_on_all_ranks("the gathered weight", Role::weights, piece, std::move(weights));
+    expect_on_all_ranks("the gathered weight", subject_.state.weights(piece.tensor, piece.elements),
+                        piece, std::move(weights));
   }
 
-  /// Checks the moments and masters that `rank` holds, and returns the masters.
+  /// Checks the state that `rank` holds, slot by slot and then the masters, which it returns.
   Values check_state(const Part& part, int rank, const StepResult& result) {
     const Piece& piece = part.piece;
     const TensorPlan& tensor = layout_.tensors()[piece.tensor];
+    const UpdateRule& rule = *tensor.format.rule;
     const bool updated = !result.skipped() && has_gradient(piece.tensor);
-    // Compares one quantity with what `rule` makes of its old value, and returns its new values.
-    const auto check = [&](std::string_view name, Role role, TensorView old_view,
-                           const auto& rule) {
-      const DType dtype = live(role, piece).dtype;
-      const Values old = fetch(rank, piece, dtype, old_view.data);
-      Values now = fetch_live(rank, role, piece);
-      compare(name, piece, rank, now, [&](std::size_t i) {
-        const Expected exact = updated ? rule(old[i], i) : Expected{old[i]};
-        return dtype != DType::fp32 && exact.admits_rounded(now[i], dtype) ? Expected{now[i]}
-                                                                           : exact;
+    ReferenceUpdate update{
+        settings_of(tensor.options), before_.update_counts[piece.tensor] + 1, {}, {}};
+    // A lent gradient that no rank has lies nowhere.
+    if (has_gradient(piece.tensor)) update.gradient = fetch(rank, piece, sums_of(piece));
+    const double factor = updated ? unscale() * result.clip_factor : 0;
+    for (double& value : update.gradient) value *= factor;
+
+    const auto check = [&](const NamedState& state) {
+      const Values old = fetch(rank, piece, state.dtype, part.state[state.index].data);
+      Values now = fetch(rank, piece, subject_.state.view(state, piece.elements));
+      std::vector<Expected> right;
+      if (updated)
+        right = state.is_master() ? rule.expect_master(old, update)
+                                  : rule.expect_slot(state.index - 1, old, update);
+      compare(state.description, piece, rank, now, [&](std::size_t i) {
+        const Expected exact = updated ? right[i] : Expected{old[i]};
+        const bool is_rounded =
+            state.dtype != DType::fp32 && exact.admits_rounded(now[i], state.dtype);
+        return is_rounded ? Expected{now[i]} : exact;
       });
       return now;
     };
-
-    const reference::Update update(settings_of(tensor.rule),
-                                   before_.update_counts[piece.tensor] + 1);
-    const double factor = updated ? unscale() * result.clip_factor : 0;
-    // A Lent gradient that no rank has lies nowhere.
-    const Values sum = has_gradient(piece.tensor) ? fetch_live(rank, Role::sums, piece) : Values();
-    const Values m = check("the first moment m", Role::m, part.m, [&](double old, std::size_t i) {
-      return update.m(old, sum[i] * factor);
-    });
-    Values v = check("the second moment v", Role::v, part.v,
-                     [&](double old, std::size_t i) { return update.v(old, sum[i] * factor); });
-    if (tensor.format.amsgrad) {
-      v = check("the largest v", Role::v_max, part.v_max,
-                [&](double old, std::size_t i) { return Expected{std::max(old, v[i])}; });
-    }
-    return check("the master weight", Role::master, part.master,
-                 [&](double old, std::size_t i) { return update.master(old, m[i], v[i]); });
+    const std::vector<NamedState> states = state_of(layout_, piece.tensor);
+    for (const NamedState& slot : std::span(states).subspan(1))
+      update.new_slots.push_back(check(slot));
+    return check(states.front());
   }
 
   template <class ExpectedAt>
@@ -306,10 +305,9 @@ class ReferenceCheck::Audit {
   const Options& options() const { return subject_.options; }
 
   const HostGroup& world_;
-  Stream& stream_;
   Subject subject_;
   const ParamLayout& layout_;
-  ReferenceCourier courier_;
+  SampleSender samples_;
   std::unique_ptr<OrderedReference> ordered_;
   StepSnapshot before_;
   LossTally tally_;
@@ -329,18 +327,19 @@ ReferenceCheck::~ReferenceCheck() = default;
 
 Index ReferenceCheck::snapshot_bytes(const ParamLayout& layout, const Options& options) {
   if (options.check_every == 0) return 0;
-  return StepSnapshot::bytes(layout, options.sharded) + OrderedReference::bytes(layout);
+  return StepSnapshot::bytes(layout, options) +
+         (options.reduction == Reduction::ordered ? OrderedReference::bytes(layout) : 0);
 }
 
 bool ReferenceCheck::is_due(Index step) const {
-  return period_ > 0 && (owed_ || step % period_ == 0);
+  return period_ > 0 && (is_forced_ || step % period_ == 0);
 }
 
 void ReferenceCheck::add_round() {
   const SlowWork slow("a reference check");
   const Phase phase(context_.device, Work::check);
   if (!ordered_) ordered_ = std::make_unique<OrderedReference>(context_, subject_.layout);
-  ordered_->add_round(subject_.store, subject_.reducer);
+  ordered_->add_round(subject_.storage, subject_.reducer);
   context_.world.barrier();  // So that no rank waits for rank 0 outside the slow work.
 }
 
@@ -358,7 +357,7 @@ void ReferenceCheck::verify(Index step, const StepResult& result) {
     if (mismatch.empty()) return;
     throw Error(fmt::format("the reference check failed at step {}: {}", step, mismatch));
   });
-  owed_ = result.skipped();
+  is_forced_ = result.skipped();
   ++passed_;
 }
 

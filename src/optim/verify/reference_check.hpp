@@ -19,10 +19,10 @@ class ReferenceCheck {
     const ParamLayout& layout;
     const Options& options;
     const GroupTable& groups;
-    const TensorStore& store;
+    const Storage& storage;
     const GradientReducer& reducer;
     const StepLedger& ledger;
-    const AdamState& state;
+    const StateView& state;
   };
 
   ReferenceCheck(const StepContext& context, const Subject& subject);
@@ -37,11 +37,10 @@ class ReferenceCheck {
   void add_round();
   /// Before the step, and before any other reduction.
   void take_snapshot(const StepOptions& step);
-  /// After the gather. Collective: on a mismatch all ranks throw, naming the quantity, the tensor,
-  /// the element and the rank.
+  /// After the all-gather. Collective: on a mismatch all ranks throw, naming the quantity, the
+  /// tensor, the element and the rank.
   void verify(Index step, const StepResult& result);
-  /// Makes the next step due.
-  void owe() { owed_ = true; }
+  void force_next_check() { is_forced_ = true; }
 
   Index passed() const { return passed_; }
 
@@ -54,7 +53,7 @@ class ReferenceCheck {
   std::unique_ptr<Audit> audit_;
   Index period_;
   Index passed_ = 0;
-  bool owed_ = true;
+  bool is_forced_ = true;
 };
 
 }  // namespace lockstep

@@ -7,14 +7,12 @@
 #include <limits>
 #include <numbers>
 
+#include "core/error.hpp"
+
 namespace lockstep::reference {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-/// The relative error of one fp32 operation.
-constexpr double kRounding = 0x1p-24;
-/// What underflow can lose, even where subnormal numbers are flushed to zero.
-constexpr double kUnderflow = 2.0 * FLT_MIN;
 
 struct Encoding {
   int fraction_bits;
@@ -29,8 +27,11 @@ Encoding format_of(DType dtype) {
   switch (dtype) {
     case DType::bf16: return {7, 127};
     case DType::fp16: return {10, 15};
-    default: return {23, 127};
+    case DType::fp32: return {23, 127};
+    case DType::fp64:
+    case DType::int32: break;
   }
+  throw Error(fmt::format("the reference check cannot decode {}", name_of(dtype)));
 }
 
 /// The value of every 16-bit pattern.
@@ -66,6 +67,8 @@ std::vector<double> decode_each(std::span<const std::byte> bytes, const Decode& 
 
 std::vector<double> decode(std::span<const std::byte> bytes, DType dtype) {
   if (dtype == DType::fp32) return decode_each<float>(bytes, [](float value) { return value; });
+  require<Error>(dtype == DType::bf16 || dtype == DType::fp16,
+                 "the reference check cannot decode {}", name_of(dtype));
   static const std::vector<double> bf16_values = all_values(format_of(DType::bf16));
   static const std::vector<double> fp16_values = all_values(format_of(DType::fp16));
   const std::vector<double>& values = dtype == DType::bf16 ? bf16_values : fp16_values;
@@ -132,8 +135,8 @@ double clip_factor(double norm, double max_norm) {
   return max_norm > 0 && norm + 1e-6 > max_norm ? max_norm / (norm + 1e-6) : 1;
 }
 
-double overflow_ratio(double largest, double clip) {
-  return std::max(largest / FLT_MAX, largest * clip / 0x1p63);
+double overflow_ratio(double largest, double clip, double limit) {
+  return std::max(largest / FLT_MAX, largest * clip / limit);
 }
 
 StepCounters counters_after(StepCounters before, SkipReason skip, const LossScaling& scaling) {
@@ -154,39 +157,6 @@ StepCounters counters_after(StepCounters before, SkipReason skip, const LossScal
   }
   after.loss_scale = static_cast<float>(std::clamp(scale, scaling.floor, scaling.ceiling));
   return after;
-}
-
-Update::Update(const AdamW& options, std::uint64_t update)
-    : options_(options),
-      m_bias_(1 - std::pow(options.beta1, static_cast<double>(update))),
-      v_bias_(1 - std::pow(options.beta2, static_cast<double>(update))) {}
-
-Expected Update::m(double old_m, double gradient) const {
-  const double kept = options_.beta1 * old_m;
-  const double added = (1 - options_.beta1) * (options_.maximize ? -gradient : gradient);
-  return {kept + added, 8 * kRounding * (std::abs(kept) + std::abs(added)) + kUnderflow};
-}
-
-Expected Update::v(double old_v, double gradient) const {
-  const double value = options_.beta2 * old_v + (1 - options_.beta2) * gradient * gradient;
-  return {value, 16 * kRounding * value + kUnderflow};
-}
-
-Expected Update::master(double old_master, double new_m, double new_v) const {
-  const double decayed = old_master - options_.lr * options_.weight_decay * old_master;
-  // In the folded form, the correction of v applies to epsilon too.
-  const bool folded = options_.eps_form == EpsilonForm::folded;
-  const double eps = folded ? options_.eps / std::sqrt(v_bias_) : options_.eps;
-  const double denominator = std::sqrt(new_v / v_bias_) + eps;
-  const double move = options_.lr * (new_m / m_bias_) / denominator;
-  const double divisor = folded ? std::sqrt(new_v) + options_.eps : denominator;
-  const double underflow = kUnderflow * (1 + (1 + std::abs(new_m)) / divisor);
-  const double cancellation = 2 * DBL_EPSILON * std::abs(old_master);  // In `decayed`, here.
-  const double value = decayed - move;
-  // An update that overflows is as the definition has it. The next step finds it, and skips.
-  if (std::abs(value) > FLT_MAX) return {std::copysign(kInfinity, value), 0};
-  return {value,
-          kRounding * (4 * std::abs(decayed) + 12 * std::abs(move)) + underflow + cancellation};
 }
 
 }  // namespace lockstep::reference

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -13,6 +14,11 @@
 // out.
 
 namespace lockstep::reference {
+
+/// The relative error of one fp32 operation.
+inline constexpr double kRounding = 0x1p-24;
+/// What underflow can lose, even where subnormal numbers are flushed to zero.
+inline constexpr double kUnderflow = 2.0 * FLT_MIN;
 
 std::vector<double> decode(std::span<const std::byte> bytes, DType dtype);
 /// To nearest, ties to even.
@@ -29,6 +35,13 @@ struct Expected {
   bool admits_rounded(double actual, DType dtype) const;
 };
 
+template <class ExpectedAt>
+std::vector<Expected> expect_each(std::size_t count, const ExpectedAt& expected_at) {
+  std::vector<Expected> expected(count);
+  for (std::size_t i = 0; i < count; ++i) expected[i] = expected_at(i);
+  return expected;
+}
+
 /// One element's sum over the ranks.
 struct RankSum {
   double sum = 0;
@@ -43,25 +56,7 @@ struct RankSum {
 double scheduled_rate(const Schedule& schedule, double lr, std::uint64_t updates);
 double clip_factor(double norm, double max_norm);
 /// How near the largest unscaled element is to being refused: above 1, the step is skipped.
-double overflow_ratio(double largest, double clip);
+double overflow_ratio(double largest, double clip, double limit);
 StepCounters counters_after(StepCounters before, SkipReason skip, const LossScaling& scaling);
-
-/// AdamW for the elements of one tensor. Each tolerance is a few roundings of the operands' summed
-/// magnitudes: one relative to the result would cry wolf wherever they cancel.
-class Update {
- public:
-  /// `update` counts from 1.
-  Update(const AdamW& options, std::uint64_t update);
-
-  Expected m(double old_m, double gradient) const;
-  Expected v(double old_v, double gradient) const;
-  /// With AMSGrad, `new_v` is the largest so far.
-  Expected master(double old_master, double new_m, double new_v) const;
-
- private:
-  AdamW options_;
-  double m_bias_;
-  double v_bias_;
-};
 
 }  // namespace lockstep::reference

@@ -37,28 +37,25 @@ class DeviceHasher {
   std::vector<std::byte> chunk_ = std::vector<std::byte>(Index{1} << 20);
 };
 
-std::vector<Replica> hash_replicas(Stream& stream, const ParamLayout& layout,
-                                   const TensorStore& store, const AdamState& state, bool sharded) {
-  DeviceHasher hasher(stream);
+std::vector<Replica> hash_replicas(const StateView& view) {
+  const ParamLayout& layout = view.layout();
+  DeviceHasher hasher(view.context().stream);
   std::vector<Replica> replicas;
   for (ParamId id = 0; id < layout.tensor_count(); ++id) {
-    const auto add = [&](std::string_view quantity, Role role) {
-      replicas.push_back({fmt::format("{} of {}", quantity, layout.tensors()[id].name),
-                          hasher.hash(store.view(role, id, layout.elements_of(id)))});
-    };
-    add("the weights", Role::weights);
-    if (sharded) continue;
-    if (layout.tensors()[id].format.master) add("the masters", Role::master);
-    add("the first moments", Role::m);
-    add("the second moments", Role::v);
-    add("the largest second moments", Role::v_max);
+    const std::string& name = layout.tensors()[id].name;
+    const Range elements = layout.elements_of(id);
+    replicas.push_back({"the weights of " + name, hasher.hash(view.weights(id, elements))});
+    for (const NamedState& state : state_of(layout, id)) {
+      if (!view.is_replicated(state) || view.is_weights(state)) continue;
+      replicas.push_back({fmt::format("the values of {} of {}", state.description, name),
+                          hasher.hash(view.view(state, elements))});
+    }
   }
-  const StepCounters counters = state.counters().download(stream).front();
+  const StepCounters counters = view.counts().counters();
   replicas.push_back(
       {"the counts or the loss scale",
        hash_of(fmt::format("{} {} {} {} {}", counters.updates, counters.skips, counters.clean_steps,
-                           counters.loss_scale,
-                           fmt::join(state.update_counts().download(stream), " ")))});
+                           counters.loss_scale, fmt::join(view.counts().update_counts(), " ")))});
   return replicas;
 }
 
@@ -78,13 +75,11 @@ std::string describe_split(const std::vector<std::string>& hashes) {
 
 }  // namespace
 
-void compare_replicas(const StepContext& context, const ParamLayout& layout,
-                      const TensorStore& store, const AdamState& state, bool sharded) {
-  const HostGroup& world = context.world;
+void compare_replicas(const StateView& view) {
+  const HostGroup& world = view.context().world;
   if (world.size() == 1) return;
   const SlowWork slow("a comparison of replicas");
-  const std::vector<Replica> replicas =
-      hash_replicas(context.stream, layout, store, state, sharded);
+  const std::vector<Replica> replicas = hash_replicas(view);
   std::string all;
   for (const Replica& replica : replicas) all += replica.hash;
   if (describe_split(world.all_gather(hash_of(all))).empty()) return;

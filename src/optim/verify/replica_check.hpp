@@ -6,7 +6,6 @@ namespace lockstep {
 
 /// Compares, by hash, all that every rank has a copy of: weights, counts, and the state too if it
 /// is not sharded. Collective: on a difference all ranks throw, naming the tensor and the ranks.
-void compare_replicas(const StepContext& context, const ParamLayout& layout,
-                      const TensorStore& store, const AdamState& state, bool sharded);
+void compare_replicas(const StateView& view);
 
 }  // namespace lockstep

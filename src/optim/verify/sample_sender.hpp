@@ -9,12 +9,12 @@
 namespace lockstep {
 
 /// Brings values to rank 0 for the reference check, by plain messages from the host.
-class ReferenceCourier {
+class SampleSender {
  public:
   /// Small enough for the values, in fp64, to stay in the cache.
   static constexpr Index kLongestPiece = Index{1} << 16;
 
-  explicit ReferenceCourier(const StepContext& context)
+  explicit SampleSender(const StepContext& context)
       : world_(context.world), stream_(context.stream) {}
 
   /// The values that rank `source` has at `data`. Empty on any rank but 0.

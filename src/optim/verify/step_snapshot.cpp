@@ -22,15 +22,14 @@ StepSnapshot::Request request_of(const StepContext& context, const ReferenceChec
 
 StepSnapshot::StepSnapshot(const StepContext& context, const ReferenceCheck::Subject& subject,
                            const StepOptions& step)
-    : counters(subject.state.counters().download(context.stream).front()),
-      update_counts(subject.state.update_counts().download(context.stream)),
+    : counters(subject.state.counts().counters()),
+      update_counts(subject.state.counts().update_counts()),
       requests(context.world.all_gather(request_of(context, subject, step))),
       memory_(context.world.run_and_sync_errors(
-          [&] { return allocate_host_memory(bytes(subject.layout, subject.options.sharded)); })) {
+          [&] { return allocate_host_memory(bytes(subject.layout, subject.options)); })) {
   const StreamGuard guard(context.stream);
   auto* next = memory_.as<std::byte>();
-  const auto copy_of = [&](Role role, const Piece& piece) {
-    TensorView view = subject.store.view(role, piece.tensor, piece.elements);
+  const auto copy_of = [&](TensorView view) {
     if (!view.is_given()) return view;
     context.stream.copy(next, view.data, view.bytes());
     view.data = std::exchange(next, next + view.bytes());
@@ -39,31 +38,33 @@ StepSnapshot::StepSnapshot(const StepContext& context, const ReferenceCheck::Sub
 
   std::string flags;
   for (ParamId id = 0; id < subject.layout.tensor_count(); ++id) {
-    const bool frozen = subject.layout.tensors()[id].format.frozen;
+    const bool frozen = subject.layout.tensors()[id].format.frozen();
     flags.push_back(!frozen && subject.reducer.has_gradient(id) ? 'y' : 'n');
     if (frozen) continue;
-    for (const Piece& piece : subject.layout.pieces_of(id, ReferenceCourier::kLongestPiece)) {
+    const std::vector<NamedState> states = state_of(subject.layout, id);
+    for (const Piece& piece : subject.layout.pieces_of(id, SampleSender::kLongestPiece)) {
       Part& part = parts.emplace_back(Part{piece});
-      if (!subject.layout.tensors()[id].format.ordered)
-        part.gradient = copy_of(Role::gradients, piece);
-      if (!subject.store.holds(context.world.rank(), piece)) continue;
-      part.master = copy_of(Role::master, piece);
-      part.m = copy_of(Role::m, piece);
-      part.v = copy_of(Role::v, piece);
-      part.v_max = copy_of(Role::v_max, piece);
+      if (subject.options.reduction != Reduction::ordered)
+        part.gradient = copy_of(subject.storage.gradients(id, piece.elements));
+      part.state.resize(states.size());
+      if (!subject.state.holds(context.world.rank(), piece)) continue;
+      for (const NamedState& state : states)
+        part.state[state.index] = copy_of(subject.state.view(state, piece.elements));
     }
   }
   context.stream.synchronize();
   has_gradient = context.world.all_gather(flags);
 }
 
-Index StepSnapshot::bytes(const ParamLayout& layout, bool sharded) {
+Index StepSnapshot::bytes(const ParamLayout& layout, const Options& options) {
   Index total = 0;
   for (const auto& [format, elements, buckets] : layout.segments()) {
-    if (format.frozen) continue;
-    const Index held = sharded ? elements.size() / layout.ranks() : elements.size();
-    total += (format.ordered ? 0 : elements.size() * size_of(format.gradient_dtype)) +
-             bytes_of<float>((format.amsgrad ? 4 : 3) * held);
+    if (format.frozen()) continue;
+    const Index held = options.sharded ? elements.size() / layout.ranks() : elements.size();
+    if (options.reduction != Reduction::ordered)
+      total += elements.size() * size_of(format.gradient_dtype);
+    total += bytes_of<float>(held);
+    for (const StateSlot& slot : format.rule->slots()) total += held * size_of(slot.dtype);
   }
   return total;
 }

@@ -16,10 +16,8 @@ class StepSnapshot {
   struct Part {
     Piece piece;
     TensorView gradient{};
-    TensorView master{};
-    TensorView m{};
-    TensorView v{};
-    TensorView v_max{};
+    /// As state_of() lists it.
+    std::vector<TensorView> state{};
   };
 
   /// What one rank asked of the step.
@@ -35,7 +33,7 @@ class StepSnapshot {
   StepSnapshot(const StepContext& context, const ReferenceCheck::Subject& subject,
                const StepOptions& step);
 
-  static Index bytes(const ParamLayout& layout, bool sharded);
+  static Index bytes(const ParamLayout& layout, const Options& options);
 
   /// Of all tensors that are not frozen.
   std::vector<Part> parts;

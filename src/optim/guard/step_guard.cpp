@@ -1,0 +1,74 @@
+#include "optim/guard/step_guard.hpp"
+
+#include <algorithm>
+
+namespace lockstep {
+namespace {
+
+std::vector<TensorOptions> tensor_options_of(const ParamLayout& layout) {
+  std::vector<TensorOptions> options(layout.tensor_count());
+  std::ranges::transform(layout.tensors(), options.begin(), &TensorPlan::options);
+  return options;
+}
+
+}  // namespace
+
+StepGuard::StepGuard(const StepContext& context, const ParamLayout& layout,
+                     const GroupTable& groups, Blocks blocks)
+    : context_(context),
+      groups_(groups),
+      blocks_(blocks),
+      largest_gradient_(layout.largest_gradient()),
+      ledger_(context, layout, groups.options().tallies),
+      counts_(context, layout.tensor_count(), groups.options().loss_scaling),
+      tensors_(context.device, context.stream, tensor_options_of(layout)),
+      update_numbers_(context.device, context.stream,
+                      std::vector<std::uint64_t>(layout.tensor_count())),
+      factors_(context.device, context.stream, {StepFactors{}}),
+      result_(context.device, context.stream, {StepResult{}}),
+      results_(std::make_shared<ResultRing>(context.device)) {}
+
+void StepGuard::enter(const StepOptions& step) {
+  ledger_.enter({.count = static_cast<double>(step.count.value_or(0)),
+                 .wants_skip = step.skip ? 1.0 : 0.0,
+                 .wants_stop = step.stop ? 1.0 : 0.0,
+                 .busy_seconds = step.busy_seconds,
+                 .step_fingerprint = fingerprint_of(step)},
+                groups_.fingerprint_on_device());
+}
+
+void StepGuard::decide(const StepOptions& step, Index terms) {
+  const Options& options = groups_.options();
+  const bool is_counted = step.count || options.tallies > 0;
+  context_.ops.decide({.schedule = options.schedule,
+                       .loss_scaling = counts_.loss_scaling(),
+                       .max_norm = options.max_norm,
+                       .nominal_count = is_counted ? options.nominal_count : 0,
+                       .terms = terms,
+                       .gradient_scale = step.gradient_scale.value_or(0),
+                       .largest_gradient = largest_gradient_,
+                       .lr = &groups_.on_device()->lr,
+                       .ranks = context_.world.size(),
+                       .entries = ledger_.rank_entries(),
+                       .blocks = blocks_,
+                       .stats = ledger_.block_stats(),
+                       .tally_count = options.tallies,
+                       .tallies = ledger_.tallies(),
+                       .tensor_count = tensors_.size(),
+                       .tensors = tensors_.data(),
+                       .ranks_without_gradient = ledger_.ranks_without_gradient(),
+                       .update_counts = counts_.update_counts_on_device(),
+                       .update_numbers = update_numbers_.data(),
+                       .factors = factors_.data(),
+                       .counters = counts_.counters_on_device(),
+                       .result = result_.data()},
+                      context_.stream);
+  ledger_.clear();
+}
+
+UpdatePlan StepGuard::update_plan() const {
+  return {factors_.data(), groups_.on_device(), tensors_.size(), tensors_.data(),
+          update_numbers_.data()};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "optim/rules/update_rule.hpp"
+
+namespace lockstep {
+
+const UpdateRule& adamw_rule(bool amsgrad = false);
+
+}  // namespace lockstep

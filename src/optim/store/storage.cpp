@@ -1,0 +1,129 @@
+#include "optim/store/storage.hpp"
+
+#include "core/error.hpp"
+
+namespace lockstep {
+namespace {
+
+/// Room, in fp32, for the largest bucket whose format is `wanted`.
+template <class Wanted>
+Index bucket_bytes(const ParamLayout& layout, const Wanted& wanted) {
+  Index most = 0;
+  for (const auto& [format, elements, buckets] : layout.segments()) {
+    if (wanted(format)) most = std::max(most, layout.bucket(buckets.begin).size());
+  }
+  return bytes_of<float>(most);
+}
+
+bool is_ordered(const Format& format, const Options& options) {
+  return options.reduction == Reduction::ordered && !format.frozen();
+}
+
+Index outgoing_bytes(const ParamLayout& layout, const Options& options) {
+  return bucket_bytes(layout, [&](const Format& format) {
+    return (layout.ranks() > 1 || is_ordered(format, options)) &&
+           (format.weights != Owner::optimizer || format.gradients != Owner::optimizer);
+  });
+}
+
+Index terms_bytes(const ParamLayout& layout, const Options& options) {
+  return bucket_bytes(layout, [&](const Format& format) { return is_ordered(format, options); });
+}
+
+SegmentStores make_stores(const StoreContext& context, const Segment& segment,
+                          const Options& options) {
+  const Format& format = segment.format;
+  SegmentStores stores;
+  stores.weights = make_weight_store(context, segment, options.share_weights);
+  if (format.frozen()) return stores;
+  stores.gradients = make_grad_store(context, segment);
+  stores.reduction = make_bucket_reduction(context, segment, *stores.gradients, options.reduction);
+  const auto make_state = [&](DType dtype) {
+    return std::make_unique<FlatArray>(
+        context.layout, segment, dtype,
+        context.allocate(context.held_size(segment) * size_of(dtype)));
+  };
+  if (format.master) stores.master = make_state(DType::fp32);
+  require<Error>(format.rule->slots().size() <= kMostStateSlots, "{} has too many slots of state",
+                 format.rule->name());
+  for (const StateSlot& slot : format.rule->slots()) stores.slots.push_back(make_state(slot.dtype));
+  return stores;
+}
+
+}  // namespace
+
+Storage::Storage(const StepContext& context, const ParamLayout& layout, const Options& options)
+    : context_{context, layout, options.sharded} {
+  for (const Segment& segment : layout.segments()) {
+    segments_.push_back(make_stores(context_, segment, options));
+    shares_weights_ |= segments_.back().weights->is_shared();
+  }
+  context_.staging = context_.allocate_for_collectives(outgoing_bytes(layout, options));
+  context_.terms = context_.allocate(terms_bytes(layout, options));
+  context.stream.synchronize();
+}
+
+Index Storage::bytes(const ParamLayout& layout, const Options& options) {
+  Index total = 0;
+  for (const auto& [format, elements, buckets] : layout.segments()) {
+    if (format.weights == Owner::optimizer) total += elements.size() * size_of(format.weight_dtype);
+    if (format.frozen()) continue;
+    if (format.gradients == Owner::optimizer)
+      total += elements.size() * size_of(format.gradient_dtype);
+    const Index held = elements.size() / (options.sharded ? layout.ranks() : 1);
+    if (keeps_sums_apart(format, options.reduction, layout.ranks())) total += bytes_of<float>(held);
+    if (format.master) total += bytes_of<float>(held);
+    for (const StateSlot& slot : format.rule->slots()) total += held * size_of(slot.dtype);
+  }
+  return total;
+}
+
+Index Storage::staging_bytes(const ParamLayout& layout, const Options& options) {
+  return outgoing_bytes(layout, options) + terms_bytes(layout, options);
+}
+
+Index Storage::bytes() const {
+  Index total = 0;
+  for (const auto& [weights, gradients, reduction, master, slots] : segments_) {
+    total += weights->array().bytes() + (master ? master->bytes() : 0);
+    if (!gradients) continue;
+    total += gradients->array().bytes();
+    if (&reduction->sums() != &gradients->array()) total += reduction->sums().bytes();
+    for (const auto& slot : slots) total += slot->bytes();
+  }
+  return total;
+}
+
+const SegmentStores& Storage::of_tensor(ParamId id) const {
+  const Range elements = context_.layout.elements_of(id);
+  return elements.empty() ? none_ : at(elements.begin);
+}
+
+TensorView Storage::weights(ParamId id, Range elements) const {
+  if (const auto& store = of_tensor(id).weights) return store->array().view(id, elements);
+  return {.dtype = context_.layout.tensors()[id].format.weight_dtype};
+}
+
+TensorView Storage::gradients(ParamId id, Range elements) const {
+  if (const auto& store = of_tensor(id).gradients) return store->array().view(id, elements);
+  return {.dtype = context_.layout.tensors()[id].format.gradient_dtype};
+}
+
+TensorView Storage::sums(ParamId id, Range elements) const {
+  const auto& reduction = of_tensor(id).reduction;
+  return reduction ? reduction->sums().view(id, elements) : TensorView{};
+}
+
+UpdateArrays Storage::update_arrays(Range elements) const {
+  const SegmentStores& stores = at(elements.begin);
+  UpdateArrays arrays{context_.blocks(elements),
+                      stores.reduction->sums().blocks(elements),
+                      stores.weights->array().blocks(elements),
+                      stores.master ? stores.master->blocks(elements) : BlockArray{},
+                      {}};
+  std::ranges::transform(stores.slots, arrays.slots.begin(),
+                         [&](const auto& slot) { return slot->blocks(elements); });
+  return arrays;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,115 @@
+#include "optim/store/whole_tensors.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr Index kLongestPiece = Index{1} << 22;
+
+NamedState state_named(const ParamLayout& layout, std::string_view name, ParamId id) {
+  for (const NamedState& state : state_of(layout, id)) {
+    if (state.name == name) return state;
+  }
+  const TensorPlan& tensor = layout.tensors()[id];
+  require<StateError>(!tensor.format.frozen(), "{} is frozen, and has no moments", tensor.name);
+  reject<StateError>("{} has no {}, since its update rule is {}", tensor.name, name,
+                     tensor.format.rule->name());
+}
+
+std::vector<float> download_floats(const StepContext& context, TensorView from) {
+  const Buffer space =
+      context.device.allocate(from.dtype == DType::fp32 ? 0 : bytes_of<float>(from.size()));
+  if (from.dtype != DType::fp32) {
+    context.ops.convert(from, space.view(DType::fp32), context.stream);
+    from = space.view(DType::fp32);
+  }
+  return download(context.stream, from.as<float>(), from.size());
+}
+
+void take_changed(const StepContext& context, TensorView weights, TensorView masters) {
+  const Buffer space = context.device.allocate(weights.bytes());
+  const StreamGuard guard(context.stream);
+  context.ops.convert(masters, space.view(weights.dtype), context.stream);
+  const std::vector<float> before = download_floats(context, space.view(weights.dtype));
+  const std::vector<float> now = download_floats(context, weights);
+  std::vector<float> values = download_floats(context, masters);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (now[i] != before[i]) values[i] = now[i];
+  }
+  context.stream.copy_now(masters.data, values.data(), masters.bytes());
+}
+
+}  // namespace
+
+std::vector<float> read_whole(const StateView& view, std::string_view name, ParamId id) {
+  const NamedState state = state_named(view.layout(), name, id);
+  const HostGroup& world = view.context().world;
+  const Range whole = view.layout().elements_of(id);
+  std::vector<float> values(world.is_root() ? whole.size() : 0);
+  for (const Piece& piece : view.layout().pieces_of(id, kLongestPiece)) {
+    const int source = view.holds(0, piece) ? 0 : piece.owner;
+    const Index bytes = bytes_of<float>(piece.elements.size());
+    float* to = world.is_root() ? &values[piece.elements.begin - whole.begin] : nullptr;
+    if (world.rank() == source) {
+      const std::vector<float> part =
+          download_floats(view.context(), view.view(state, piece.elements));
+      world.is_root() ? static_cast<void>(std::ranges::copy(part, to))
+                      : world.send(0, part.data(), bytes);
+    } else if (world.is_root()) {
+      world.receive(source, to, bytes);
+    }
+  }
+  return values;
+}
+
+void write_whole(const StateView& view, std::string_view name, ParamId id,
+                 std::span<const float> values) {
+  const StepContext& context = view.context();
+  const HostGroup& world = context.world;
+  const Range whole = view.layout().elements_of(id);
+  NamedState state{};
+  const Buffer space = world.run_and_sync_errors([&] {
+    state = state_named(view.layout(), name, id);
+    const std::string& tensor = view.layout().tensors()[id].name;
+    if (world.is_root()) {
+      require<StateError>(std::ssize(values) == whole.size(), "{} has {} elements, not {}", tensor,
+                          whole.size(), values.size());
+      require<StateError>(
+          state.may_be_negative || std::ranges::all_of(values, [](float v) { return v >= 0; }),
+          "{} of {} cannot be negative or NaN", state.description, tensor);
+    }
+    return context.device.allocate(bytes_of<float>(std::min(whole.size(), kLongestPiece)));
+  });
+
+  const StreamGuard guard(context.stream);
+  std::vector<float> part;
+  for (const Piece& piece : view.layout().pieces_of(id, kLongestPiece)) {
+    const TensorView floats = flat_view(space.data(), DType::fp32, piece.elements.size());
+    part.resize(floats.size());
+    if (world.is_root())
+      std::copy_n(&values[piece.elements.begin - whole.begin], part.size(), part.begin());
+    world.broadcast_bytes(part.data(), floats.bytes());
+    context.stream.copy_now(floats.data, part.data(), floats.bytes());
+    if (view.holds(world.rank(), piece)) {
+      view.assign(state, piece.elements, floats);
+    } else if (state.is_master()) {
+      context.ops.convert(floats, view.weights(id, piece.elements), context.stream);
+    }
+  }
+  view.meet_if_weights_are_shared();
+}
+
+void take_masters_from_weight(const StateView& view, ParamId id) {
+  const NamedState master = state_of(view.layout(), id).front();
+  if (view.is_weights(master)) return;
+  for (const Piece& piece : view.layout().pieces_of(id, kLongestPiece)) {
+    if (view.holds(view.context().world.rank(), piece))
+      take_changed(view.context(), view.weights(id, piece.elements),
+                   view.view(master, piece.elements));
+  }
+}
+
+}  // namespace lockstep

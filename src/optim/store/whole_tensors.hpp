@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "optim/store/state_view.hpp"
+
+// Whole tensors, in fp32 on rank 0, into and out of the ranks' shards. `name` is a NamedState's.
+
+namespace lockstep {
+
+/// Collective. Empty on any rank but 0.
+std::vector<float> read_whole(const StateView& view, std::string_view name, ParamId id);
+/// Collective, with rank 0's values. A master goes to every rank's weights too.
+void write_whole(const StateView& view, std::string_view name, ParamId id,
+                 std::span<const float> values);
+
+/// After the caller has changed a weight. A master that still rounds to it keeps its finer digits.
+void take_masters_from_weight(const StateView& view, ParamId id);
+
+}  // namespace lockstep

@@ -18,8 +18,14 @@ using HeaderLength = std::uint64_t;
 constexpr Index kLengthBytes = sizeof(HeaderLength);
 
 const char* stored_name_of(DType dtype) {
-  if (dtype == DType::fp32) return "F32";
-  return dtype == DType::bf16 ? "BF16" : "F16";
+  switch (dtype) {
+    case DType::fp32: return "F32";
+    case DType::bf16: return "BF16";
+    case DType::fp16: return "F16";
+    case DType::fp64:
+    case DType::int32: break;
+  }
+  reject_dtype(dtype);
 }
 
 float from_bf16(std::uint32_t bits) { return std::bit_cast<float>(bits << 16); }

@@ -49,17 +49,23 @@ struct BlockArray {
   Index origin = 0;
   void* const* by_tensor = nullptr;
 
+  LOCKSTEP_HOST_DEVICE void* start_of(const Block& block) const {
+    return by_tensor != nullptr ? by_tensor[block.tensor] : flat;
+  }
+  LOCKSTEP_HOST_DEVICE Index index_of(const Block& block) const {
+    return by_tensor != nullptr ? block.offset : block.position - origin;
+  }
+
   /// Null where there is no array.
   template <class T>
   LOCKSTEP_HOST_DEVICE T* find(const Block& block) const {
-    void* start = by_tensor != nullptr ? by_tensor[block.tensor] : flat;
-    if (start == nullptr) return nullptr;
-    return static_cast<T*>(start) + (by_tensor != nullptr ? block.offset : block.position - origin);
+    void* start = start_of(block);
+    return start != nullptr ? static_cast<T*>(start) + index_of(block) : nullptr;
   }
 
   LOCKSTEP_HOST_DEVICE TensorView view(const Block& block) const {
-    void* data =
-        dtype == DType::fp32 ? static_cast<void*>(find<float>(block)) : find<Float16>(block);
+    void* data = start_of(block);
+    if (data != nullptr) data = static_cast<std::byte*>(data) + index_of(block) * size_of(dtype);
     return {data, dtype, 1, block.length};
   }
 };

@@ -106,5 +106,12 @@ TEST(Host, FormatsBytes) {
   EXPECT_EQ(format_bytes(Index{3} << 29), "1.5 GiB");
 }
 
+TEST(DType, NoKernelTakesOneTypeForAnother) {
+  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16})
+    with_type(dtype, [&]<class T>(T) { EXPECT_EQ(DTypeOf<T>::value, dtype); });
+  for (const DType dtype : {DType::fp64, DType::int32, DType{9}})
+    EXPECT_THROW(with_type(dtype, [](auto /*value*/) {}), Error);
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -28,7 +28,17 @@ void pose_as_separate_hosts(const HostGroup& world) {
 
 /// NCCL rounds a partial sum at every hop, so 16-bit values only travel through it.
 bool nccl_may_add(DType dtype) { return size_of(dtype) > 2; }
-ncclDataType_t sum_type(DType dtype) { return dtype == DType::fp64 ? ncclFloat64 : ncclFloat32; }
+
+ncclDataType_t sum_type(DType dtype) {
+  switch (dtype) {
+    case DType::fp32: return ncclFloat32;
+    case DType::fp64: return ncclFloat64;
+    case DType::bf16:
+    case DType::fp16:
+    case DType::int32: break;
+  }
+  reject_dtype(dtype);
+}
 
 class NcclCommunicator final : public Communicator {
  public:

@@ -102,6 +102,17 @@ struct Target {
   int architecture = 0;
 };
 
+fe::DataType_t io_type_of(DType dtype) {
+  switch (dtype) {
+    case DType::bf16: return fe::DataType_t::BFLOAT16;
+    case DType::fp16: return fe::DataType_t::HALF;
+    case DType::fp32:
+    case DType::fp64:
+    case DType::int32: break;
+  }
+  reject_dtype(dtype);
+}
+
 /// The graph of one pass at one shape.
 class AttentionGraph {
  public:
@@ -109,9 +120,7 @@ class AttentionGraph {
 
   AttentionGraph(const AttentionShape& shape, Direction direction, const Target& target)
       : shape_(shape) {
-    graph_
-        .set_io_data_type(shape.dtype == DType::bf16 ? fe::DataType_t::BFLOAT16
-                                                     : fe::DataType_t::HALF)
+    graph_.set_io_data_type(io_type_of(shape.dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     // First, since each node keeps the architecture that it was made with.

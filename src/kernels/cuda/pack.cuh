@@ -115,15 +115,24 @@ struct Lanes {
   // overlapping, so kernels that loop over memory take their type as a template argument instead.
 
   __device__ Pack<kSize> get(TensorView from, Index at) const {
-    if (from.dtype == DType::bf16) return get(from.as<BFloat16>() + at);
-    if (from.dtype == DType::fp16) return get(from.as<Float16>() + at);
-    return get(from.as<float>() + at);
+    switch (from.dtype) {
+      case DType::fp32: return get(from.as<float>() + at);
+      case DType::bf16: return get(from.as<BFloat16>() + at);
+      case DType::fp16: return get(from.as<Float16>() + at);
+      case DType::fp64:
+      case DType::int32: break;
+    }
+    return {};
   }
 
   __device__ void put(const Pack<kSize>& pack, TensorView to, Index at) const {
-    if (to.dtype == DType::bf16) return put(pack, to.as<BFloat16>() + at);
-    if (to.dtype == DType::fp16) return put(pack, to.as<Float16>() + at);
-    put(pack, to.as<float>() + at);
+    switch (to.dtype) {
+      case DType::fp32: return put(pack, to.as<float>() + at);
+      case DType::bf16: return put(pack, to.as<BFloat16>() + at);
+      case DType::fp16: return put(pack, to.as<Float16>() + at);
+      case DType::fp64:
+      case DType::int32: break;
+    }
   }
 
   __device__ void deposit(Pack<kSize> pack, GradientSlot slot, Index at) const {

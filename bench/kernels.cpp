@@ -76,9 +76,13 @@ void attention(benchmark::State& state, bool backward, DType dtype) {
 
 void layer_norm(benchmark::State& state) {
   Tensors tensors;
-  const LayerNormArgs args{tensors.random(kTokens, kWidth), tensors.random(1, kWidth),
-                           tensors.random(1, kWidth),       1e-5F,
-                           tensors.random(kTokens, kWidth), tensors.random(kTokens, 2)};
+  const LayerNormArgs args{Norm::layer,
+                           tensors.random(kTokens, kWidth),
+                           tensors.random(1, kWidth),
+                           tensors.random(1, kWidth),
+                           1e-5F,
+                           tensors.random(kTokens, kWidth),
+                           tensors.random(kTokens, 2)};
   while (state.KeepRunning()) cpu::layer_norm(args, 1);
   report_rate(state, "bytes", 2 * args.input.bytes());
 }

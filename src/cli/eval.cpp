@@ -36,15 +36,15 @@ void run_eval(const Invocation& call) {
     return windows_of("--data: " + corpus->name(), corpus, {0, corpus->size()}, length);
   });
   call.world.require_agreement({"--data of " + windows.corpus().fingerprint()});
-  const Index pass_tokens =
+  const Index micro_batch_tokens =
       comfortable_batch(runtime.backend().sizes, windows.seq_len()) * windows.seq_len();
   const auto weights = call.world.run_and_sync_errors([&] {
-    require_room_to_infer(source, pass_tokens, runtime);
+    require_room_to_infer(source, micro_batch_tokens, runtime);
     return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source);
   });
 
   runtime.enable_fast_paths(DType::fp32);
-  ModelRunner runner(runtime, source.model(), *weights, DType::fp32, pass_tokens);
+  ModelRunner runner(runtime, source.model(), *weights, DType::fp32, micro_batch_tokens);
   const LossTally tally = runner.evaluate(windows);
   const double loss = tally.loss / tally.count;
   if (!std::isfinite(loss))

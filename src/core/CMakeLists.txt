@@ -4,6 +4,7 @@ add_library(lockstep_core STATIC
   error.cpp
   hasher.cpp
   host.cpp
+  param_access.cpp
   phase_clock.cpp
   random.cpp
   shape.cpp

@@ -346,27 +346,30 @@ std::string try_rotation(const Backend& backend, DType dtype, Index head_size) {
 }
 
 std::string try_layer_norm(const Backend& backend, DType dtype, const NormCase& shape) {
-  const auto [rows, cols, with_addend, is_rms] = shape;
+  const auto [rows, cols, with_addend, is_rms, swaps_bias] = shape;
+  const bool has_bias = is_rms == swaps_bias;
   Trial trial = trial_on(backend);
-  const LayerNormArgs args{.input = trial.random(dtype, rows, cols),
+  const LayerNormArgs args{.kind = is_rms ? Norm::rms : Norm::layer,
+                           .input = trial.random(dtype, rows, cols),
                            .weight = trial.random(dtype, 1, cols),
-                           .bias = is_rms ? TensorView{} : trial.random(dtype, 1, cols),
+                           .bias = !has_bias ? TensorView{} : trial.random(dtype, 1, cols),
                            .epsilon = 0.25F,
                            .output = trial.blank(dtype, rows, cols),
                            .moments = trial.blank(DType::fp32, rows, 2)};
   const LayerNormBackwardArgs back{
+      .kind = args.kind,
       .input = args.input,
       .weight = args.weight,
       .moments = args.moments,
       .output_grad = trial.random(dtype, rows, cols),
       .input_grad = trial.blank(dtype, rows, cols),
       .weight_grad = {trial.blank(DType::fp32, 1, cols), false},
-      .bias_grad = {is_rms ? TensorView{} : trial.tensor(dtype, 1, cols, Values(cols, 1)), true},
+      .bias_grad = {!has_bias ? TensorView{} : trial.tensor(dtype, 1, cols, Values(cols, 1)), true},
       .addend = with_addend ? trial.random(dtype, rows, cols) : TensorView{}};
   backend.model_ops->layer_norm(args, trial.stream());
   backend.model_ops->layer_norm_backward(back, trial.stream());
 
-  LayerNormOracle oracle{trial.read(args.weight), is_rms ? Values(cols) : trial.read(args.bias),
+  LayerNormOracle oracle{trial.read(args.weight), !has_bias ? Values(cols) : trial.read(args.bias),
                          args.epsilon, is_rms ? 0.0 : 1.0};
   for (Index row = 0; row < rows; ++row) {
     oracle.add_row(trial.read(args.input.row_range({row, row + 1})),
@@ -377,7 +380,7 @@ std::string try_layer_norm(const Backend& backend, DType dtype, const NormCase& 
   trial.expect("the output", args.output, oracle.output, kNoise);
   trial.expect("the input's gradient", back.input_grad, oracle.input_grad, kNoise);
   trial.expect("the weight's gradient", back.weight_grad.view, oracle.weight_grad, 1e-5);
-  if (is_rms) return trial.fault();
+  if (!has_bias) return trial.fault();
   trial.expect("the bias's gradient", back.bias_grad.view,
                mapped(oracle.bias_grad, [](double x) { return x + 1; }), 1e-5);
   return trial.fault();

@@ -42,6 +42,8 @@ struct NormCase {
   Index cols;
   bool with_addend = false;
   bool is_rms = false;
+  /// A layer norm without a bias, or an RMSNorm with one.
+  bool swaps_bias = false;
 };
 
 std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype, const MatmulCase& shape);

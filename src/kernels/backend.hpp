@@ -13,9 +13,9 @@ namespace lockstep {
 struct WorkSizes {
   Index bucket_elements = Index{1} << 20;
   /// Of a micro-batch.
-  Index pass_tokens = 1024;
+  Index micro_batch_tokens = 1024;
   /// The same, where it is known that memory allows it.
-  Index most_pass_tokens = pass_tokens;
+  Index most_micro_batch_tokens = micro_batch_tokens;
   /// How many logits exist at a time.
   Index logit_elements = Index{1} << 24;
   /// Steps between reference checks, which run at the host's speed whatever the device's.
@@ -33,8 +33,8 @@ struct WorkSizes {
 /// Large enough that launching a kernel takes a small part of the time that it runs.
 constexpr WorkSizes gpu_work_sizes(bool deterministic_attention = true) {
   return {.bucket_elements = Index{1} << 24,
-          .pass_tokens = 16384,
-          .most_pass_tokens = 65536,
+          .micro_batch_tokens = 16384,
+          .most_micro_batch_tokens = 65536,
           .logit_elements = Index{1} << 30,
           .check_period = 10000,
           .workspace_bytes = Index{1} << 30,

@@ -79,10 +79,14 @@ struct EmbedBackwardArgs {
   Token padding_token = -1;
 };
 
-/// Without a bias it is RMSNorm, which does not centre its rows either.
+/// RMSNorm does not centre its rows.
+enum class Norm : bool { layer, rms };
+
 struct LayerNormArgs {
+  Norm kind;
   TensorView input;
   TensorView weight;
+  /// Or empty.
   TensorView bias;
   float epsilon;
   TensorView output;
@@ -91,13 +95,14 @@ struct LayerNormArgs {
 };
 
 struct LayerNormBackwardArgs {
+  Norm kind;
   TensorView input;
   TensorView weight;
   TensorView moments;
   TensorView output_grad;
   TensorView input_grad;
   GradientSlot weight_grad;
-  /// Not given for RMSNorm.
+  /// If there is a bias that needs one.
   GradientSlot bias_grad;
   /// Is added to the input's gradient, if given.
   TensorView addend{};

@@ -1,11 +1,13 @@
 add_library(lockstep_model STATIC
   families/gpt2.cpp
   families/llama.cpp
+  families/qwen2.cpp
   families/registry.cpp
   frozen_weights.cpp
   hf/config_fields.cpp
   hf/config_file.cpp
   hf/model_source.cpp
+  hf/rope_fields.cpp
   layers/activation.cpp
   layers/containers.cpp
   layers/cross_entropy_head.cpp

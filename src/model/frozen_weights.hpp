@@ -7,18 +7,21 @@
 
 namespace lockstep {
 
-/// A model's stored weights in fp32, for passes that do not train.
-class FrozenWeights final : public Parameters {
+/// A model's stored weights in fp32, for evaluation and sampling.
+class FrozenWeights final : public ParamAccess {
  public:
   FrozenWeights(Device& device, Stream& stream, const ModelSource& source);
 
-  TensorView weight(ParamId id) override {
-    return specs_[id].view(buffers_[id].data(), DType::fp32);
-  }
+  const Shape& shape(ParamId id) const override { return specs_[id].shape; }
+  bool requires_grad(ParamId /*id*/) const override { return false; }
   GradientSlot gradient(ParamId id) override;
-  void finish_gradient(ParamId id) override { gradient(id); }
+  void gradient_ready(ParamId id) override { gradient(id); }
 
  private:
+  TensorView lend_weight(ParamId id) override {
+    return specs_[id].view(buffers_[id].data(), DType::fp32);
+  }
+
   std::vector<ParamSpec> specs_;
   std::vector<Buffer> buffers_;
 };

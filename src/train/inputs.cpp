@@ -108,7 +108,7 @@ Windows windows_of(const std::string& what, std::shared_ptr<const Corpus> corpus
 }
 
 Index comfortable_batch(const WorkSizes& sizes, Index seq_len) {
-  return std::max<Index>(1, sizes.pass_tokens / seq_len);
+  return std::max<Index>(1, sizes.micro_batch_tokens / seq_len);
 }
 
 }  // namespace lockstep

@@ -44,7 +44,7 @@ Index MicroBatches::choose(int ranks, std::optional<double> room) const {
 
   // The libraries take memory too as they load, and NCCL as it connects.
   constexpr double kUsableShare = 0.9;
-  Index sequences = evened_out(std::max<Index>(1, sizes.most_pass_tokens / seq_len));
+  Index sequences = evened_out(std::max<Index>(1, sizes.most_micro_batch_tokens / seq_len));
   while (sequences > 1 && bytes(sequences) > kUsableShare * *room)
     sequences = evened_out(sequences - 1);
   return sequences;

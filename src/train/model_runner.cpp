@@ -2,8 +2,9 @@
 
 namespace lockstep {
 
-ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model, Parameters& parameters,
-                         DType dtype, Index most_tokens, Recompute recompute)
+ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model,
+                         ParamAccess& parameters, DType dtype, Index most_tokens,
+                         Recompute recompute)
     : runtime_(runtime),
       model_(model),
       parameters_(parameters),
@@ -14,7 +15,7 @@ ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model, Par
       feeder_(runtime.device(), runtime.stream(), most_tokens),
       tally_(runtime.device(), runtime.stream(), {LossTally{}}) {}
 
-Pass ModelRunner::pass_over(const Batch& batch, const Objective& objective) {
+ForwardContext ModelRunner::context_for(const Batch& batch, const Objective& objective) {
   return {runtime_.stream(),
           runtime_.model_ops(),
           parameters_,
@@ -33,10 +34,10 @@ void ModelRunner::train(const Windows& windows, Range positions, const Objective
     const Phase phase(runtime_.device(), work);
     return part();
   };
-  const Pass pass =
-      pass_over(as(Work::data, [&] { return feeder_.feed(windows, positions); }), objective);
-  as(Work::forward, [&] { model_.forward(pass); });
-  as(Work::backward, [&] { model_.backward(pass); });
+  const ForwardContext context =
+      context_for(as(Work::data, [&] { return feeder_.feed(windows, positions); }), objective);
+  as(Work::forward, [&] { model_.forward(context); });
+  as(Work::backward, [&] { model_.backward(context); });
 }
 
 LossTally ModelRunner::evaluate(const Windows& windows) {
@@ -46,7 +47,7 @@ LossTally ModelRunner::evaluate(const Windows& windows) {
   for (Index index = world.rank(); index < ceil_div(windows.count(), batch);
        index += world.size()) {
     const Range positions = piece_of({0, windows.count()}, batch, index);
-    model_.forward(pass_over(feeder_.feed(windows, positions), {.tally = tally_.data()}));
+    model_.forward(context_for(feeder_.feed(windows, positions), {.tally = tally_.data()}));
   }
 
   LossTally total;
@@ -59,7 +60,7 @@ LossTally ModelRunner::evaluate(const Windows& windows) {
 
 std::vector<float> ModelRunner::next_logits(std::span<const Token> context) {
   require(dtype_ == DType::fp32, "logits can be read from an fp32 model only");
-  const Activation logits = model_.next_logits(pass_over(feeder_.feed(context), {}));
+  const Activation logits = model_.next_logits(context_for(feeder_.feed(context), {}));
   return download(runtime_.stream(), logits.view.as<float>(), logits.view.size());
 }
 

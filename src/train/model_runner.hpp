@@ -14,7 +14,7 @@ namespace lockstep {
 class ModelRunner {
  public:
   /// No pass will have more than `most_tokens`.
-  ModelRunner(const Runtime& runtime, const LanguageModel& model, Parameters& parameters,
+  ModelRunner(const Runtime& runtime, const LanguageModel& model, ParamAccess& parameters,
               DType dtype, Index most_tokens, Recompute recompute = Recompute::nothing);
 
   /// Forward and backward over some windows.
@@ -25,11 +25,11 @@ class ModelRunner {
   std::vector<float> next_logits(std::span<const Token> context);
 
  private:
-  Pass pass_over(const Batch& batch, const Objective& objective);
+  ForwardContext context_for(const Batch& batch, const Objective& objective);
 
   const Runtime& runtime_;
   const LanguageModel& model_;
-  Parameters& parameters_;
+  ParamAccess& parameters_;
   DType dtype_;
   Index most_tokens_;
   Recompute recompute_;

@@ -16,13 +16,15 @@ std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DTyp
   return parameters;
 }
 
-OptimizedWeights::OptimizedWeights(ShardedAdamW& optimizer, Index tensors, Reduction reduction)
+OptimizedWeights::OptimizedWeights(ShardedAdamW& optimizer,
+                                   const std::vector<Parameter>& parameters, Reduction reduction)
     : optimizer_(optimizer),
-      written_(tensors),
-      abuts_next_(tensors),
+      parameters_(parameters),
+      written_(parameters.size()),
+      abuts_next_(parameters.size()),
       is_ordered_(reduction == Reduction::ordered) {
   // All have one format, and so share a buffer for their weights and one for their gradients.
-  for (ParamId id = 0; id + 1 < tensors; ++id) {
+  for (ParamId id = 0; id + 1 < std::ssize(parameters); ++id) {
     const TensorView first = matrix_view(optimizer.weight(id));
     abuts_next_[id] = first.address_of(first.size()) == optimizer.weight(id + 1).data;
   }
@@ -34,7 +36,7 @@ GradientSlot OptimizedWeights::gradient(ParamId id) {
   return slot;
 }
 
-void OptimizedWeights::finish_gradient(ParamId id) {
+void OptimizedWeights::gradient_ready(ParamId id) {
   if (is_final_ && written_[id]) optimizer_.finish_gradient(id);
 }
 

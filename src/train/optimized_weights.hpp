@@ -13,26 +13,33 @@ std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DTyp
 
 /// Shows a model the optimizer's buffers. A step's first write to a gradient replaces it, so
 /// nothing is ever zeroed.
-class OptimizedWeights final : public Parameters {
+class OptimizedWeights final : public ParamAccess {
  public:
-  OptimizedWeights(ShardedAdamW& optimizer, Index tensors, Reduction reduction);
+  /// `parameters` are those of flat_parameters(), and must outlive it.
+  OptimizedWeights(ShardedAdamW& optimizer, const std::vector<Parameter>& parameters,
+                   Reduction reduction);
 
   void begin_micro_batch(bool is_last) { is_final_ = is_last || is_ordered_; }
   void end_micro_batch();
   /// Steps on the gradients that were written, of which this rank may have none.
   StepReport step(const StepOptions& options);
 
-  TensorView weight(ParamId id) override { return matrix_view(optimizer_.weight(id)); }
-  GradientSlot gradient(ParamId id) override;
-  void finish_gradient(ParamId id) override;
-  bool are_adjacent(ParamId first, ParamId second) const override {
-    return second == first + 1 && abuts_next_[first];
+  const Shape& shape(ParamId id) const override {
+    return std::get<Flat>(parameters_[id].value).shape;
   }
+  bool requires_grad(ParamId id) const override { return !parameters_[id].frozen; }
+  bool is_followed_by_next(ParamId id) const override { return abuts_next_[id]; }
+  GradientSlot gradient(ParamId id) override;
+  void gradient_ready(ParamId id) override;
 
  private:
+  /// Every rank holds all weights, and a step has started their all-gathers. So there is only to
+  /// wait, and nothing to prefetch or release.
+  TensorView lend_weight(ParamId id) override { return matrix_view(optimizer_.weight(id)); }
   void mark_missing_grads();
 
   ShardedAdamW& optimizer_;
+  const std::vector<Parameter>& parameters_;
   std::vector<bool> written_;
   std::vector<bool> abuts_next_;
   bool is_ordered_;

@@ -13,7 +13,7 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
       phase_clocks_{PhaseClock(runtime_.device(), runtime_.stream()),
                     PhaseClock(runtime_.device(), runtime_.stream())},
       optimizer_(world, plan.parameters, plan.options),
-      weights_(optimizer_, std::ssize(plan.parameters), plan.options.reduction),
+      weights_(optimizer_, plan.parameters, plan.options.reduction),
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
               plan.micro_batch * plan.training.seq_len(), recompute_of(plan.settings)) {
   runtime_.enable_fast_paths(plan.settings.dtype);
@@ -33,10 +33,10 @@ void Trainer::start_afresh() {
 
 void Trainer::resume_from(const RunTotals& totals) { at_start_ = totals_ = totals; }
 
-RunTotals Trainer::run(const Observer& observe, const Keeper& keeper) {
+RunTotals Trainer::run(const Observer& observe, const CheckpointHooks& hooks) {
   clock_ = {};
   try {
-    while (!is_over()) advance(observe, keeper);
+    while (!is_over()) advance(observe, hooks);
   } catch (const Error& error) {
     // The last sound step belongs in the log of a run that has failed its check.
     if (error.reach() == Reach::all_ranks) catch_up(observe);
@@ -47,9 +47,9 @@ RunTotals Trainer::run(const Observer& observe, const Keeper& keeper) {
   return current_totals();
 }
 
-void Trainer::advance(const Observer& observe, const Keeper& keeper) {
+void Trainer::advance(const Observer& observe, const CheckpointHooks& hooks) {
   const TrainSettings& settings = plan_.settings;
-  const Launched launched = launch_step({.stop = keeper.wants_stop && keeper.wants_stop()});
+  const Launched launched = launch_step({.stop = hooks.wants_stop && hooks.wants_stop()});
   catch_up(observe);
   const bool is_last = totals_.steps == settings.steps;
   totals_.val_loss.reset();
@@ -64,7 +64,7 @@ void Trainer::advance(const Observer& observe, const Keeper& keeper) {
   catch_up(observe);
   // A run that has any checkpoint ends with one, so that it is never resumed from an earlier step.
   const bool wants_none = is_last && settings.checkpoint_every == 0 && at_start_.steps == 0;
-  if (keeper.save && !wants_none) keeper.save(current_totals());
+  if (hooks.save && !wants_none) hooks.save(current_totals());
 }
 
 Trainer::Launched Trainer::launch_step(StepOptions options) {

@@ -45,7 +45,7 @@ class Trainer {
  public:
   using Observer = std::function<void(const StepRecord&)>;
 
-  struct Keeper {
+  struct CheckpointHooks {
     /// Called on all ranks when a checkpoint is due. The observer has then heard of every step.
     std::function<void(const RunTotals&)> save;
     /// If this holds on any rank, all save and stop within two steps.
@@ -60,7 +60,7 @@ class Trainer {
   void resume_from(const RunTotals& totals);
 
   /// Tells `observe` of every step, once and in order, on every rank.
-  RunTotals run(const Observer& observe, const Keeper& keeper = {});
+  RunTotals run(const Observer& observe, const CheckpointHooks& hooks = {});
 
   ShardedAdamW& optimizer() { return optimizer_; }
   const ShardedAdamW& optimizer() const { return optimizer_; }
@@ -73,7 +73,7 @@ class Trainer {
     const PhaseClock* clock;
   };
 
-  void advance(const Observer& observe, const Keeper& keeper);
+  void advance(const Observer& observe, const CheckpointHooks& hooks);
   Launched launch_step(StepOptions options);
   void catch_up(const Observer& observe);
   double validate();

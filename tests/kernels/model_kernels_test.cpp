@@ -151,6 +151,13 @@ TEST(LayerNorm, MatchesInRowsThatAreWiderThanABlock) {
   EXPECT_EQ(try_layer_norm(backend(), DType::bf16, {2, 4101}), "");
 }
 
+TEST(LayerNorm, CentresByItsKindAndNotByItsBias) {
+  on_each_target([](DType dtype) {
+    for (const bool is_rms : {false, true})
+      EXPECT_EQ(try_layer_norm(backend(), dtype, {5, 24, false, is_rms, true}), "");
+  });
+}
+
 TEST(SwiGlu, MatchesAtAnyWidth) {
   on_each_target([](DType dtype) {
     for (const Index width : {1, 12, 32, 131}) EXPECT_EQ(try_swiglu(backend(), dtype, width), "");

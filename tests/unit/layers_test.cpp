@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 #include <iterator>
+#include <map>
+#include <set>
 #include <utility>
 
 #include "kernels/backend.hpp"
@@ -24,7 +26,7 @@ constexpr Index kWidth = 12;
 constexpr Index kLogits = 3 * kVocabulary;
 
 /// All in one array, end to end but for their padding.
-class PlainParameters final : public Parameters {
+class PlainParameters final : public ParamAccess {
  public:
   explicit PlainParameters(std::vector<ParamSpec> specs, bool admits_adjacency = true)
       : finished(specs.size()),
@@ -38,33 +40,56 @@ class PlainParameters final : public Parameters {
       weights_.resize(weights_.size() + spec.padding());
     }
     gradients_.resize(weights_.size(), static_cast<float>(kNan));
+    leased_ = gradients_;
   }
 
-  TensorView weight(ParamId id) override {
-    return specs_[id].view(&weights_[starts_[id]], DType::fp32);
+  TensorView weight(ParamId id) { return specs_[id].view(&weights_[starts_[id]], DType::fp32); }
+  bool was_written(ParamId id) const { return written_[id] > 0; }
+
+  const Shape& shape(ParamId id) const override { return specs_[id].shape; }
+  bool requires_grad(ParamId id) const override { return !frozen.contains(id); }
+  bool is_followed_by_next(ParamId id) const override {
+    return admits_adjacency_ && specs_[id].padding() == 0;
   }
+  void prefetch(ParamId id) override { prefetched.insert(id); }
   GradientSlot gradient(ParamId id) override {
     return {specs_[id].view(&gradients_[starts_[id]], DType::fp32), written_[id]++ > 0};
   }
-  void finish_gradient(ParamId id) override { ++finished[id]; }
-  bool are_adjacent(ParamId first, ParamId second) const override {
-    return admits_adjacency_ && starts_[first] + specs_[first].size() == starts_[second];
-  }
+  void gradient_ready(ParamId id) override { ++finished[id]; }
 
   std::vector<int> finished;
+  std::set<ParamId> frozen;
+  std::set<ParamId> prefetched;
+  std::set<ParamId> acquired_unannounced;
+  std::map<ParamId, int> leases;
 
  private:
+  /// A weight is in place only while it is leased, so a kernel that outlives its lease reads NaN.
+  TensorView lend_weight(ParamId id) override {
+    if (!prefetched.contains(id)) acquired_unannounced.insert(id);
+    ++leases[id];
+    std::copy_n(&weights_[starts_[id]], specs_[id].size() + specs_[id].padding(),
+                &leased_[starts_[id]]);
+    return specs_[id].view(&leased_[starts_[id]], DType::fp32);
+  }
+  void release_weight(ParamId id) noexcept override {
+    if (--leases[id] > 0) return;
+    leases.erase(id);
+    std::fill_n(&leased_[starts_[id]], specs_[id].size(), static_cast<float>(kNan));
+  }
+
   std::vector<ParamSpec> specs_;
   bool admits_adjacency_;
   std::vector<Index> starts_;
   std::vector<float> weights_;
+  std::vector<float> leased_;
   std::vector<float> gradients_;
   std::vector<int> written_;
 };
 
 class LayerTest : public testing::Test {
  protected:
-  Pass pass(Parameters& parameters, bool training) {
+  ForwardContext context_for(ParamAccess& parameters, bool training) {
     tally = {};
     return {backend.device->main_stream(),
             *backend.model_ops,
@@ -90,14 +115,15 @@ class LayerTest : public testing::Test {
   /// The objective is the tallied loss, plus the output dotted with a random gradient.
   void check_gradients(Layer& layer, Index input_cols, Index output_cols) {
     PlainParameters parameters(params.specs(), packed);
+    parameters.frozen = frozen;
     const Activation input = random_activation(input_cols, 100);
     const Activation output_grad = random_activation(output_cols, 101);
-    const Pass training = pass(parameters, true);
+    const ForwardContext training = context_for(parameters, true);
     layer.forward(training, input);
     const Activation input_grad = layer.backward(training, output_grad);
 
     const auto objective = [&] {
-      const Activation output = layer.forward(pass(parameters, false), input);
+      const Activation output = layer.forward(context_for(parameters, false), input);
       double sum = tally.loss;
       for (Index i = 0; i < output.view.size(); ++i) {
         sum += static_cast<double>(output.view.as<float>()[i]) * output_grad.view.as<float>()[i];
@@ -109,11 +135,14 @@ class LayerTest : public testing::Test {
     }
     for (ParamId id = 0; id < std::ssize(params.specs()); ++id) {
       SCOPED_TRACE(params.specs()[id].name);
+      EXPECT_NE(parameters.was_written(id), frozen.contains(id));
+      EXPECT_EQ(parameters.finished[id], frozen.contains(id) ? 0 : params.specs()[id].uses);
+      if (frozen.contains(id)) continue;
       EXPECT_LT(relative_distance(values_of(parameters.gradient(id).view),
                                   slopes(parameters.weight(id), objective)),
                 1e-3);
-      EXPECT_EQ(parameters.finished[id], params.specs()[id].uses);
     }
+    EXPECT_THAT(parameters.leases, testing::IsEmpty());
   }
 
   /// By a five-point stencil, whose step can be long enough to rise above fp32's noise.
@@ -141,6 +170,7 @@ class LayerTest : public testing::Test {
   float unit_scale = 1;
   Recompute recompute = Recompute::nothing;
   bool packed = true;
+  std::set<ParamId> frozen;
 };
 
 TEST_F(LayerTest, Embedding) {
@@ -200,8 +230,10 @@ TEST_F(LayerTest, CrossEntropyHeadInChunks) {
 
 class Identity final : public Layer {
  public:
-  Activation forward(const Pass& /*pass*/, Activation input) override { return input; }
-  Activation backward(const Pass& /*pass*/, Activation output_grad) override { return output_grad; }
+  Activation forward(const ForwardContext& /*context*/, Activation input) override { return input; }
+  Activation backward(const ForwardContext& /*context*/, Activation output_grad) override {
+    return output_grad;
+  }
 };
 
 TEST_F(LayerTest, ResidualAroundLayersThatShareTheirTensors) {
@@ -220,12 +252,12 @@ class WholeModel final : public Layer {
  public:
   explicit WholeModel(const LanguageModel& model) : model_(model) {}
 
-  Activation forward(const Pass& pass, Activation /*input*/) override {
-    model_.forward(pass);
+  Activation forward(const ForwardContext& context, Activation /*input*/) override {
+    model_.forward(context);
     return {};
   }
-  Activation backward(const Pass& pass, Activation /*output_grad*/) override {
-    model_.backward(pass);
+  Activation backward(const ForwardContext& context, Activation /*output_grad*/) override {
+    model_.backward(context);
     return {};
   }
 
@@ -243,7 +275,7 @@ TEST_F(LayerTest, Gpt2WithItsTiedHead) {
   check_gradients(layer, 0, 0);
 }
 
-constexpr ModelConfig kTinyLlama{.family = Family::llama,
+constexpr ModelConfig kTinyLlama{.model_type = "llama",
                                  .layers = 1,
                                  .heads = 4,
                                  .width = 7,
@@ -252,7 +284,9 @@ constexpr ModelConfig kTinyLlama{.family = Family::llama,
                                  .mlp_width = 5,
                                  .tied_head = false,
                                  .kv_heads = 2,
-                                 .head_size = 4};
+                                 .head_size = 4,
+                                 .gated_mlp = true,
+                                 .rope = Rope{}};
 
 TEST_F(LayerTest, LlamaWithEveryBiasAndRecomputation) {
   const LanguageModel model = build_model(kTinyLlama);
@@ -272,6 +306,57 @@ TEST_F(LayerTest, BothFamiliesWithLightRecomputation) {
   }
 }
 
+TEST_F(LayerTest, BothFamiliesLeaveOutTheGradientsOfFrozenParameters) {
+  for (const ModelConfig& config : {kTiny, kTinyLlama}) {
+    const LanguageModel model = build_model(config);
+    params = model.params;
+    WholeModel layer(model);
+    // In turn, one of each three is trained, and then one of each three is frozen.
+    for (const int turn : {0, 1, 2, 3, 4, 5}) {
+      frozen.clear();
+      for (ParamId id = 0; id < std::ssize(params.specs()); ++id) {
+        if ((id % 3 == turn % 3) == (turn >= 3)) frozen.insert(id);
+      }
+      check_gradients(layer, 0, 0);
+    }
+  }
+}
+
+TEST_F(LayerTest, EachWeightIsPrefetchedBeforeItIsAcquired) {
+  for (const ModelConfig& config : {kTiny, kTinyLlama}) {
+    const LanguageModel model = build_model(config);
+    PlainParameters parameters(model.params.specs());
+    model.forward(context_for(parameters, true));
+    parameters.prefetched.clear();
+    model.backward(context_for(parameters, true));
+    EXPECT_THAT(parameters.acquired_unannounced, testing::IsEmpty());
+  }
+}
+
+/// Notes what each forward pass is told.
+class Probe final : public Layer {
+ public:
+  Activation forward(const ForwardContext& context, Activation input) override {
+    seen.emplace_back(context.training, context.saves_for_backward);
+    return input;
+  }
+  Activation backward(const ForwardContext& /*context*/, Activation output_grad) override {
+    return output_grad;
+  }
+
+  std::vector<std::pair<bool, bool>> seen;
+};
+
+TEST_F(LayerTest, ARecomputedBlockIsInTrainingBothTimes) {
+  recompute = Recompute::blocks;
+  Recomputable block;
+  const Probe& probe = block.layers().add<Probe>();
+  PlainParameters none({});
+  block.forward(context_for(none, true), random_activation(1, 0));
+  block.backward(context_for(none, true), {});
+  EXPECT_THAT(probe.seen, testing::ElementsAre(std::pair(true, false), std::pair(true, true)));
+}
+
 TEST(LogitChunks, AreAsFewAndAsEvenAsCanBe) {
   EXPECT_EQ(CrossEntropyHead::chunk_rows(50257, Index{1} << 30, 65536), 16384);
   EXPECT_EQ(CrossEntropyHead::chunk_rows(50257, Index{1} << 28, 16384), 4096);
@@ -282,9 +367,10 @@ TEST(LogitChunks, AreAsFewAndAsEvenAsCanBe) {
 TEST_F(LayerTest, BackwardNeedsATrainingForwardPass) {
   CausalAttention layer(1);
   PlainParameters none({});
-  layer.forward(pass(none, false), random_activation(3 * kWidth, 1));
-  EXPECT_THAT(rejection_of([&] { layer.backward(pass(none, true), random_activation(kWidth, 2)); }),
-              testing::HasSubstr("training forward"));
+  layer.forward(context_for(none, false), random_activation(3 * kWidth, 1));
+  EXPECT_THAT(
+      rejection_of([&] { layer.backward(context_for(none, true), random_activation(kWidth, 2)); }),
+      testing::HasSubstr("training forward"));
 }
 
 TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
@@ -296,11 +382,11 @@ TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
       pool = std::make_unique<ActivationPool>(*backend.device);
       const LanguageModel model = build_model(config);
       PlainParameters parameters(model.params.specs());
-      model.forward(pass(parameters, false));
+      model.forward(context_for(parameters, false));
       EXPECT_LE(pool->bytes(), activation_bytes(config, {DType::fp32, kTokens, kLogits}));
       for (int step = 0; step < 3; ++step) {
-        model.forward(pass(parameters, true));
-        model.backward(pass(parameters, true));
+        model.forward(context_for(parameters, true));
+        model.backward(context_for(parameters, true));
         if (step == 0) peaks.push_back(pool->bytes());
       }
       EXPECT_EQ(pool->bytes(), peaks.back());

@@ -104,7 +104,7 @@ LayerNorm::LayerNorm(const Context& context, Index width, float epsilon, DType d
                        "`epsilon` must be positive and finite, not {}", epsilon);
   const ParamId weight = core().add_parameter("weight", {width}, dtype, filled({width}, 1));
   const ParamId bias = core().add_parameter("bias", {width}, dtype, filled({width}));
-  core().set_layer(std::make_unique<lockstep::LayerNorm>(weight, bias, epsilon),
+  core().set_layer(std::make_unique<lockstep::LayerNorm>(Norm::layer, weight, bias, epsilon),
                    exactly(width, dtype));
 }
 
@@ -133,8 +133,8 @@ Embedding::Embedding(const Context& context, Index vocabulary, Index positions, 
 }
 
 Tensor Embedding::forward(const Tensor& ids, Mode mode) {
-  const Index vocabulary = core().weight(0).rows;
-  const Index positions = core().weight(1).rows;
+  const Index vocabulary = core().shape(0).front();
+  const Index positions = core().shape(1).front();
   const std::vector<Token> tokens = read_ids(ids, "the input");
   for (const Token token : tokens) {
     require<TensorError>(token >= 0 && token < vocabulary,

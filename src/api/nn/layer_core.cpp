@@ -79,17 +79,17 @@ void LayerCore::set_layer(std::unique_ptr<lockstep::Layer> layer, const InputRul
   rule_ = rule;
 }
 
-Pass LayerCore::pass_of(const Trip& trip, Mode mode) {
+ForwardContext LayerCore::forward_context(const SavedForward& saved, Mode mode) {
   ContextState& state = internals_of(context_);
   return {.stream = state.stream(),
           .ops = state.model_ops(),
           .parameters = *this,
           .pool = state.pool(),
-          .dtype = trip.dtype,
-          .batch = trip.batch,
+          .dtype = saved.dtype,
+          .batch = saved.batch,
           .objective = {},
           .training = mode == Mode::training,
-          .most_tokens = size_class(trip.batch.size()),
+          .most_tokens = size_class(saved.batch.size()),
           .logit_elements = state.backend().sizes.logit_elements};
 }
 
@@ -115,39 +115,39 @@ Tensor LayerCore::forward(const Tensor& input, Mode mode) {
 Tensor LayerCore::forward(const Shape& shape, const std::vector<Token>& tokens, Mode mode) {
   const DeviceScope scope(internals_of(context_).device());
   require_elements(shape);
-  Trip trip{batch_of(shape),
-            rule_.dtype.value_or(DType::fp32),
-            {},
-            shape,
-            upload_ids(internals_of(context_), tokens)};
-  trip.batch.tokens = trip.tokens->as<Token>();
-  trip.output_shape.push_back(0);
-  return run_forward(std::move(trip), {}, mode);
+  SavedForward saved{batch_of(shape),
+                     rule_.dtype.value_or(DType::fp32),
+                     {},
+                     shape,
+                     upload_ids(internals_of(context_), tokens)};
+  saved.batch.tokens = saved.tokens->as<Token>();
+  saved.output_shape.push_back(0);
+  return run_forward(std::move(saved), {}, mode);
 }
 
-Tensor LayerCore::run_forward(Trip trip, Activation input, Mode mode) {
-  internals_of(context_).enable_fast_paths(trip.dtype);
-  const Activation output = layer_->forward(pass_of(trip, mode), std::move(input));
-  if (!trip.output_shape.empty()) trip.output_shape.back() = output.view.cols;
-  Tensor result = tensor_of(output, trip.output_shape);
-  if (mode == Mode::training) awaiting_backward_ = std::move(trip);
+Tensor LayerCore::run_forward(SavedForward saved, Activation input, Mode mode) {
+  internals_of(context_).enable_fast_paths(saved.dtype);
+  const Activation output = layer_->forward(forward_context(saved, mode), std::move(input));
+  if (!saved.output_shape.empty()) saved.output_shape.back() = output.view.cols;
+  Tensor result = tensor_of(output, saved.output_shape);
+  if (mode == Mode::training) awaiting_backward_ = std::move(saved);
   return result;
 }
 
 Tensor LayerCore::backward(const Tensor& output_grad) {
   if (!awaiting_backward_) reject_early_backward();
-  const Trip trip = *awaiting_backward_;
+  const SavedForward saved = *awaiting_backward_;
   const TensorChecker checker(context_);
   const TensorView view = checker.check(output_grad, "the output's gradient", Access::read);
-  if (output_grad.shape != trip.output_shape || output_grad.dtype != trip.dtype) {
-    reject<MismatchError>("the output was {} {}, and its gradient is {} {}", name_of(trip.dtype),
-                          format_shape(trip.output_shape), name_of(output_grad.dtype),
+  if (output_grad.shape != saved.output_shape || output_grad.dtype != saved.dtype) {
+    reject<MismatchError>("the output was {} {}, and its gradient is {} {}", name_of(saved.dtype),
+                          format_shape(saved.output_shape), name_of(output_grad.dtype),
                           format_shape(output_grad.shape));
   }
   awaiting_backward_.reset();
-  return tensor_of(layer_->backward(pass_of(trip, Mode::training),
+  return tensor_of(layer_->backward(forward_context(saved, Mode::training),
                                     aligned(internals_of(context_), view, output_grad.memory)),
-                   trip.input_shape);
+                   saved.input_shape);
 }
 
 }  // namespace lockstep::nn

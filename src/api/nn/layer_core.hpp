@@ -22,7 +22,7 @@ struct InputRule {
 };
 
 /// Runs one of the trainer's own layers on a caller's tensors, and owns its parameters.
-class LayerCore final : public Parameters {
+class LayerCore final : public ParamAccess {
  public:
   explicit LayerCore(Context context) : context_(std::move(context)) {}
   ~LayerCore() override;
@@ -39,17 +39,24 @@ class LayerCore final : public Parameters {
   Tensor forward(const Shape& shape, const std::vector<Token>& tokens, Mode mode);
   Tensor backward(const Tensor& output_grad);
 
-  TensorView weight(ParamId id) override {
-    return matrix_view(std::get<Tensor>(parameters_[id].value));
+  const Shape& shape(ParamId id) const override {
+    return std::get<Tensor>(parameters_[id].value).shape;
   }
+  /// The caller freezes a parameter in a list of its own, which the layer never sees.
+  bool requires_grad(ParamId /*id*/) const override { return true; }
   GradientSlot gradient(ParamId id) override {
     return {matrix_view(std::get<Tensor>(parameters_[id].grad)), true};
   }
-  void finish_gradient(ParamId /*id*/) override {}
+  /// Layer::backward_and_reduce() tells the optimizer, once the whole layer is done.
+  void gradient_ready(ParamId /*id*/) override {}
 
  private:
+  TensorView lend_weight(ParamId id) override {
+    return matrix_view(std::get<Tensor>(parameters_[id].value));
+  }
+
   /// A forward pass, as its backward needs it.
-  struct Trip {
+  struct SavedForward {
     Batch batch;
     DType dtype;
     Shape input_shape;
@@ -57,14 +64,14 @@ class LayerCore final : public Parameters {
     std::shared_ptr<const Buffer> tokens{};
   };
 
-  Pass pass_of(const Trip& trip, Mode mode);
-  Tensor run_forward(Trip trip, Activation input, Mode mode);
+  ForwardContext forward_context(const SavedForward& saved, Mode mode);
+  Tensor run_forward(SavedForward saved, Activation input, Mode mode);
 
   Context context_;
   std::vector<Parameter> parameters_;
   std::unique_ptr<lockstep::Layer> layer_;
   InputRule rule_;
-  std::optional<Trip> awaiting_backward_;
+  std::optional<SavedForward> awaiting_backward_;
 };
 
 /// Recycled memory that holds the ids.

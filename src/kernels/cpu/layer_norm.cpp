@@ -32,7 +32,7 @@ void normalize_row(const LayerNormArgs& args, Index row) {
   T* y = args.output.as<T>() + row * all.end;
 
   Vec sum = zeros();
-  if (bias != nullptr)
+  if (args.kind == Norm::layer)
     for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR { sum += lanes.get(x + i); });
   const float mean = sum_of(sum) / width;
 
@@ -71,7 +71,7 @@ void input_grad_of_row(const LayerNormBackwardArgs& args, Index row) {
     shift += grad;
     stretch = hn::MulAdd(grad, moments.normalize(lanes.get(x + i)), stretch);
   });
-  shift = args.bias_grad.view.is_given() ? splat(sum_of(shift) / width) : zeros();
+  shift = args.kind == Norm::layer ? splat(sum_of(shift) / width) : zeros();
   stretch = splat(sum_of(stretch) / width);
 
   for_each_vector(all, [&](Index i, auto lanes) HWY_ATTR {

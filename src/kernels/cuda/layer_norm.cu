@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMostNormThreads, 1) layer_norm_kernel(LayerNo
   };
 
   std::array<float, kForwardRows> means{};
-  if (args.bias.is_given()) {
+  if (args.kind == Norm::layer) {
     over_rows([&](Index /*col*/, auto /*lanes*/, const Rows::Packs& x) {
 #pragma unroll
       for (int row = 0; row < kForwardRows; ++row) {
@@ -216,7 +216,7 @@ class NormBackwardRows {
     const float share = 1 / static_cast<float>(args_.input.cols);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      shift(row) = args_.bias_grad.view.is_given() ? shift(row) * share : 0;
+      shift(row) = args_.kind == Norm::layer ? shift(row) * share : 0;
       stretch(row) *= share;
     }
   }

@@ -1,9 +1,14 @@
 #include <cfloat>
+#include <cmath>
+#include <string>
 
 #include "core/error.hpp"
-#include "model/hf/config_fields.hpp"
+#include "model/families/family.hpp"
+#include "model/layers/layers.hpp"
+#include "model/layers/linear.hpp"
 
 namespace lockstep {
+namespace {
 
 FamilyReading read_gpt2(const ConfigFields& fields) {
   fields.require_one_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
@@ -44,5 +49,42 @@ FamilyReading read_gpt2(const ConfigFields& fields) {
                        {"layer_norm_epsilon", config.norm_epsilon}},
           .for_export = {{"architectures", Json::array({"GPT2LMHeadModel"})}}};
 }
+
+void add_gpt2_layers(const ModelConfig& config, ParamList& params, ParamId tokens,
+                     Sequential& trunk) {
+  const Index width = config.width;
+  const auto epsilon = static_cast<float>(config.norm_epsilon);
+  const Init init{.deviation = config.init_deviation};
+  // Every branch adds to the residual stream, whose variance would otherwise grow with depth.
+  const Init branch_end{.deviation =
+                            init.deviation / std::sqrt(2 * static_cast<double>(config.layers))};
+
+  trunk.add<Embedding>(tokens,
+                       params.declare("transformer.wpe.weight", {config.context, width}, init));
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    const std::string prefix = "transformer.h." + std::to_string(layer) + ".";
+    const auto project = [&](const char* name, Index inputs, Index outputs, Init start) {
+      return Projection::declare(params, prefix + name,
+                                 {inputs, outputs, start, true, Projection::Layout::inputs_first});
+    };
+    Sequential& block = trunk.add<Recomputable>().layers();
+
+    Sequential& attention = block.add<Residual>().branch();
+    attention.add<LayerNorm>(params, prefix + "ln_1", width, epsilon);
+    attention.add<Linear>(project("attn.c_attn", width, 3 * width, init));
+    attention.add<CausalAttention>(config.heads);
+    attention.add<Linear>(project("attn.c_proj", width, width, branch_end));
+
+    Sequential& mlp = block.add<Residual>().branch();
+    mlp.add<LayerNorm>(params, prefix + "ln_2", width, epsilon);
+    const Projection expand = project("mlp.c_fc", width, config.mlp_width, init);
+    mlp.add<GeluMlp>(expand, project("mlp.c_proj", config.mlp_width, width, branch_end));
+  }
+  trunk.add<LayerNorm>(params, "transformer.ln_f", width, epsilon);
+}
+
+}  // namespace
+
+ModelFamily gpt2_family() { return {"gpt2", read_gpt2, "transformer.wte.weight", add_gpt2_layers}; }
 
 }  // namespace lockstep

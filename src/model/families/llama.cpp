@@ -1,84 +1,25 @@
+#include "model/families/llama.hpp"
+
 #include <algorithm>
 #include <cfloat>
+#include <memory>
+#include <string>
 
 #include "core/error.hpp"
-#include "model/hf/config_fields.hpp"
+#include "model/hf/rope_fields.hpp"
+#include "model/layers/layers.hpp"
+#include "model/layers/linear.hpp"
+#include "model/layers/rotary.hpp"
 
 namespace lockstep {
 namespace {
 
-/// As transformers 5 writes `rope_parameters`.
-Json json_of(const Rope& rope) {
-  Json json = {{"rope_type", "default"}, {"rope_theta", rope.theta}};
-  if (rope.scaling != Rope::Scaling::none)
-    json.update({{"rope_type", "linear"}, {"factor", rope.factor}});
-  if (rope.scaling == Rope::Scaling::llama3) {
-    json.update({{"rope_type", "llama3"},
-                 {"low_freq_factor", rope.low_freq_factor},
-                 {"high_freq_factor", rope.high_freq_factor},
-                 {"original_max_position_embeddings", rope.original_context}});
-  }
-  return json;
-}
-
-/// From `rope_scaling` or `rope_parameters`, over what the top of the file says.
-Rope rope_in(const ConfigFields& top, const char* name, double theta, Index context) {
-  const Json json = top.has(name) ? top.json()[name] : Json::object();
-  require(json.is_object(), "{}: {} must be an object or null", top.place(), name);
-  const ConfigFields fields(json, fmt::format("{}: {}", top.place(), name));
-  const char* type_field = json.contains("rope_type") ? "rope_type" : "type";
-  fields.require_one_of(type_field, {"default", "linear", "llama3"});
-  const std::string type = json.value(type_field, "default");
-  fields.require_one_of("type", {type});
-  fields.require_one_of("partial_rotary_factor", {1, nullptr});
-
-  Rope rope{.theta = fields.number("rope_theta", theta, 1)};
-  if (type != "default") {
-    rope.scaling = type == "linear" ? Rope::Scaling::linear : Rope::Scaling::llama3;
-    rope.factor = fields.number("factor", nullptr, 1e-3);
-  }
-  if (type == "llama3") {
-    rope.low_freq_factor = fields.number("low_freq_factor", nullptr, FLT_MIN);
-    rope.high_freq_factor = fields.number("high_freq_factor", nullptr, FLT_MIN);
-    rope.original_context = fields.extent("original_max_position_embeddings", context);
-    require(rope.high_freq_factor > rope.low_freq_factor,
-            "{}: high_freq_factor must exceed low_freq_factor", fields.place());
-    top.require_one_of("original_max_position_embeddings", {rope.original_context, nullptr});
-  }
-  const Json used = json_of(rope);
-  for (const auto& [key, value] : json.items()) {
-    require(
-        used.contains(key) || value.is_null() || key == "type" || key == "partial_rotary_factor",
-        "{}: {} is not supported for the type {}", fields.place(), key, type);
-  }
-  return rope;
-}
-
-/// transformers 4 reads `rope_theta` and `rope_scaling`, and 5 `rope_parameters` too.
-Rope read_rope(const ConfigFields& fields, Index context) {
-  const bool has_theta = fields.has("rope_theta");
-  const double theta = has_theta ? fields.number("rope_theta", nullptr, 1) : Rope().theta;
-  const char* name = fields.has("rope_parameters") ? "rope_parameters" : "rope_scaling";
-  const Rope rope = rope_in(fields, name, theta, context);
-  require(!has_theta || rope.theta == theta, "{}: rope_theta is {}, and {} in {}", fields.place(),
-          theta, rope.theta, name);
-  require(
-      !fields.has("rope_scaling") || rope_in(fields, "rope_scaling", rope.theta, context) == rope,
-      "{}: rope_scaling and rope_parameters disagree; remove the wrong one", fields.place());
-  return rope;
-}
-
-void require_full_attention(const ConfigFields& fields, const ModelConfig& config, bool is_qwen) {
-  if (fields.has("layer_types")) {
-    const Json& types = fields.json()["layer_types"];
-    const auto is_full = [](const Json& type) { return type == "full_attention"; };
-    require(std::all_of(types.begin(), types.end(), is_full),  // NOLINT(modernize-use-ranges)
-            "{}: layer_types may hold only \"full_attention\"", fields.place());
-  } else if (is_qwen && fields.has("use_sliding_window") &&
-             fields.flag("use_sliding_window", false)) {
-    require(fields.whole("max_window_layers", 28, 0, ConfigFields::kLargestExtent) >= config.layers,
-            "{}: use_sliding_window is true, and only false is supported", fields.place());
-  }
+void require_full_attention(const ConfigFields& fields) {
+  if (!fields.has("layer_types")) return;
+  const Json& types = fields.json()["layer_types"];
+  const auto is_full = [](const Json& type) { return type == "full_attention"; };
+  require(std::all_of(types.begin(), types.end(), is_full),  // NOLINT(modernize-use-ranges)
+          "{}: layer_types may hold only \"full_attention\"", fields.place());
 }
 
 Token padding_token_of(const ConfigFields& fields, Index vocabulary) {
@@ -88,23 +29,22 @@ Token padding_token_of(const ConfigFields& fields, Index vocabulary) {
   return static_cast<Token>(id < 0 ? vocabulary + id : id);
 }
 
-ModelConfig llama_config(const ConfigFields& fields, bool is_qwen) {
-  ModelConfig config{.family = Family::llama,
+ModelConfig llama_config(const ConfigFields& fields, const LlamaDialect& dialect) {
+  ModelConfig config{.model_type = dialect.model_type,
                      .layers = fields.whole("num_hidden_layers", 32, 1, ConfigFields::kMostLayers),
                      .heads = fields.extent("num_attention_heads", 32),
                      .width = fields.extent("hidden_size", 4096),
-                     .context = fields.extent("max_position_embeddings", is_qwen ? 32768 : 2048),
-                     .vocabulary = fields.extent("vocab_size", is_qwen ? 151936 : 32000),
-                     .mlp_width = fields.extent("intermediate_size", is_qwen ? 22016 : 11008),
+                     .context = fields.extent("max_position_embeddings", dialect.context),
+                     .vocabulary = fields.extent("vocab_size", dialect.vocabulary),
+                     .mlp_width = fields.extent("intermediate_size", dialect.mlp_width),
                      .norm_epsilon = fields.number("rms_norm_eps", 1e-6, FLT_MIN),
                      .init_deviation = fields.number("initializer_range", 0.02, 0),
                      .tied_head = fields.flag("tie_word_embeddings", false),
-                     .qkv_bias = is_qwen || fields.flag("attention_bias", false),
-                     .output_bias = !is_qwen && fields.flag("attention_bias", false),
-                     .mlp_bias = !is_qwen && fields.flag("mlp_bias", false)};
-  if (fields.has("num_key_value_heads") ||
-      (is_qwen && !fields.json().contains("num_key_value_heads")))
-    config.kv_heads = fields.extent("num_key_value_heads", 32);
+                     .gated_mlp = true};
+  if (!fields.json().contains("num_key_value_heads"))
+    config.kv_heads = dialect.kv_heads.value_or(config.heads);
+  if (fields.has("num_key_value_heads"))
+    config.kv_heads = fields.extent("num_key_value_heads", nullptr);
   if (fields.has("head_dim")) config.head_size = fields.extent("head_dim", nullptr);
   config.padding_token = padding_token_of(fields, config.vocabulary);
   config.rope = read_rope(fields, config.context);
@@ -122,24 +62,31 @@ ModelConfig llama_config(const ConfigFields& fields, bool is_qwen) {
   return config;
 }
 
+FamilyReading read_llama(const ConfigFields& fields) {
+  FamilyReading reading =
+      read_llama_dialect(fields, {"llama", "LlamaForCausalLM", 2048, 32000, 11008});
+  reading.config.qkv_bias = reading.config.output_bias = fields.flag("attention_bias", false);
+  reading.config.mlp_bias = fields.flag("mlp_bias", false);
+  return reading;
+}
+
 }  // namespace
 
-FamilyReading read_llama(const ConfigFields& fields) {
-  const Json& type = fields.json()["model_type"];
-  const bool is_qwen = type == "qwen2";
+FamilyReading read_llama_dialect(const ConfigFields& fields, const LlamaDialect& dialect) {
   fields.require_one_of("hidden_act", {"silu", "swish"});
   fields.require_one_of("partial_rotary_factor", {1, nullptr});
   fields.require_one_of("rope_interleaved", {false, nullptr});
-  const ModelConfig config = llama_config(fields, is_qwen);
-  require_full_attention(fields, config, is_qwen);
+  const ModelConfig config = llama_config(fields, dialect);
+  require_full_attention(fields);
+  const Rope rope = config.rope.value_or(Rope{});
 
-  Json scaling = json_of(config.rope);
+  Json scaling = json_of(rope);
   scaling.erase("rope_theta");
   return {
       .config = config,
       .asks_for_dropout =
           fields.has("attention_dropout") && fields.number("attention_dropout", 0, 0) > 0,
-      .deciding = {{"model_type", type},
+      .deciding = {{"model_type", dialect.model_type},
                    {"num_hidden_layers", config.layers},
                    {"num_attention_heads", config.heads},
                    {"num_key_value_heads", config.kv_heads},
@@ -149,12 +96,55 @@ FamilyReading read_llama(const ConfigFields& fields) {
                    {"vocab_size", config.vocabulary},
                    {"rms_norm_eps", config.norm_epsilon},
                    {"pad_token_id", config.padding_token < 0 ? Json() : Json(config.padding_token)},
-                   {"rope_parameters", json_of(config.rope)}},
-      .for_export = {
-          {"architectures", Json::array({is_qwen ? "Qwen2ForCausalLM" : "LlamaForCausalLM"})},
-          {"rope_theta", config.rope.theta},
-          {"rope_scaling", config.rope.scaling == Rope::Scaling::none ? Json() : scaling},
-          {"rope_parameters", json_of(config.rope)}}};
+                   {"rope_parameters", json_of(rope)}},
+      .for_export = {{"architectures", Json::array({dialect.architecture})},
+                     {"rope_theta", rope.theta},
+                     {"rope_scaling", rope.scaling == Rope::Scaling::none ? Json() : scaling},
+                     {"rope_parameters", json_of(rope)}}};
 }
+
+void add_llama_layers(const ModelConfig& config, ParamList& params, ParamId tokens,
+                      Sequential& trunk) {
+  const Index width = config.width;
+  const Index query_width = config.heads * config.head_size;
+  const Index key_width = config.kv_heads * config.head_size;
+  const auto epsilon = static_cast<float>(config.norm_epsilon);
+  const auto angles =
+      std::make_shared<RotaryAngles>(config.rope.value_or(Rope{}), config.head_size);
+
+  trunk.add<Embedding>(tokens, std::nullopt, config.padding_token);
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    const std::string prefix = "model.layers." + std::to_string(layer) + ".";
+    const auto part = [&](const char* name, Index inputs, Index outputs, bool has_bias) {
+      return std::pair(
+          prefix + name,
+          Projection::Spec{inputs, outputs, {.deviation = config.init_deviation}, has_bias});
+    };
+    const auto project = [&](const auto&... parts) {
+      return Projection::declare_packed(params, {parts...});
+    };
+    Sequential& block = trunk.add<Recomputable>().layers();
+
+    Sequential& attention = block.add<Residual>().branch();
+    attention.add<LayerNorm>(params, prefix + "input_layernorm", width, epsilon, Norm::rms);
+    attention.add<Linear>(project(part("self_attn.q_proj", width, query_width, config.qkv_bias),
+                                  part("self_attn.k_proj", width, key_width, config.qkv_bias),
+                                  part("self_attn.v_proj", width, key_width, config.qkv_bias)));
+    attention.add<Rotary>(angles, query_width + key_width);
+    attention.add<CausalAttention>(config.heads, config.kv_heads);
+    attention.add<Linear>(
+        project(part("self_attn.o_proj", query_width, width, config.output_bias)));
+
+    Sequential& mlp = block.add<Residual>().branch();
+    mlp.add<LayerNorm>(params, prefix + "post_attention_layernorm", width, epsilon, Norm::rms);
+    mlp.add<Linear>(project(part("mlp.gate_proj", width, config.mlp_width, config.mlp_bias),
+                            part("mlp.up_proj", width, config.mlp_width, config.mlp_bias)));
+    mlp.add<SwiGlu>();
+    mlp.add<Linear>(project(part("mlp.down_proj", config.mlp_width, width, config.mlp_bias)));
+  }
+  trunk.add<LayerNorm>(params, "model.norm", width, epsilon, Norm::rms);
+}
+
+ModelFamily llama_family() { return {"llama", read_llama, kLlamaTokenTable, add_llama_layers}; }
 
 }  // namespace lockstep

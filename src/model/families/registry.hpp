@@ -2,11 +2,14 @@
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
-#include "model/language_model.hpp"
-#include "model/model_config.hpp"
+#include "model/families/family.hpp"
 
 namespace lockstep {
+
+std::vector<Json> model_types();
+ModelFamily family_named(std::string_view model_type);
 
 inline constexpr std::string_view kPresets = "nano, mini, gpt2";
 std::optional<ModelConfig> preset_named(std::string_view name);
@@ -18,7 +21,7 @@ inline constexpr const char* kHeadWeight = "lm_head.weight";
 /// first of them.
 LanguageModel build_model(const ModelConfig& config);
 
-struct PassSize {
+struct MicroBatchSize {
   DType dtype;
   Index tokens;
   Index logit_elements;
@@ -26,7 +29,7 @@ struct PassSize {
   Recompute recompute = Recompute::nothing;
 };
 
-/// A bound on the activations of such passes.
-double activation_bytes(const ModelConfig& config, const PassSize& pass);
+/// A bound on the activations of such micro-batches.
+double activation_bytes(const ModelConfig& config, const MicroBatchSize& size);
 
 }  // namespace lockstep

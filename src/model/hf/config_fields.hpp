@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/index.hpp"
 #include "io/json.hpp"
-#include "model/model_config.hpp"
 
 namespace lockstep {
 
@@ -38,19 +38,5 @@ class ConfigFields {
   const Json& json_;
   std::string place_;
 };
-
-/// What a family makes of its config.
-struct FamilyReading {
-  ModelConfig config;
-  bool asks_for_dropout = false;
-  /// All that bears on the result, by its names in the file. Checkpoints hold this.
-  Json deciding;
-  /// What an export must say, beyond what the file did.
-  Json for_export;
-};
-
-FamilyReading read_gpt2(const ConfigFields& fields);
-/// Qwen2 too.
-FamilyReading read_llama(const ConfigFields& fields);
 
 }  // namespace lockstep

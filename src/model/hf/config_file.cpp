@@ -1,15 +1,15 @@
 #include "model/hf/config_file.hpp"
 
 #include "core/error.hpp"
-#include "model/hf/config_fields.hpp"
+#include "model/families/registry.hpp"
 
 namespace lockstep {
 namespace {
 
 /// The matrices alone, which is near enough for a limit.
 double rough_parameter_count(const ModelConfig& config) {
-  const Index table_rows = (config.tied_head ? 0 : config.vocabulary) +
-                           (config.family == Family::gpt2 ? config.context : 0);
+  const Index table_rows =
+      (config.tied_head ? 0 : config.vocabulary) + (config.rope ? 0 : config.context);
   return config.matrix_elements() + static_cast<double>(table_rows * config.width);
 }
 
@@ -17,7 +17,7 @@ ConfigFile config_in(Json json, const std::string& file) {
   constexpr double kMostParameters = 0x1p40;
   const ConfigFields fields(json, file);
   require(json.contains("model_type"), "{} has no model_type, and so is no model's config", file);
-  fields.require_one_of("model_type", {"gpt2", "llama", "qwen2"});
+  fields.require_one_of("model_type", model_types());
   fields.require_one_of("quantization_config", {nullptr});
   fields.require_one_of("auto_map", {nullptr, Json::object()});  // Code of the model's own.
   fields.require_one_of("pruned_heads", {nullptr, Json::object()});
@@ -25,8 +25,7 @@ ConfigFile config_in(Json json, const std::string& file) {
   fields.require_one_of("transformers_weights", {nullptr, "model.safetensors"});
   fields.require_one_of("is_causal", {true, nullptr});
 
-  const FamilyReading reading =
-      json["model_type"] == "gpt2" ? read_gpt2(fields) : read_llama(fields);
+  const FamilyReading reading = family_named(json["model_type"].get<std::string>()).read(fields);
   require(rough_parameter_count(reading.config) <= kMostParameters,
           "{}: the model has {:.2g} parameters, and the limit is {:.2g}", file,
           rough_parameter_count(reading.config), kMostParameters);

@@ -7,7 +7,8 @@
 namespace lockstep {
 
 Activation ActivationPool::take(DType dtype, Index rows, Index cols, Index most_rows) {
-  require(rows <= most_rows, "a pass of {} tokens exceeds the {} planned for", rows, most_rows);
+  require(rows <= most_rows, "a micro-batch of {} tokens exceeds the {} planned for", rows,
+          most_rows);
   const Index bytes = most_rows * cols * size_of(dtype);
   auto buffer = std::ranges::find_if(buffers_, [bytes](const auto& candidate) {
     return candidate.use_count() == 1 && candidate->bytes() == bytes;

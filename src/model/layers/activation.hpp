@@ -5,10 +5,11 @@
 #include <vector>
 
 #include "core/device.hpp"
+#include "lockstep/tensor.hpp"
 
 namespace lockstep {
 
-struct Pass;
+struct ForwardContext;
 
 /// A tensor on loan from an ActivationPool, to which it returns with its last copy.
 struct Activation {
@@ -16,10 +17,12 @@ struct Activation {
   std::shared_ptr<const Buffer> memory;
   /// If set, backward can get the same values from this, and so need not keep them. It works until
   /// the backward of the layer that made them.
-  std::function<Activation(const Pass&)> recompute{};
+  std::function<Activation(const ForwardContext&)> recompute{};
+  /// Set if a caller of the public layers has it too, who may not see it change.
+  std::shared_ptr<const Tensor> tensor{};
 
   /// Whether another Activation sees this memory too. The pool holds one reference of its own.
-  bool is_shared() const { return memory.use_count() > 2; }
+  bool is_shared() const { return tensor || memory.use_count() > 2; }
 };
 
 /// Recycles the memory of one stream's passes, where stream order makes that safe at once. After

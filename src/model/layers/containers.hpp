@@ -19,12 +19,20 @@ class Sequential final : public Layer {
     return added;
   }
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
-  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override;
-  Activation backward_plus(const Pass& pass, Activation output_grad, TensorView addend) override;
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
+  Activation forward_plus(const ForwardContext& context, Activation input,
+                          const Activation& addend) override;
+  Activation backward_plus(const ForwardContext& context, Activation output_grad,
+                           const Activation& addend) override;
+  void prefetch(const ForwardContext& context) const override {
+    for (const auto& layer : layers_) layer->prefetch(context);
+  }
 
  private:
+  /// That layer, once it and the one that will run after it have been prefetched.
+  Layer& next(const ForwardContext& context, Index index, Index following) const;
+
   std::vector<std::unique_ptr<Layer>> layers_;
 };
 
@@ -33,20 +41,22 @@ class Residual final : public Layer {
  public:
   Sequential& branch() { return branch_; }
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
+  void prefetch(const ForwardContext& context) const override { branch_.prefetch(context); }
 
  private:
   Sequential branch_;
 };
 
-/// Layers whose activations a pass may recompute, with the same bits, and so need not keep.
+/// Layers whose activations backward may recompute, with the same bits, and so need not keep.
 class Recomputable final : public Layer {
  public:
   Sequential& layers() { return layers_; }
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
+  void prefetch(const ForwardContext& context) const override { layers_.prefetch(context); }
 
  private:
   Sequential layers_;

@@ -28,54 +28,59 @@ Index CrossEntropyHead::chunk_rows(Index vocabulary, Index logit_elements, Index
   return std::min(round_up(ceil_div(most_tokens, chunks), step), most_tokens);
 }
 
-Index CrossEntropyHead::chunk_rows(const Pass& pass) const {
-  const Index vocabulary = pass.parameters.weight(table_).rows;
-  return chunk_rows(vocabulary, pass.logit_elements, pass.most_tokens);
+Index CrossEntropyHead::chunk_rows(const ForwardContext& context) const {
+  const Index vocabulary = context.parameters.shape(table_).front();
+  return chunk_rows(vocabulary, context.logit_elements, context.most_tokens);
 }
 
-Activation CrossEntropyHead::logits(const Pass& pass, TensorView input) const {
-  const TensorView table = pass.parameters.weight(table_);
-  Activation output = pass.pool.take(pass.dtype, input.rows, padded(table.rows), chunk_rows(pass));
-  pass.ops.matmul(
+Activation CrossEntropyHead::logits(const ForwardContext& context, TensorView input) const {
+  const WeightLease lease = context.parameters.acquire(table_);
+  const TensorView table = lease.view();
+  Activation output =
+      context.pool.take(context.dtype, input.rows, padded(table.rows), chunk_rows(context));
+  context.ops.matmul(
       {.a = input, .b = with_padding_rows(table), .transpose_b = true, .c = output.view},
-      pass.stream);
+      context.stream);
   output.view = output.view.column_range({0, table.rows});
   return output;
 }
 
-Activation CrossEntropyHead::forward(const Pass& pass, Activation input) {
-  if (pass.training) input_grad_ = pass.activation(input.view.cols);
-  const Index rows_at_once = chunk_rows(pass);
+Activation CrossEntropyHead::forward(const ForwardContext& context, Activation input) {
+  if (context.saves_for_backward) input_grad_ = context.activation(input.view.cols);
+  const WeightLease table = context.parameters.acquire(table_);
+  const Index rows_at_once = chunk_rows(context);
   for (Index chunk = 0; chunk < ceil_div(input.view.rows, rows_at_once); ++chunk) {
     const Range rows = piece_of({0, input.view.rows}, rows_at_once, chunk);
-    const Activation scores = logits(pass, input.view.row_range(rows));
-    pass.ops.cross_entropy({.logits = scores.view,
-                            .targets = pass.batch.targets + rows.begin,
-                            .tally = pass.objective.tally,
-                            .loss_scale = pass.objective.loss_scale,
-                            .token_weight = pass.objective.token_weight},
-                           pass.stream);
-    if (!pass.training) continue;
+    const Activation scores = logits(context, input.view.row_range(rows));
+    context.ops.cross_entropy({.logits = scores.view,
+                               .targets = context.batch.targets + rows.begin,
+                               .tally = context.objective.tally,
+                               .loss_scale = context.objective.loss_scale,
+                               .token_weight = context.objective.token_weight},
+                              context.stream);
+    if (!context.saves_for_backward) continue;
 
-    const GradientSlot table_grad = pass.parameters.gradient(table_);
     const TensorView logit_grads = with_padding_columns(scores.view);
-    pass.ops.matmul({.a = logit_grads,
-                     .transpose_a = true,
-                     .b = input.view.row_range(rows),
-                     .c = with_padding_rows(table_grad.view),
-                     .accumulate = table_grad.accumulate},
-                    pass.stream);
-    pass.ops.matmul({.a = logit_grads,
-                     .b = with_padding_rows(pass.parameters.weight(table_)),
-                     .c = input_grad_.view.row_range(rows)},
-                    pass.stream);
+    if (context.requires_grad(table_)) {
+      const GradientSlot table_grad = context.gradient(table_);
+      context.ops.matmul({.a = logit_grads,
+                          .transpose_a = true,
+                          .b = input.view.row_range(rows),
+                          .c = with_padding_rows(table_grad.view),
+                          .accumulate = table_grad.accumulate},
+                         context.stream);
+    }
+    context.ops.matmul({.a = logit_grads,
+                        .b = with_padding_rows(table.view()),
+                        .c = input_grad_.view.row_range(rows)},
+                       context.stream);
   }
   return {};
 }
 
-Activation CrossEntropyHead::backward(const Pass& pass, Activation /*output_grad*/) {
-  Activation input_grad = pass.restore(input_grad_);
-  pass.parameters.finish_gradient(table_);
+Activation CrossEntropyHead::backward(const ForwardContext& context, Activation /*output_grad*/) {
+  Activation input_grad = context.restore(input_grad_);
+  context.gradient_ready(table_);
   return input_grad;
 }
 

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-Activation Pass::writable(Activation value) const {
+Activation ForwardContext::writable(Activation value) const {
   value.recompute = nullptr;
   if (!value.is_shared()) return value;
   Activation copy = activation(value.view.cols, value.view.dtype);
@@ -14,22 +14,24 @@ Activation Pass::writable(Activation value) const {
   return copy;
 }
 
-Activation Pass::restore(Activation& kept) const {
+Activation ForwardContext::restore(Activation& kept) const {
   require<UsageError>(kept.view.is_given(), "backward needs a training forward pass before it");
   Activation value = std::exchange(kept, {});
   if (value.recompute) return value.recompute(*this);
   return value;
 }
 
-Activation Layer::forward_plus(const Pass& pass, Activation input, TensorView addend) {
-  Activation output = pass.writable(forward(pass, std::move(input)));
-  pass.ops.add(addend, output.view, pass.stream);
+Activation Layer::forward_plus(const ForwardContext& context, Activation input,
+                               const Activation& addend) {
+  Activation output = context.writable(forward(context, std::move(input)));
+  context.ops.add(addend.view, output.view, context.stream);
   return output;
 }
 
-Activation Layer::backward_plus(const Pass& pass, Activation output_grad, TensorView addend) {
-  Activation input_grad = pass.writable(backward(pass, std::move(output_grad)));
-  pass.ops.add(addend, input_grad.view, pass.stream);
+Activation Layer::backward_plus(const ForwardContext& context, Activation output_grad,
+                                const Activation& addend) {
+  Activation input_grad = context.writable(backward(context, std::move(output_grad)));
+  context.ops.add(addend.view, input_grad.view, context.stream);
   return input_grad;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/param_access.hpp"
 #include "kernels/model_ops.hpp"
@@ -36,21 +37,25 @@ enum class Recompute : std::uint8_t {
   blocks,
 };
 
-/// One trip through the layers: forward, and in training backward too.
-struct Pass {
+/// What the layers run on and with, for one micro-batch: forward, and in training backward too.
+struct ForwardContext {
   Stream& stream;
   ModelOps& ops;
-  Parameters& parameters;
+  ParamAccess& parameters;
   ActivationPool& pool;
   DType dtype;
   Batch batch;
   Objective objective;
+  /// The same in every forward pass over the micro-batch, so that a recomputation can repeat it.
   bool training;
-  /// Activations have room for so many rows, which lets passes of different sizes share them.
+  /// Activations have room for so many rows, which lets micro-batches of different sizes share
+  /// them.
   Index most_tokens;
   /// How many logits may exist at a time.
   Index logit_elements;
   Recompute recompute = Recompute::nothing;
+  /// Off in a forward pass that will be recomputed.
+  bool saves_for_backward = training;
 
   /// A row for each token.
   Activation activation(Index cols) const { return activation(cols, dtype); }
@@ -60,9 +65,10 @@ struct Pass {
 
   /// `value` if nobody else sees it, or else a copy, to be changed in place.
   Activation writable(Activation value) const;
-  /// In training, keeps `value` for backward.
+  /// Keeps `value` for backward.
   void keep(Activation& kept, const Activation& value) const {
-    if (training) kept = value.recompute ? Activation{value.view, {}, value.recompute} : value;
+    if (saves_for_backward)
+      kept = value.recompute ? Activation{value.view, {}, value.recompute} : value;
   }
   /// Whether a cheap layer that keeps `input` should set its output's `recompute`.
   bool may_recompute_from(const Activation& input) const {
@@ -70,19 +76,39 @@ struct Pass {
   }
   /// Hands over what keep() was given. Throws if no training pass went before.
   Activation restore(Activation& kept) const;
+
+  bool requires_grad(std::optional<ParamId> id) const {
+    return id && parameters.requires_grad(*id);
+  }
+  /// Empty for a parameter that is absent or frozen.
+  GradientSlot gradient(std::optional<ParamId> id) const {
+    return id && requires_grad(id) ? parameters.gradient(*id) : GradientSlot{};
+  }
+  void gradient_ready(std::optional<ParamId> id) const {
+    if (id && requires_grad(id)) parameters.gradient_ready(*id);
+  }
+  void prefetch(std::optional<ParamId> id) const {
+    if (id) parameters.prefetch(*id);
+  }
 };
 
-/// A layer declares its parameters when it is built, and reaches them only through the pass. Its
-/// backward writes and finishes their gradients, and lets go of what forward kept.
+/// A layer declares its parameters when it is built, and reaches them only through the context. Its
+/// backward writes their gradients, says that they are ready, and lets go of what forward kept.
 class Layer : public Interface {
  public:
-  virtual Activation forward(const Pass& pass, Activation input) = 0;
+  virtual Activation forward(const ForwardContext& context, Activation input) = 0;
   /// Takes the gradient of the output, and returns that of the input.
-  virtual Activation backward(const Pass& pass, Activation output_grad) = 0;
+  virtual Activation backward(const ForwardContext& context, Activation output_grad) = 0;
 
-  /// The same, plus `addend`. A layer whose last kernel can add it on the way overrides these.
-  virtual Activation forward_plus(const Pass& pass, Activation input, TensorView addend);
-  virtual Activation backward_plus(const Pass& pass, Activation output_grad, TensorView addend);
+  /// Says which parameters its next forward or backward will acquire.
+  virtual void prefetch(const ForwardContext& /*context*/) const {}
+
+  /// Forward and backward, plus `addend`. A layer whose last kernel can add it on the way overrides
+  /// these.
+  virtual Activation forward_plus(const ForwardContext& context, Activation input,
+                                  const Activation& addend);
+  virtual Activation backward_plus(const ForwardContext& context, Activation output_grad,
+                                   const Activation& addend);
 };
 
 }  // namespace lockstep

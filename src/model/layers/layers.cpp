@@ -5,146 +5,163 @@
 namespace lockstep {
 namespace {
 
-TensorView weight_if_any(const Pass& pass, std::optional<ParamId> id) {
-  return id ? pass.parameters.weight(*id) : TensorView{};
+/// For a kernel that cannot leave a gradient out: that of a frozen parameter goes to `scratch`.
+GradientSlot gradient_or_scratch(const ForwardContext& context, ParamId id, Activation& scratch) {
+  if (context.requires_grad(id)) return context.gradient(id);
+  const TensorView shape = matrix_view(nullptr, DType::fp32, context.parameters.shape(id));
+  scratch = context.pool.take(shape.dtype, shape.rows, shape.cols, shape.rows);
+  return {scratch.view};
 }
 
-GradientSlot gradient_if_any(const Pass& pass, std::optional<ParamId> id) {
-  return id ? pass.parameters.gradient(*id) : GradientSlot{};
-}
-
-Activation swiglu_of(const Pass& pass, TensorView input) {
-  Activation output = pass.activation(input.cols / 2);
-  pass.ops.swiglu({input, output.view}, pass.stream);
+Activation swiglu_of(const ForwardContext& context, TensorView input) {
+  Activation output = context.activation(input.cols / 2);
+  context.ops.swiglu({input, output.view}, context.stream);
   return output;
 }
 
 }  // namespace
 
-Activation Embedding::forward(const Pass& pass, Activation /*input*/) {
-  const TensorView token_table = pass.parameters.weight(token_table_);
-  Activation output = pass.activation(token_table.cols);
-  pass.ops.embed({.tokens = pass.batch.tokens,
-                  .seq_len = pass.batch.seq_len,
-                  .token_table = token_table,
-                  .position_table = weight_if_any(pass, position_table_),
-                  .output = output.view},
-                 pass.stream);
+Activation Embedding::forward(const ForwardContext& context, Activation /*input*/) {
+  const WeightLease tokens = context.parameters.acquire(token_table_);
+  const WeightLease positions = context.parameters.acquire(position_table_);
+  Activation output = context.activation(tokens.view().cols);
+  context.ops.embed({.tokens = context.batch.tokens,
+                     .seq_len = context.batch.seq_len,
+                     .token_table = tokens.view(),
+                     .position_table = positions.view(),
+                     .output = output.view},
+                    context.stream);
   return output;
 }
 
-Activation Embedding::backward(const Pass& pass, Activation output_grad) {
-  pass.ops.embed_backward({.tokens = pass.batch.tokens,
-                           .seq_len = pass.batch.seq_len,
-                           .output_grad = output_grad.view,
-                           .token_table_grad = pass.parameters.gradient(token_table_),
-                           .position_table_grad = gradient_if_any(pass, position_table_),
-                           .padding_token = padding_token_},
-                          pass.stream);
-  if (position_table_) pass.parameters.finish_gradient(*position_table_);
-  pass.parameters.finish_gradient(token_table_);
+Activation Embedding::backward(const ForwardContext& context, Activation output_grad) {
+  if (!context.requires_grad(token_table_) && !context.requires_grad(position_table_)) return {};
+  Activation scratch;
+  context.ops.embed_backward(
+      {.tokens = context.batch.tokens,
+       .seq_len = context.batch.seq_len,
+       .output_grad = output_grad.view,
+       .token_table_grad = gradient_or_scratch(context, token_table_, scratch),
+       .position_table_grad = context.gradient(position_table_),
+       .padding_token = padding_token_},
+      context.stream);
+  context.gradient_ready(position_table_);
+  context.gradient_ready(token_table_);
   return {};
 }
 
-Activation Nonlinear::forward(const Pass& pass, Activation input) {
-  Activation output = pass.activation(input.view.cols);
-  pass.ops.nonlinearity({function_, input.view, output.view}, pass.stream);
-  pass.keep(input_, input);
+Activation Nonlinear::forward(const ForwardContext& context, Activation input) {
+  Activation output = context.activation(input.view.cols);
+  context.ops.nonlinearity({function_, input.view, output.view}, context.stream);
+  context.keep(input_, input);
   return output;
 }
 
-Activation Nonlinear::backward(const Pass& pass, Activation output_grad) {
-  const Activation input = pass.restore(input_);
-  Activation input_grad = pass.activation(input.view.cols);
-  pass.ops.nonlinearity({function_, input.view, input_grad.view, output_grad.view}, pass.stream);
+Activation Nonlinear::backward(const ForwardContext& context, Activation output_grad) {
+  const Activation input = context.restore(input_);
+  Activation input_grad = context.activation(input.view.cols);
+  context.ops.nonlinearity({function_, input.view, input_grad.view, output_grad.view},
+                           context.stream);
   return input_grad;
 }
 
-Activation SwiGlu::forward(const Pass& pass, Activation input) {
-  Activation output = swiglu_of(pass, input.view);
-  pass.keep(input_, input);
-  if (pass.may_recompute_from(input))
-    output.recompute = [this](const Pass& again) { return swiglu_of(again, input_.view); };
+Activation SwiGlu::forward(const ForwardContext& context, Activation input) {
+  Activation output = swiglu_of(context, input.view);
+  context.keep(input_, input);
+  if (context.may_recompute_from(input))
+    output.recompute = [this](const ForwardContext& again) {
+      return swiglu_of(again, input_.view);
+    };
   return output;
 }
 
-Activation SwiGlu::backward(const Pass& pass, Activation output_grad) {
-  const Activation input = pass.restore(input_);
-  Activation input_grad = pass.activation(input.view.cols);
-  pass.ops.swiglu({input.view, input_grad.view, output_grad.view}, pass.stream);
+Activation SwiGlu::backward(const ForwardContext& context, Activation output_grad) {
+  const Activation input = context.restore(input_);
+  Activation input_grad = context.activation(input.view.cols);
+  context.ops.swiglu({input.view, input_grad.view, output_grad.view}, context.stream);
   return input_grad;
 }
 
 LayerNorm::LayerNorm(ParamList& params, const std::string& name, Index width, float epsilon,
                      Norm kind)
-    : weight_(params.declare(name + ".weight", {width}, {.mean = 1})), epsilon_(epsilon) {
+    : kind_(kind),
+      weight_(params.declare(name + ".weight", {width}, {.mean = 1})),
+      epsilon_(epsilon) {
   if (kind == Norm::layer) bias_ = params.declare(name + ".bias", {width});
 }
 
-Activation LayerNorm::normalize(const Pass& pass, TensorView input, TensorView moments) const {
-  Activation output = pass.activation(input.cols);
-  pass.ops.layer_norm({.input = input,
-                       .weight = pass.parameters.weight(weight_),
-                       .bias = weight_if_any(pass, bias_),
-                       .epsilon = epsilon_,
-                       .output = output.view,
-                       .moments = moments},
-                      pass.stream);
+Activation LayerNorm::normalize(const ForwardContext& context, TensorView input,
+                                TensorView moments) const {
+  Activation output = context.activation(input.cols);
+  const WeightLease weight = context.parameters.acquire(weight_);
+  const WeightLease bias = context.parameters.acquire(bias_);
+  context.ops.layer_norm({.kind = kind_,
+                          .input = input,
+                          .weight = weight.view(),
+                          .bias = bias.view(),
+                          .epsilon = epsilon_,
+                          .output = output.view,
+                          .moments = moments},
+                         context.stream);
   return output;
 }
 
-Activation LayerNorm::forward(const Pass& pass, Activation input) {
-  const Activation moments = pass.activation(2, DType::fp32);
-  Activation output = normalize(pass, input.view, moments.view);
-  pass.keep(input_, input);
-  pass.keep(moments_, moments);
-  if (pass.may_recompute_from(input)) {
-    output.recompute = [this](const Pass& again) {
+Activation LayerNorm::forward(const ForwardContext& context, Activation input) {
+  const Activation moments = context.activation(2, DType::fp32);
+  Activation output = normalize(context, input.view, moments.view);
+  context.keep(input_, input);
+  context.keep(moments_, moments);
+  if (context.may_recompute_from(input)) {
+    output.recompute = [this](const ForwardContext& again) {
       return normalize(again, input_.view, moments_.view);
     };
   }
   return output;
 }
 
-Activation LayerNorm::backward_plus(const Pass& pass, Activation output_grad, TensorView addend) {
-  const Activation input = pass.restore(input_);
-  const Activation moments = pass.restore(moments_);
-  Activation input_grad = pass.activation(input.view.cols);
-  pass.ops.layer_norm_backward({.input = input.view,
-                                .weight = pass.parameters.weight(weight_),
-                                .moments = moments.view,
-                                .output_grad = output_grad.view,
-                                .input_grad = input_grad.view,
-                                .weight_grad = pass.parameters.gradient(weight_),
-                                .bias_grad = gradient_if_any(pass, bias_),
-                                .addend = addend},
-                               pass.stream);
-  if (bias_) pass.parameters.finish_gradient(*bias_);
-  pass.parameters.finish_gradient(weight_);
+Activation LayerNorm::backward_plus(const ForwardContext& context, Activation output_grad,
+                                    const Activation& addend) {
+  const Activation input = context.restore(input_);
+  const Activation moments = context.restore(moments_);
+  Activation input_grad = context.activation(input.view.cols);
+  const WeightLease weight = context.parameters.acquire(weight_);
+  Activation scratch;
+  context.ops.layer_norm_backward({.kind = kind_,
+                                   .input = input.view,
+                                   .weight = weight.view(),
+                                   .moments = moments.view,
+                                   .output_grad = output_grad.view,
+                                   .input_grad = input_grad.view,
+                                   .weight_grad = gradient_or_scratch(context, weight_, scratch),
+                                   .bias_grad = context.gradient(bias_),
+                                   .addend = addend.view},
+                                  context.stream);
+  context.gradient_ready(bias_);
+  context.gradient_ready(weight_);
   return input_grad;
 }
 
-Activation CausalAttention::forward(const Pass& pass, Activation input) {
-  Activation output = pass.activation(input.view.cols / (heads_ + 2 * kv_heads_) * heads_);
-  const Activation log_sum_exp = pass.activation(heads_, DType::fp32);
-  pass.ops.attention({pass.batch.seq_len, heads_, input.view, output.view, log_sum_exp.view},
-                     pass.stream);
-  pass.keep(qkv_, input);
-  pass.keep(output_, output);
-  pass.keep(log_sum_exp_, log_sum_exp);
+Activation CausalAttention::forward(const ForwardContext& context, Activation input) {
+  Activation output = context.activation(input.view.cols / (heads_ + 2 * kv_heads_) * heads_);
+  const Activation log_sum_exp = context.activation(heads_, DType::fp32);
+  context.ops.attention({context.batch.seq_len, heads_, input.view, output.view, log_sum_exp.view},
+                        context.stream);
+  context.keep(qkv_, input);
+  context.keep(output_, output);
+  context.keep(log_sum_exp_, log_sum_exp);
   return output;
 }
 
-Activation CausalAttention::backward(const Pass& pass, Activation output_grad) {
-  const Activation qkv = pass.restore(qkv_);
-  const Activation output = pass.restore(output_);
-  const Activation log_sum_exp = pass.restore(log_sum_exp_);
-  Activation qkv_grad = pass.activation(qkv.view.cols);
-  pass.ops.attention_backward(
-      {.forward = {pass.batch.seq_len, heads_, qkv.view, output.view, log_sum_exp.view},
+Activation CausalAttention::backward(const ForwardContext& context, Activation output_grad) {
+  const Activation qkv = context.restore(qkv_);
+  const Activation output = context.restore(output_);
+  const Activation log_sum_exp = context.restore(log_sum_exp_);
+  Activation qkv_grad = context.activation(qkv.view.cols);
+  context.ops.attention_backward(
+      {.forward = {context.batch.seq_len, heads_, qkv.view, output.view, log_sum_exp.view},
        .output_grad = output_grad.view,
        .qkv_grad = qkv_grad.view},
-      pass.stream);
+      context.stream);
   return qkv_grad;
 }
 

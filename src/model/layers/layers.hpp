@@ -16,8 +16,12 @@ class Embedding final : public Layer {
   Embedding(ParamId token_table, std::optional<ParamId> position_table, Token padding_token = -1)
       : token_table_(token_table), position_table_(position_table), padding_token_(padding_token) {}
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
+  void prefetch(const ForwardContext& context) const override {
+    context.prefetch(token_table_);
+    context.prefetch(position_table_);
+  }
 
  private:
   ParamId token_table_;
@@ -29,8 +33,8 @@ class Nonlinear final : public Layer {
  public:
   explicit Nonlinear(Nonlinearity function) : function_(function) {}
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
 
  private:
   Nonlinearity function_;
@@ -40,32 +44,36 @@ class Nonlinear final : public Layer {
 /// From gates and values side by side, to silu(gate) * value.
 class SwiGlu final : public Layer {
  public:
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
 
  private:
   Activation input_;
 };
 
-enum class Norm : bool { layer, rms };
-
-/// Without a bias it is RMSNorm.
 class LayerNorm final : public Layer {
  public:
+  /// Declares a weight, and for Norm::layer a bias.
   LayerNorm(ParamList& params, const std::string& name, Index width, float epsilon,
             Norm kind = Norm::layer);
-  LayerNorm(ParamId weight, std::optional<ParamId> bias, float epsilon)
-      : weight_(weight), bias_(bias), epsilon_(epsilon) {}
+  LayerNorm(Norm kind, ParamId weight, std::optional<ParamId> bias, float epsilon)
+      : kind_(kind), weight_(weight), bias_(bias), epsilon_(epsilon) {}
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override {
-    return backward_plus(pass, std::move(output_grad), {});
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override {
+    return backward_plus(context, std::move(output_grad), {});
   }
-  Activation backward_plus(const Pass& pass, Activation output_grad, TensorView addend) override;
+  Activation backward_plus(const ForwardContext& context, Activation output_grad,
+                           const Activation& addend) override;
+  void prefetch(const ForwardContext& context) const override {
+    context.prefetch(weight_);
+    context.prefetch(bias_);
+  }
 
  private:
-  Activation normalize(const Pass& pass, TensorView input, TensorView moments) const;
+  Activation normalize(const ForwardContext& context, TensorView input, TensorView moments) const;
 
+  Norm kind_;
   ParamId weight_;
   std::optional<ParamId> bias_;
   float epsilon_;
@@ -79,8 +87,8 @@ class CausalAttention final : public Layer {
   explicit CausalAttention(Index heads) : CausalAttention(heads, heads) {}
   CausalAttention(Index heads, Index kv_heads) : heads_(heads), kv_heads_(kv_heads) {}
 
-  Activation forward(const Pass& pass, Activation input) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward(const ForwardContext& context, Activation input) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
 
  private:
   Index heads_;

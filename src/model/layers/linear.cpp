@@ -9,89 +9,89 @@ bool has_outputs_first(const Projection& projection) {
   return projection.layout == Projection::Layout::outputs_first;
 }
 
+Index outputs_of(const ForwardContext& context, const Projection& projection) {
+  return context.parameters.shape(projection.weight)[has_outputs_first(projection) ? 0 : 1];
+}
+
 /// Neighbouring projections that one matmul takes together, and their columns of the output.
 class PackedProjections {
  public:
   /// As many of the first of `rest` as lie one behind the other in memory.
-  PackedProjections(const Pass& pass, std::span<const Projection> rest, Index first_column)
-      : parameters_(pass.parameters) {
-    std::size_t count = 1;
-    while (count < rest.size() && continues(rest[count - 1], rest[count])) ++count;
-    parts_ = rest.first(count);
-    for (const Projection& part : parts_) {
-      // Each is asked for, since that is what waits for its all-gather.
-      weight_ = with_rows_of(weight_, parameters_.weight(part.weight));
-      if (part.bias) bias_ = with_columns_of(bias_, parameters_.weight(*part.bias));
-    }
-    columns_ = {first_column, first_column + (has_outputs_first() ? weight_.rows : weight_.cols)};
+  PackedProjections(const ForwardContext& context, std::span<const Projection> rest,
+                    Index first_column)
+      : context_(context),
+        first_(rest.front()),
+        columns_{first_column, first_column + outputs_of(context, first_)} {
+    for (; count_ < std::ssize(rest) && continues(rest[count_ - 1], rest[count_]); ++count_)
+      columns_.end += outputs_of(context, rest[count_]);
   }
 
-  std::size_t count() const { return parts_.size(); }
+  int count() const { return count_; }
   Range columns() const { return columns_; }
-  TensorView weight() const { return weight_; }
-  TensorView bias() const { return bias_; }
-  bool has_outputs_first() const { return lockstep::has_outputs_first(parts_.front()); }
+  bool has_outputs_first() const { return lockstep::has_outputs_first(first_); }
+  WeightLease acquire_weight() const { return context_.parameters.acquire(first_.weight, count_); }
+  WeightLease acquire_bias() const {
+    return context_.parameters.acquire(first_.bias.value_or(0), first_.bias ? count_ : 0);
+  }
 
-  void write_gradients(const Pass& pass, TensorView input, TensorView output_grad) const {
-    GradientSlot weight_grad;
-    GradientSlot bias_grad;
-    for (const Projection& part : parts_) {
-      const GradientSlot weight = parameters_.gradient(part.weight);
-      weight_grad = {with_rows_of(weight_grad.view, weight.view), weight.accumulate};
-      if (!part.bias) continue;
-      const GradientSlot bias = parameters_.gradient(*part.bias);
-      bias_grad = {with_columns_of(bias_grad.view, bias.view), bias.accumulate};
-    }
+  void write_gradients(TensorView input, TensorView output_grad) const {
+    const GradientSlot weight_grad = gradients(first_.weight);
+    const GradientSlot bias_grad = gradients(first_.bias);
     using enum BiasGradient::Source;
-    pass.ops.matmul({.a = has_outputs_first() ? output_grad : input,
-                     .transpose_a = true,
-                     .b = has_outputs_first() ? input : output_grad,
-                     .c = weight_grad.view,
-                     .accumulate = weight_grad.accumulate,
-                     .bias_grad = {bias_grad, has_outputs_first() ? a : b}},
-                    pass.stream);
-    for (const Projection& part : parts_) {
-      if (part.bias) parameters_.finish_gradient(*part.bias);
-      parameters_.finish_gradient(part.weight);
+    if (weight_grad.view.is_given()) {
+      context_.ops.matmul({.a = has_outputs_first() ? output_grad : input,
+                           .transpose_a = true,
+                           .b = has_outputs_first() ? input : output_grad,
+                           .c = weight_grad.view,
+                           .accumulate = weight_grad.accumulate,
+                           .bias_grad = {bias_grad, has_outputs_first() ? a : b}},
+                          context_.stream);
+    } else if (bias_grad.view.is_given()) {
+      context_.ops.sum_rows(output_grad, bias_grad, context_.stream);
+    }
+    for (int part = 0; part < count_; ++part) {
+      if (first_.bias) context_.gradient_ready(*first_.bias + part);
+      context_.gradient_ready(first_.weight + part);
     }
   }
 
  private:
+  GradientSlot gradients(std::optional<ParamId> first) const {
+    return context_.parameters.gradients(first.value_or(0),
+                                         context_.requires_grad(first) ? count_ : 0);
+  }
+
+  bool can_join(std::optional<ParamId> first, std::optional<ParamId> second) const {
+    if (!first || !second) return first == second;
+    return *second == *first + 1 && context_.parameters.is_followed_by_next(*first) &&
+           context_.requires_grad(first) == context_.requires_grad(second);
+  }
+
   bool continues(const Projection& first, const Projection& second) const {
-    const bool biases_fit = first.bias && second.bias
-                                ? parameters_.are_adjacent(*first.bias, *second.bias)
-                                : first.bias == second.bias;
     return lockstep::has_outputs_first(first) && lockstep::has_outputs_first(second) &&
-           parameters_.are_adjacent(first.weight, second.weight) && biases_fit;
+           can_join(first.weight, second.weight) && can_join(first.bias, second.bias);
   }
 
-  static TensorView with_rows_of(TensorView front, TensorView next) {
-    return front.is_given() ? front.row_range({0, front.rows + next.rows}) : next;
-  }
-  static TensorView with_columns_of(TensorView front, TensorView next) {
-    return front.is_given() ? front.elements({0, front.size() + next.size()}) : next;
-  }
-
-  Parameters& parameters_;
-  std::span<const Projection> parts_;
-  TensorView weight_;
-  TensorView bias_;
+  const ForwardContext& context_;
+  const Projection& first_;
+  int count_ = 1;
   Range columns_;
 };
 
 template <class Body>
-void for_each_matmul(const Pass& pass, std::span<const Projection> projections, const Body& body) {
+void for_each_matmul(const ForwardContext& context, std::span<const Projection> projections,
+                     const Body& body) {
   for (Index column = 0; !projections.empty();) {
-    const PackedProjections packed(pass, projections, column);
+    const PackedProjections packed(context, projections, column);
     body(packed);
     column = packed.columns().end;
     projections = projections.subspan(packed.count());
   }
 }
 
-Activation gelu_of(const Pass& pass, TensorView input) {
-  Activation output = pass.activation(input.cols);
-  pass.ops.nonlinearity({Nonlinearity::gelu, input, output.view}, pass.stream);
+Activation gelu_of(const ForwardContext& context, TensorView input) {
+  Activation output = context.activation(input.cols);
+  context.ops.nonlinearity({Nonlinearity::gelu, input, output.view}, context.stream);
   return output;
 }
 
@@ -117,74 +117,87 @@ std::vector<Projection> Projection::declare_packed(
   return projections;
 }
 
-Index Linear::outputs(const Pass& pass) const {
+void Linear::prefetch(const ForwardContext& context) const {
+  for (const Projection& projection : projections_) {
+    context.prefetch(projection.weight);
+    context.prefetch(projection.bias);
+  }
+}
+
+Index Linear::outputs(const ForwardContext& context) const {
   Index count = 0;
-  for_each_matmul(pass, projections_,
-                  [&](const PackedProjections& packed) { count = packed.columns().end; });
+  for (const Projection& projection : projections_) count += outputs_of(context, projection);
   return count;
 }
 
-Activation Linear::forward_plus(const Pass& pass, Activation input, TensorView addend) {
-  if (projections_.size() > 1) return Layer::forward_plus(pass, std::move(input), addend);
-  return forward_with(pass, input, {.addend = addend});
+Activation Linear::forward_plus(const ForwardContext& context, Activation input,
+                                const Activation& addend) {
+  if (projections_.size() > 1) return Layer::forward_plus(context, std::move(input), addend);
+  return forward_with(context, input, {.addend = addend.view});
 }
 
-Activation Linear::forward_with(const Pass& pass, const Activation& input,
+Activation Linear::forward_with(const ForwardContext& context, const Activation& input,
                                 const Epilogue& epilogue) {
-  Activation output = pass.activation(outputs(pass));
-  for_each_matmul(pass, projections_, [&](const PackedProjections& packed) {
-    pass.ops.matmul({.a = input.view,
-                     .b = packed.weight(),
-                     .transpose_b = packed.has_outputs_first(),
-                     .bias = packed.bias(),
-                     .c = output.view.column_range(packed.columns()),
-                     .epilogue = epilogue},
-                    pass.stream);
+  Activation output = context.activation(outputs(context));
+  for_each_matmul(context, projections_, [&](const PackedProjections& packed) {
+    const WeightLease weight = packed.acquire_weight();
+    const WeightLease bias = packed.acquire_bias();
+    context.ops.matmul({.a = input.view,
+                        .b = weight.view(),
+                        .transpose_b = packed.has_outputs_first(),
+                        .bias = bias.view(),
+                        .c = output.view.column_range(packed.columns()),
+                        .epilogue = epilogue},
+                       context.stream);
   });
-  pass.keep(input_, input);
+  context.keep(input_, input);
   return output;
 }
 
-Activation Linear::backward_with(const Pass& pass, const Activation& output_grad,
+Activation Linear::backward_with(const ForwardContext& context, const Activation& output_grad,
                                  const Epilogue& epilogue) {
-  const Activation input = pass.restore(input_);
-  Activation input_grad = pass.activation(input.view.cols);
-  for_each_matmul(pass, projections_, [&](const PackedProjections& packed) {
+  const Activation input = context.restore(input_);
+  Activation input_grad = context.activation(input.view.cols);
+  for_each_matmul(context, projections_, [&](const PackedProjections& packed) {
     const TensorView grad = output_grad.view.column_range(packed.columns());
     // The parameters' gradients come first, so that their reduction overlaps the input's.
-    packed.write_gradients(pass, input.view, grad);
-    pass.ops.matmul({.a = grad,
-                     .b = packed.weight(),
-                     .transpose_b = !packed.has_outputs_first(),
-                     .c = input_grad.view,
-                     .accumulate = packed.columns().begin > 0,
-                     .epilogue = epilogue},
-                    pass.stream);
+    packed.write_gradients(input.view, grad);
+    const WeightLease weight = packed.acquire_weight();
+    context.ops.matmul({.a = grad,
+                        .b = weight.view(),
+                        .transpose_b = !packed.has_outputs_first(),
+                        .c = input_grad.view,
+                        .accumulate = packed.columns().begin > 0,
+                        .epilogue = epilogue},
+                       context.stream);
   });
   return input_grad;
 }
 
-Activation GeluMlp::forward_plus(const Pass& pass, Activation input, TensorView addend) {
+Activation GeluMlp::forward_plus(const ForwardContext& context, Activation input,
+                                 const Activation& addend) {
   Activation gelu_input;
   Activation hidden;
-  if (pass.recompute == Recompute::light) {
+  if (context.recompute == Recompute::light) {
     // By the kernel that will repeat it, whose bits need not be those of a library's epilogue.
-    gelu_input = expand_.forward(pass, std::move(input));
-    hidden = gelu_of(pass, gelu_input.view);
-    hidden.recompute = [this](const Pass& again) { return gelu_of(again, gelu_input_.view); };
+    gelu_input = expand_.forward(context, std::move(input));
+    hidden = gelu_of(context, gelu_input.view);
+    hidden.recompute = [this](const ForwardContext& again) {
+      return gelu_of(again, gelu_input_.view);
+    };
   } else {
-    hidden = pass.activation(expand_.outputs(pass));
-    gelu_input = expand_.forward_with(pass, input, {.gelu_output = hidden.view});
+    hidden = context.activation(expand_.outputs(context));
+    gelu_input = expand_.forward_with(context, input, {.gelu_output = hidden.view});
   }
-  pass.keep(gelu_input_, gelu_input);
-  return contract_.forward_with(pass, hidden, {.addend = addend});
+  context.keep(gelu_input_, gelu_input);
+  return contract_.forward_with(context, hidden, {.addend = addend.view});
 }
 
-Activation GeluMlp::backward(const Pass& pass, Activation output_grad) {
+Activation GeluMlp::backward(const ForwardContext& context, Activation output_grad) {
   Activation hidden_grad =
-      contract_.backward_with(pass, output_grad, {.gelu_input = gelu_input_.view});
+      contract_.backward_with(context, output_grad, {.gelu_input = gelu_input_.view});
   gelu_input_ = {};
-  return expand_.backward(pass, std::move(hidden_grad));
+  return expand_.backward(context, std::move(hidden_grad));
 }
 
 }  // namespace lockstep

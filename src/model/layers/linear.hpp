@@ -43,37 +43,45 @@ class Linear final : public Layer {
   explicit Linear(const Projection& projection) : projections_{projection} {}
   explicit Linear(std::vector<Projection> projections) : projections_(std::move(projections)) {}
 
-  Activation forward(const Pass& pass, Activation input) override {
-    return forward_with(pass, input, {});
+  Activation forward(const ForwardContext& context, Activation input) override {
+    return forward_with(context, input, {});
   }
-  Activation backward(const Pass& pass, Activation output_grad) override {
-    return backward_with(pass, output_grad, {});
+  Activation backward(const ForwardContext& context, Activation output_grad) override {
+    return backward_with(context, output_grad, {});
   }
-  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override;
+  Activation forward_plus(const ForwardContext& context, Activation input,
+                          const Activation& addend) override;
 
   /// With an epilogue on the output, or on the input's gradient. Only one projection can have one.
-  Activation forward_with(const Pass& pass, const Activation& input, const Epilogue& epilogue);
-  Activation backward_with(const Pass& pass, const Activation& output_grad,
+  Activation forward_with(const ForwardContext& context, const Activation& input,
+                          const Epilogue& epilogue);
+  Activation backward_with(const ForwardContext& context, const Activation& output_grad,
                            const Epilogue& epilogue);
 
-  Index outputs(const Pass& pass) const;
+  void prefetch(const ForwardContext& context) const override;
+  Index outputs(const ForwardContext& context) const;
 
  private:
   std::vector<Projection> projections_;
   Activation input_;
 };
 
-/// Two linear layers with GELU between them, which rides on their products.
+/// Two linear layers with GELU between them, which rides on their matmuls.
 class GeluMlp final : public Layer {
  public:
   GeluMlp(const Projection& expand, const Projection& contract)
       : expand_(expand), contract_(contract) {}
 
-  Activation forward(const Pass& pass, Activation input) override {
-    return forward_plus(pass, std::move(input), {});
+  Activation forward(const ForwardContext& context, Activation input) override {
+    return forward_plus(context, std::move(input), {});
   }
-  Activation forward_plus(const Pass& pass, Activation input, TensorView addend) override;
-  Activation backward(const Pass& pass, Activation output_grad) override;
+  Activation forward_plus(const ForwardContext& context, Activation input,
+                          const Activation& addend) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override;
+  void prefetch(const ForwardContext& context) const override {
+    expand_.prefetch(context);
+    contract_.prefetch(context);
+  }
 
  private:
   Linear expand_;

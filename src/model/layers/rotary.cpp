@@ -25,10 +25,10 @@ float frequency_of(const Rope& rope, Index pair, Index head_size) {
 
 }  // namespace
 
-TensorView RotaryAngles::table(const Pass& pass) {
-  if (table_.view.rows >= pass.batch.seq_len) return table_.view;
+TensorView RotaryAngles::table(const ForwardContext& context) {
+  if (table_.view.rows >= context.batch.seq_len) return table_.view;
   const auto positions =
-      static_cast<Index>(std::bit_ceil(static_cast<std::uint64_t>(pass.batch.seq_len)));
+      static_cast<Index>(std::bit_ceil(static_cast<std::uint64_t>(context.batch.seq_len)));
   const Index half = head_size_ / 2;
   std::vector<float> values(positions * head_size_);
   for (Index pair = 0; pair < half; ++pair) {
@@ -39,16 +39,16 @@ TensorView RotaryAngles::table(const Pass& pass) {
       values[position * head_size_ + half + pair] = std::sin(angle);
     }
   }
-  table_ = pass.pool.take(DType::fp32, positions, head_size_, positions);
-  pass.stream.copy_now(table_.view.data, values.data(), table_.view.bytes());
+  table_ = context.pool.take(DType::fp32, positions, head_size_, positions);
+  context.stream.copy_now(table_.view.data, values.data(), table_.view.bytes());
   return table_.view;
 }
 
-Activation Rotary::rotated(const Pass& pass, Activation vectors, bool backward) const {
-  Activation result = pass.writable(std::move(vectors));
-  pass.ops.rotate(
-      {pass.batch.seq_len, result.view.column_range({0, width_}), angles_->table(pass), backward},
-      pass.stream);
+Activation Rotary::rotated(const ForwardContext& context, Activation vectors, bool backward) const {
+  Activation result = context.writable(std::move(vectors));
+  context.ops.rotate({context.batch.seq_len, result.view.column_range({0, width_}),
+                      angles_->table(context), backward},
+                     context.stream);
   return result;
 }
 

@@ -3,8 +3,8 @@
 #include <memory>
 #include <utility>
 
+#include "lockstep/rope.hpp"
 #include "model/layers/layer.hpp"
-#include "model/model_config.hpp"
 
 namespace lockstep {
 
@@ -14,7 +14,7 @@ class RotaryAngles {
   RotaryAngles(const Rope& rope, Index head_size) : rope_(rope), head_size_(head_size) {}
 
   /// The first pass, and any with longer sequences, waits for the stream.
-  TensorView table(const Pass& pass);
+  TensorView table(const ForwardContext& context);
 
  private:
   Rope rope_;
@@ -28,15 +28,15 @@ class Rotary final : public Layer {
   Rotary(std::shared_ptr<RotaryAngles> angles, Index width)
       : angles_(std::move(angles)), width_(width) {}
 
-  Activation forward(const Pass& pass, Activation input) override {
-    return rotated(pass, std::move(input), false);
+  Activation forward(const ForwardContext& context, Activation input) override {
+    return rotated(context, std::move(input), false);
   }
-  Activation backward(const Pass& pass, Activation output_grad) override {
-    return rotated(pass, std::move(output_grad), true);
+  Activation backward(const ForwardContext& context, Activation output_grad) override {
+    return rotated(context, std::move(output_grad), true);
   }
 
  private:
-  Activation rotated(const Pass& pass, Activation vectors, bool backward) const;
+  Activation rotated(const ForwardContext& context, Activation vectors, bool backward) const;
 
   std::shared_ptr<RotaryAngles> angles_;
   Index width_;

@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(lockstep VERSION 0.1.0 DESCRIPTION "Data-parallel training on MPI and NCCL" LANGUAGES C CXX)
+
+file(STRINGS include/lockstep/version.hpp lockstep_version REGEX "^#define LOCKSTEP_VERSION_[A-Z]+ [0-9]+$")
+list(TRANSFORM lockstep_version REPLACE ".* " "")
+list(JOIN lockstep_version . lockstep_version)
+project(lockstep VERSION ${lockstep_version} DESCRIPTION "Data-parallel training on MPI and NCCL" LANGUAGES C CXX)
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests, if GoogleTest is installed" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})

@@ -7,7 +7,6 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   native/module.cpp native/optimizer.cpp native/report.cpp native/world.cpp)
-target_compile_definitions(_core PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE lockstep::lockstep)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF COMPILE_OPTIONS "-w;-fno-strict-aliasing")
 

@@ -1,5 +1,6 @@
 #include "bindings.hpp"
 #include "lockstep/error.hpp"
+#include "lockstep/version.hpp"
 
 namespace lockstep::python {
 namespace {
@@ -33,7 +34,7 @@ void bind_errors(nb::module_& module) {
 NB_MODULE(_core, module) {
   using namespace lockstep::python;
   nb::set_leak_warnings(false);  // See Held.
-  module.attr("version") = LOCKSTEP_VERSION;
+  module.attr("version") = LOCKSTEP_VERSION_STRING;
   bind_errors(module);
   bind_world(module);
   bind_report(module);

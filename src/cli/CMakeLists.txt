@@ -20,7 +20,6 @@ add_library(lockstep_commands OBJECT
   train.cpp
   training_job.cpp)
 lockstep_optimize_lightly(lockstep_commands PRIVATE)
-target_compile_definitions(lockstep_commands PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_commands
   PRIVATE lockstep_doctor lockstep_study CLI11::CLI11 tomlplusplus::tomlplusplus)
 

@@ -10,6 +10,7 @@
 #include "doctor/checks.hpp"
 #include "doctor/values.hpp"
 #include "io/json.hpp"
+#include "lockstep/version.hpp"
 
 namespace lockstep {
 namespace {
@@ -128,7 +129,7 @@ void run_doctor(const Invocation& call) {
   Console& console = call.console;
   if (json) console.reserve_stdout();
   // First, since start-up is one of the things that can fail.
-  console.line(fmt::format("lockstep {}, compiler {}, {}, {} rank(s)", LOCKSTEP_VERSION,
+  console.line(fmt::format("lockstep {}, compiler {}, {}, {} rank(s)", LOCKSTEP_VERSION_STRING,
                            __VERSION__, mpi_library(), call.world.size()));
   hardware.tf32 = false;  // The checks' bounds are those of fp32.
   const World ranks = call.start(hardware);

@@ -11,6 +11,7 @@
 #include "cli/commands.hpp"
 #include "cli/signals.hpp"
 #include "comm/activity.hpp"
+#include "lockstep/version.hpp"
 
 namespace lockstep {
 namespace {
@@ -80,7 +81,7 @@ void dispatch(const HostGroup& world, Console& console, std::span<const std::str
   if (word(0) == "doctor") return run_doctor(after(1));
   if (word(0) == "bench" && word(1) == "step") return run_bench_step(after(2));
   if (word(0) == "bench" && word(1) == "save") return run_bench_save(after(2));
-  if (word(0) == "--version") return console.result("lockstep " LOCKSTEP_VERSION "\n");
+  if (word(0) == "--version") return console.result("lockstep " LOCKSTEP_VERSION_STRING "\n");
   if (is_help(word(0)) || (word(0) == "bench" && is_help(word(1)))) return console.result(kUsage);
 
   const std::string fault =

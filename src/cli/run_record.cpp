@@ -11,6 +11,7 @@
 #include "core/hasher.hpp"
 #include "io/input_file.hpp"
 #include "io/json.hpp"
+#include "lockstep/version.hpp"
 #include "optim/option_checks.hpp"
 #include "train/inputs.hpp"
 #include "train/run_folder.hpp"
@@ -47,7 +48,7 @@ Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
       {"--nondeterministic-attention", !runtime.kernel_options().deterministic_attention},
       {"the set of fast paths", fast_paths_in_use(runtime, plan.settings.dtype)},
       {"the set of kernels", runtime.ranks().front().kernels},
-      {"the release of Lockstep", LOCKSTEP_VERSION}};
+      {"the release of Lockstep", LOCKSTEP_VERSION_STRING}};
   const std::string& processor = runtime.ranks().front().processor;
   if (runtime.on_gpu()) settings["the GPU"] = processor.substr(0, processor.find(" at "));
   std::set<std::string> idle{"data",       "val_data",    "data_format",   "model",

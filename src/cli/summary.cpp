@@ -9,6 +9,7 @@
 #include "cli/run_record.hpp"
 #include "core/host.hpp"
 #include "io/json.hpp"
+#include "lockstep/version.hpp"
 #include "train/state_export.hpp"
 
 namespace lockstep {
@@ -19,7 +20,7 @@ using Object = nlohmann::ordered_json;
 }  // namespace
 
 Object versions() {
-  return {{"lockstep", LOCKSTEP_VERSION}, {"compiler", __VERSION__}, {"mpi", mpi_library()}};
+  return {{"lockstep", LOCKSTEP_VERSION_STRING}, {"compiler", __VERSION__}, {"mpi", mpi_library()}};
 }
 
 Object fast_paths_of(const Runtime& runtime, DType dtype) {

@@ -61,6 +61,8 @@ struct LossTally {
   double count = 0;
 };
 
+using LossAccumulator = LossTally;
+
 enum class SkipReason : std::uint8_t {
   none,
   /// The counts of all ranks add up to 0.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <variant>
@@ -9,9 +10,14 @@
 
 #include "lockstep/context.hpp"
 #include "lockstep/parameter.hpp"
+#include "lockstep/rope.hpp"
 
 // Layers with an explicit backward pass. The last dimension of a tensor holds the features, and any
 // before it the batch.
+
+namespace lockstep {
+class ShardedAdamW;
+}  // namespace lockstep
 
 namespace lockstep::nn {
 
@@ -36,6 +42,11 @@ class Layer {
   /// the optimizer, so Options::defer_gather must be off. The layers below have fp32 gradients.
   virtual std::vector<Parameter> parameters() const { return {}; }
 
+  /// In place of backward(), for a step's last micro-batch: calls `optimizer.finish_gradient()` as
+  /// each layer is done, so that reduction overlaps the rest. It looks inside a Sequential or a
+  /// Residual, and takes any other class, even one derived from those, as one layer.
+  Tensor backward_and_reduce(const Tensor& output_grad, ShardedAdamW& optimizer);
+
   void zero_gradients() const;
   const Context& context() const { return context_; }
 
@@ -46,11 +57,15 @@ class Layer {
   Context context_;
 };
 
+class ContainerCore;
+
 /// Layers in a row. It names their parameters "0.weight", "0.bias", "2.weight" and so on, and lists
 /// a tied one once.
 class Sequential : public Layer {
  public:
-  using Layer::Layer;
+  explicit Sequential(Context context);
+  Sequential(Sequential&&) noexcept;
+  ~Sequential() override;
 
   /// Builds an L(context(), args...) at the end.
   template <class L, class... Args>
@@ -64,8 +79,10 @@ class Sequential : public Layer {
   std::vector<Parameter> parameters() const override;
 
  private:
-  std::vector<std::unique_ptr<Layer>> layers_;
-  bool awaits_backward_ = false;
+  friend class Layer;
+  friend class Residual;
+
+  std::unique_ptr<ContainerCore> core_;
 };
 
 /// Adds its input to the output of its layers.
@@ -96,6 +113,9 @@ class BuiltInLayer : public Layer {
   friend class LayerNorm;
   friend class Linear;
   friend class ReLU;
+  friend class RMSNorm;
+  friend class Rotary;
+  friend class SwiGLU;
   explicit BuiltInLayer(const Context& context);
   LayerCore& core() const { return *core_; }
 
@@ -113,11 +133,15 @@ struct Given {
   std::span<const float> bias{};
 };
 
+enum class Bias : bool { none, added };
+
 /// x W' + b, where `weight` is [outputs, inputs] and `bias` is [outputs].
 class Linear final : public BuiltInLayer {
  public:
   Linear(const Context& context, Index inputs, Index outputs,
          const std::variant<Kaiming, Zeros, Given>& init, DType dtype = DType::fp32);
+  Linear(const Context& context, Index inputs, Index outputs,
+         const std::variant<Kaiming, Zeros, Given>& init, Bias bias, DType dtype = DType::fp32);
   /// With no bias, and the very weight and gradient of another layer.
   Linear(const Context& context, const Parameter& tied);
 };
@@ -139,11 +163,38 @@ class LayerNorm final : public BuiltInLayer {
   LayerNorm(const Context& context, Index width, float epsilon = 1e-5F, DType dtype = DType::fp32);
 };
 
+/// `weight` starts as ones.
+class RMSNorm final : public BuiltInLayer {
+ public:
+  RMSNorm(const Context& context, Index width, float epsilon = 1e-6F, DType dtype = DType::fp32);
+};
+
+/// From [..., 2 * width], the gates and then the values, to silu(gate) * value.
+class SwiGLU final : public BuiltInLayer {
+ public:
+  explicit SwiGLU(const Context& context);
+};
+
+/// Rotary position embedding, on the queries and keys of a CausalAttention's input. Element i of a
+/// head turns with element i + head_size / 2, as in `transformers`.
+class Rotary final : public BuiltInLayer {
+ public:
+  Rotary(const Context& context, Index heads, Index kv_heads, Index head_size,
+         const Rope& rope = {});
+};
+
 /// From [..., tokens, 3 * width], the queries, keys and values side by side, to [..., tokens,
 /// width].
 class CausalAttention final : public BuiltInLayer {
  public:
   CausalAttention(const Context& context, Index heads);
+  /// Grouped-query attention: keys and values have `kv_heads`, which must divide `heads`.
+  CausalAttention(const Context& context, Index heads, Index kv_heads);
+};
+
+struct Normal {
+  std::uint64_t seed = 0;
+  double deviation = 0.02;
 };
 
 /// From int32 ids [..., tokens] in host memory, where they can be checked, to [..., tokens, width]:
@@ -152,6 +203,10 @@ class Embedding final : public BuiltInLayer {
  public:
   Embedding(const Context& context, Index vocabulary, Index positions, Index width,
             std::uint64_t seed, DType dtype = DType::fp32);
+  /// With no positions. The row of `padding_token` gets no gradient, as with PyTorch's
+  /// `padding_idx`.
+  Embedding(const Context& context, Index vocabulary, Index width, Normal init,
+            DType dtype = DType::fp32, std::optional<Index> padding_token = {});
 
   Tensor forward(const Tensor& ids, Mode mode) override;
 };

@@ -23,6 +23,10 @@ struct Lent {
   DType dtype = DType::fp32;
 };
 
+// The same two, under plainer names.
+using OptimizerOwned = Flat;
+using ExternalGradient = Lent;
+
 /// A tensor to train. Memory that the caller owns must stay where it is while an optimizer has it.
 struct Parameter {
   std::string name{};

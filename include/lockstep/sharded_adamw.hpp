@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -49,6 +50,8 @@ class ShardedAdamW {
   StepReport step(const StepOptions& options = {});
 
   ParamId id_of(std::string_view name) const;
+  /// Of the parameter whose gradient is that very tensor of the caller's, if there is one.
+  std::optional<ParamId> find_by_gradient(const Tensor& gradient) const;
   /// Its address never changes. Flat memory ends with the optimizer, as that of loss_scale() does.
   /// With Options::defer_gather, the stream waits here for its gather.
   const Tensor& weight(ParamId id);

@@ -55,6 +55,8 @@ class ShardedAdamW::Impl {
       if (plan.format.gradients != Owner::caller_per_step)
         parameter.grad = tensor_at(parameter.grad, engine.gradients(id), plan.shape);
       ids.emplace(parameter.name, id);
+      if (plan.gradients != nullptr && element_count(plan.shape) > 0)
+        ids_by_gradient.emplace(plan.gradients, id);
       source.names.push_back(parameter.name);
       any_is_callers |= plan.format.weights == Owner::caller;
       if (plan.format.weights == Owner::optimizer && element_count(plan.shape) > 0)
@@ -119,6 +121,7 @@ class ShardedAdamW::Impl {
   StepEngine engine;
   Tensor loss_scale;
   std::map<std::string, ParamId, std::less<>> ids;
+  std::map<const void*, ParamId> ids_by_gradient;
   std::set<ParamId> without_values;
   std::shared_ptr<const ReportSource> reports;
 };
@@ -156,6 +159,14 @@ StepReport ShardedAdamW::count_replay() {
 ParamId ShardedAdamW::id_of(std::string_view name) const {
   const auto found = impl_->ids.find(name);
   require<MismatchError>(found != impl_->ids.end(), "no parameter is named {}", name);
+  return found->second;
+}
+
+std::optional<ParamId> ShardedAdamW::find_by_gradient(const Tensor& gradient) const {
+  const auto found = impl_->ids_by_gradient.find(gradient.data);
+  if (found == impl_->ids_by_gradient.end() ||
+      impl_->engine.layout().tensors()[found->second].shape != gradient.shape)
+    return std::nullopt;
   return found->second;
 }
 

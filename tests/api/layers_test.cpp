@@ -178,6 +178,106 @@ TEST(Layers, RefuseWhatDoesNotFit) {
   EXPECT_THAT(forward(loss, context().zeros({3, 5})), throws<MismatchError>("does not fit"));
 }
 
+TEST(Layers, ThoseOfALlamaRefuseWhatDoesNotFit) {
+  nn::Sequential model(context());
+  EXPECT_THAT([&] { model.add<nn::CausalAttention>(4, 3); },
+              throws<OptionError>("`kv_heads` must divide"));
+  EXPECT_THAT([&] { model.add<nn::Rotary>(2, 1, 5); },
+              throws<OptionError>("`head_size` must be even"));
+  EXPECT_THAT([&] { model.add<nn::Rotary>(2, 1, 4, Rope{.factor = 8}); },
+              throws<OptionError>("needs a `scaling`"));
+  EXPECT_THAT([&] { model.add<nn::Rotary>(2, 1, 4, Rope{.scaling = Rope::Scaling::llama3}); },
+              throws<OptionError>("`original_context`"));
+  EXPECT_THAT([&] { model.add<nn::RMSNorm>(2, 0.0F); }, throws<OptionError>("`epsilon`"));
+  EXPECT_THAT([&] { model.add<nn::Embedding>(4, 2, nn::Normal{}, DType::fp32, 4); },
+              throws<OptionError>("`padding_token` 4 is outside"));
+  const std::vector<float> one{1};
+  EXPECT_THAT([&] { model.add<nn::Linear>(1, 1, nn::Given{one, one}, nn::Bias::none); },
+              throws<OptionError>("a bias is given"));
+  EXPECT_THAT([&] { nn::SwiGLU(context()).forward(tensor_of({1, 2, 3}), Mode::inference); },
+              throws<MismatchError>("a multiple of 2"));
+  EXPECT_THAT(
+      [&] { nn::Rotary(context(), 2, 1, 2).forward(context().zeros({1, 6}), Mode::inference); },
+      throws<MismatchError>("the last 8"));
+}
+
+TEST(Layers, RotaryTurnsQueriesAndKeysAndLeavesItsInputAlone) {
+  const Tensor input = context().zeros({2, 6});
+  fill(input, {1, 0, 0, 1, 5, 6, 1, 0, 0, 1, 7, 8});
+  const Values before = values_in(input);
+  nn::Rotary rotary(context(), 1, 1, 2);
+  const double cos = std::cos(1);
+  const double sin = std::sin(1);
+  EXPECT_TRUE(are_close(values_in(rotary.forward(input, Mode::training)),
+                        {1, 0, 0, 1, 5, 6, cos, sin, -sin, cos, 7, 8}, 1e-6));
+  EXPECT_TRUE(are_close(values_in(rotary.backward(input)),
+                        {1, 0, 0, 1, 5, 6, cos, -sin, sin, cos, 7, 8}, 1e-6));
+  EXPECT_EQ(values_in(input), before);
+}
+
+TEST(Layers, AnEmptyResidualDoublesAndAMovedContainerGoesOn) {
+  nn::Residual first(context());
+  EXPECT_THAT(values_in(first.forward(tensor_of({3}), Mode::training)), ElementsAre(6));
+  nn::Residual second(std::move(first));
+  EXPECT_THAT(values_in(second.backward(tensor_of({1}))), ElementsAre(2));
+}
+
+/// Calls a function in its backward.
+class Spy final : public nn::Layer {
+ public:
+  Spy(const Context& context, std::function<void()> look)
+      : Layer(context), look_(std::move(look)) {}
+
+  Tensor forward(const Tensor& input, Mode /*mode*/) override { return input; }
+  Tensor backward(const Tensor& output_grad) override {
+    look_();
+    return output_grad;
+  }
+
+ private:
+  std::function<void()> look_;
+};
+
+class DerivedContainer final : public nn::Sequential {
+ public:
+  using Sequential::Sequential;
+};
+
+TEST(Layers, BackwardAndReduceFinishesEachGradientAfterItsLastUse) {
+  std::optional<ShardedAdamW> optimizer;
+  std::vector<std::string> finished;
+  const auto look = [&] {
+    finished.emplace_back();
+    for (const ParamId id : {0, 1, 2}) {
+      const bool is_open = rejection_of([&] { optimizer.value().gradient(id); }).find("declared") ==
+                           std::string::npos;
+      finished.back() += is_open ? '-' : 'x';
+    }
+  };
+  nn::Sequential model(context());
+  model.add<Spy>(look);
+  const Parameter tied =
+      model.add<nn::Linear>(2, 2, nn::Kaiming{1}, nn::Bias::none).parameters().front();
+  auto& derived = model.add<DerivedContainer>();
+  derived.add<Spy>(look);
+  derived.add<nn::RMSNorm>(2);
+  auto& residual = model.add<nn::Residual>();
+  residual.add<Spy>(look);
+  residual.add<nn::RMSNorm>(2);
+  model.add<nn::Linear>(tied);
+  optimizer.emplace(shared_world(), model.parameters(),
+                    Options{.bucket_size = 1, .check_every = 0});
+
+  model.backward(model.forward(tensor_of({1, 2}), Mode::training));
+  model.backward_and_reduce(model.forward(tensor_of({1, 2}), Mode::training), *optimizer);
+  const double norm = optimizer->step().grad_norm();
+  EXPECT_THAT(finished, ElementsAre("---", "---", "---", "--x", "--x", "xxx"));
+  Values all;
+  for (const Parameter& parameter : model.parameters())
+    std::ranges::copy(gradient_of(parameter), std::back_inserter(all));
+  EXPECT_NEAR(norm / norm_of(all), 1, 1e-6);
+}
+
 /// Multiplies by one learned number, on the host.
 class Gain final : public nn::Layer {
  public:

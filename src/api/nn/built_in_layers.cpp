@@ -1,11 +1,14 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <utility>
 
 #include "api/nn/layer_core.hpp"
 #include "core/host.hpp"
 #include "core/random.hpp"
 #include "model/layers/layers.hpp"
 #include "model/layers/linear.hpp"
+#include "model/layers/rotary.hpp"
 
 namespace lockstep::nn {
 namespace {
@@ -14,6 +17,37 @@ void require_size(std::string_view name, Index size) {
   constexpr Index kLargest = Index{1} << 40;
   require<OptionError>(size > 0 && size <= kLargest, "`{}` must be from 1 to 2^40, not {}", name,
                        size);
+}
+
+void require_positive(std::string_view name, double value) {
+  require<OptionError>(value > 0 && std::isfinite(value),
+                       "`{}` must be positive and finite, not {}", name, value);
+}
+
+void require_heads(Index heads, Index kv_heads) {
+  require_size("heads", heads);
+  require_size("kv_heads", kv_heads);
+  require<OptionError>(heads % kv_heads == 0, "`kv_heads` must divide the {} heads, and is {}",
+                       heads, kv_heads);
+}
+
+void require_sound(const Rope& rope) {
+  require_positive("theta", rope.theta);
+  require_positive("factor", rope.factor);
+  require<OptionError>(rope.scaling <= Rope::Scaling::llama3,
+                       "`scaling` must be one of its named values");
+  require<OptionError>(rope.scaling != Rope::Scaling::none || rope.factor == 1,
+                       "`factor` needs a `scaling`");
+  if (rope.scaling != Rope::Scaling::llama3) return;
+  require_size("original_context", rope.original_context);
+  require_positive("low_freq_factor", rope.low_freq_factor);
+  require<OptionError>(rope.high_freq_factor > rope.low_freq_factor,
+                       "`high_freq_factor` must exceed `low_freq_factor`");
+}
+
+bool has_empty_bias(const std::variant<Kaiming, Zeros, Given>& init) {
+  const Given* given = std::get_if<Given>(&init);
+  return given != nullptr && given->bias.empty();
 }
 
 std::vector<float> filled(const Shape& shape, float value = 0) {
@@ -30,6 +64,13 @@ std::vector<float> uniform_values(const Shape& shape, const Random& random, doub
   for (Index i = 0; i < std::ssize(values); ++i)
     values[i] = static_cast<float>(bound * (2 * random.uniform(i) - 1));
   return values;
+}
+
+ParamId add_table(LayerCore& core, const std::string& name, const Shape& shape, Normal init,
+                  DType dtype) {
+  std::vector<float> values = filled(shape);
+  Random(init.seed).fork(name).fill_normal(values, init.deviation);
+  return core.add_parameter(name, shape, dtype, values);
 }
 
 InputRule exactly(Index width, DType dtype) {
@@ -49,10 +90,17 @@ std::vector<Parameter> BuiltInLayer::parameters() const { return core_->paramete
 
 Linear::Linear(const Context& context, Index inputs, Index outputs,
                const std::variant<Kaiming, Zeros, Given>& init, DType dtype)
+    : Linear(context, inputs, outputs, init, has_empty_bias(init) ? Bias::none : Bias::added,
+             dtype) {}
+
+Linear::Linear(const Context& context, Index inputs, Index outputs,
+               const std::variant<Kaiming, Zeros, Given>& init, Bias bias, DType dtype)
     : BuiltInLayer(context) {
   require_size("inputs", inputs);
   require_size("outputs", outputs);
   const Given* given = std::get_if<Given>(&init);
+  require<OptionError>(bias == Bias::added || given == nullptr || given->bias.empty(),
+                       "`bias` is none, and a bias is given");
   const auto add = [&](const std::string& name, const Shape& shape,
                        std::span<const float> Given::* field) {
     if (given != nullptr) return core().add_parameter(name, shape, dtype, given->*field);
@@ -64,10 +112,9 @@ Linear::Linear(const Context& context, Index inputs, Index outputs,
                                                      1 / std::sqrt(static_cast<double>(inputs))));
   };
   const ParamId weight = add("weight", {outputs, inputs}, &Given::weight);
-  std::optional<ParamId> bias;
-  if (given == nullptr || !given->bias.empty()) bias = add("bias", {outputs}, &Given::bias);
-  core().set_layer(std::make_unique<lockstep::Linear>(Projection{weight, bias}),
-                   exactly(inputs, dtype));
+  Projection projection{weight};
+  if (bias == Bias::added) projection.bias = add("bias", {outputs}, &Given::bias);
+  core().set_layer(std::make_unique<lockstep::Linear>(projection), exactly(inputs, dtype));
 }
 
 Linear::Linear(const Context& context, const Parameter& tied) : BuiltInLayer(context) {
@@ -100,41 +147,81 @@ GELU::GELU(const Context& context) : BuiltInLayer(context) {
 LayerNorm::LayerNorm(const Context& context, Index width, float epsilon, DType dtype)
     : BuiltInLayer(context) {
   require_size("width", width);
-  require<OptionError>(epsilon > 0 && std::isfinite(epsilon),
-                       "`epsilon` must be positive and finite, not {}", epsilon);
+  require_positive("epsilon", epsilon);
   const ParamId weight = core().add_parameter("weight", {width}, dtype, filled({width}, 1));
   const ParamId bias = core().add_parameter("bias", {width}, dtype, filled({width}));
   core().set_layer(std::make_unique<lockstep::LayerNorm>(Norm::layer, weight, bias, epsilon),
                    exactly(width, dtype));
 }
 
-CausalAttention::CausalAttention(const Context& context, Index heads) : BuiltInLayer(context) {
-  require_size("heads", heads);
-  core().set_layer(std::make_unique<lockstep::CausalAttention>(heads),
-                   {.width = 3 * heads, .least_dimensions = 2});
+RMSNorm::RMSNorm(const Context& context, Index width, float epsilon, DType dtype)
+    : BuiltInLayer(context) {
+  require_size("width", width);
+  require_positive("epsilon", epsilon);
+  const ParamId weight = core().add_parameter("weight", {width}, dtype, filled({width}, 1));
+  core().set_layer(std::make_unique<lockstep::LayerNorm>(Norm::rms, weight, std::nullopt, epsilon),
+                   exactly(width, dtype));
+}
+
+SwiGLU::SwiGLU(const Context& context) : BuiltInLayer(context) {
+  core().set_layer(std::make_unique<SwiGlu>(), {.width = 2, .least_dimensions = 1});
+}
+
+Rotary::Rotary(const Context& context, Index heads, Index kv_heads, Index head_size,
+               const Rope& rope)
+    : BuiltInLayer(context) {
+  require_heads(heads, kv_heads);
+  require_size("head_size", head_size);
+  require<OptionError>(head_size % 2 == 0, "`head_size` must be even, not {}", head_size);
+  require_sound(rope);
+  const Index width = element_count({heads + 2 * kv_heads, head_size});
+  core().set_layer(
+      std::make_unique<lockstep::Rotary>(std::make_shared<RotaryAngles>(rope, head_size),
+                                         (heads + kv_heads) * head_size),
+      {.width = width, .is_multiple = false, .least_dimensions = 2});
+}
+
+CausalAttention::CausalAttention(const Context& context, Index heads)
+    : CausalAttention(context, heads, heads) {}
+
+CausalAttention::CausalAttention(const Context& context, Index heads, Index kv_heads)
+    : BuiltInLayer(context) {
+  require_heads(heads, kv_heads);
+  core().set_layer(std::make_unique<lockstep::CausalAttention>(heads, kv_heads),
+                   {.width = heads + 2 * kv_heads, .least_dimensions = 2});
 }
 
 Embedding::Embedding(const Context& context, Index vocabulary, Index positions, Index width,
                      std::uint64_t seed, DType dtype)
     : BuiltInLayer(context) {
-  constexpr double kDeviation = 0.02;
   require_size("vocabulary", vocabulary);
   require_size("positions", positions);
   require_size("width", width);
-  const auto add = [&](const std::string& name, const Shape& shape) {
-    std::vector<float> values = filled(shape);
-    Random(seed).fork(name).fill_normal(values, kDeviation);
-    return core().add_parameter(name, shape, dtype, values);
-  };
-  const ParamId token_table = add("tokens", {vocabulary, width});
-  core().set_layer(
-      std::make_unique<lockstep::Embedding>(token_table, add("positions", {positions, width})),
-      {.dtype = dtype});
+  const ParamId token_table = add_table(core(), "tokens", {vocabulary, width}, {seed}, dtype);
+  const ParamId position_table = add_table(core(), "positions", {positions, width}, {seed}, dtype);
+  core().set_layer(std::make_unique<lockstep::Embedding>(token_table, position_table),
+                   {.dtype = dtype});
+}
+
+Embedding::Embedding(const Context& context, Index vocabulary, Index width, Normal init,
+                     DType dtype, std::optional<Index> padding_token)
+    : BuiltInLayer(context) {
+  require_size("vocabulary", vocabulary);
+  require_size("width", width);
+  require_positive("deviation", init.deviation);
+  const Index padding = padding_token.value_or(0);
+  require<OptionError>(padding >= 0 && padding < vocabulary && std::in_range<Token>(padding),
+                       "`padding_token` {} is outside the vocabulary of {}", padding, vocabulary);
+  core().set_layer(std::make_unique<lockstep::Embedding>(
+                       add_table(core(), "tokens", {vocabulary, width}, init, dtype), std::nullopt,
+                       static_cast<Token>(padding_token.value_or(-1))),
+                   {.dtype = dtype});
 }
 
 Tensor Embedding::forward(const Tensor& ids, Mode mode) {
   const Index vocabulary = core().shape(0).front();
-  const Index positions = core().shape(1).front();
+  const Index positions =
+      core().parameters().size() > 1 ? core().shape(1).front() : std::numeric_limits<Index>::max();
   const std::vector<Token> tokens = read_ids(ids, "the input");
   for (const Token token : tokens) {
     require<TensorError>(token >= 0 && token < vocabulary,

@@ -15,7 +15,7 @@ Batch batch_of(std::span<const Index> dimensions) {
 
 void require_elements(const Shape& shape) {
   if (element_count(shape) > 0) return;
-  reject<TensorError>("the input has the empty shape {}; a rank without data makes no pass",
+  reject<TensorError>("the input has the empty shape {}; a rank without data runs no forward pass",
                       format_shape(shape));
 }
 
@@ -29,8 +29,10 @@ Tensor tensor_of(const Activation& activation, const Shape& shape) {
 }
 
 /// Libraries such as cuDNN take only addresses that are aligned to 16 bytes.
-Activation aligned(ContextState& state, TensorView view, std::shared_ptr<const Buffer> memory) {
-  if (reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0) return {view, std::move(memory)};
+Activation aligned(ContextState& state, TensorView view, const Tensor& tensor) {
+  if (reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0)
+    return {
+        .view = view, .memory = tensor.memory, .tensor = std::make_shared<const Tensor>(tensor)};
   auto copy = state.borrow_bytes(view.bytes());
   state.stream().copy(copy->data(), view.data, view.bytes());
   view.data = copy->data();
@@ -109,7 +111,7 @@ Tensor LayerCore::forward(const Tensor& input, Mode mode) {
   }
   const auto rows = std::span(input.shape).first(input.shape.empty() ? 0 : input.shape.size() - 1);
   return run_forward({batch_of(rows), input.dtype, input.shape, input.shape},
-                     aligned(internals_of(context_), view, input.memory), mode);
+                     aligned(internals_of(context_), view, input), mode);
 }
 
 Tensor LayerCore::forward(const Shape& shape, const std::vector<Token>& tokens, Mode mode) {
@@ -146,7 +148,7 @@ Tensor LayerCore::backward(const Tensor& output_grad) {
   }
   awaiting_backward_.reset();
   return tensor_of(layer_->backward(forward_context(saved, Mode::training),
-                                    aligned(internals_of(context_), view, output_grad.memory)),
+                                    aligned(internals_of(context_), view, output_grad)),
                    saved.input_shape);
 }
 

@@ -21,6 +21,15 @@ struct InputRule {
   std::optional<DType> dtype{};
 };
 
+/// A forward pass, as its backward needs it.
+struct SavedForward {
+  Batch batch;
+  DType dtype = DType::fp32;
+  Shape input_shape;
+  Shape output_shape;
+  std::shared_ptr<const Buffer> tokens{};
+};
+
 /// Runs one of the trainer's own layers on a caller's tensors, and owns its parameters.
 class LayerCore final : public ParamAccess {
  public:
@@ -38,6 +47,7 @@ class LayerCore final : public ParamAccess {
   /// For a layer that reads tokens in place of an input.
   Tensor forward(const Shape& shape, const std::vector<Token>& tokens, Mode mode);
   Tensor backward(const Tensor& output_grad);
+  ForwardContext forward_context(const SavedForward& saved, Mode mode);
 
   const Shape& shape(ParamId id) const override {
     return std::get<Tensor>(parameters_[id].value).shape;
@@ -55,16 +65,6 @@ class LayerCore final : public ParamAccess {
     return matrix_view(std::get<Tensor>(parameters_[id].value));
   }
 
-  /// A forward pass, as its backward needs it.
-  struct SavedForward {
-    Batch batch;
-    DType dtype;
-    Shape input_shape;
-    Shape output_shape;
-    std::shared_ptr<const Buffer> tokens{};
-  };
-
-  ForwardContext forward_context(const SavedForward& saved, Mode mode);
   Tensor run_forward(SavedForward saved, Activation input, Mode mode);
 
   Context context_;

@@ -6,6 +6,9 @@ endif()
 add_executable(fp16_overflow fp16_overflow/main.cpp)
 target_link_libraries(fp16_overflow PRIVATE lockstep::lockstep)
 
+add_executable(llama llama/main.cpp)
+target_link_libraries(llama PRIVATE lockstep::lockstep)
+
 find_package(ZLIB QUIET)
 if(ZLIB_FOUND)
   add_executable(fashion_mnist fashion_mnist/main.cpp)

@@ -112,6 +112,7 @@ add_library(api_suite OBJECT
   api/checkpoint_test.cpp
   api/errors_test.cpp
   api/layers_test.cpp
+  api/llama_test.cpp
   api/options_test.cpp
   api/ordered_test.cpp
   api/pieces_test.cpp
@@ -119,6 +120,7 @@ add_library(api_suite OBJECT
   api/stall_test.cpp
   api/support.cpp
   api/worlds_test.cpp)
+target_include_directories(api_suite PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 target_link_libraries(api_suite PUBLIC rank_support lockstep_xxhash)
 add_executable(api_tests)
 target_link_libraries(api_tests PRIVATE api_suite ${cuda_back_end})

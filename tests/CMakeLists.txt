@@ -133,6 +133,7 @@ lockstep_add_test(api_2_plain_mpi_init api api_tests
 lockstep_add_test(api_8_checkpoints api api_tests
   RANKS 8 ARGUMENTS --gtest_filter=*.R1* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 
+add_subdirectory(released)
 add_subdirectory(usage)
 
 add_executable(program_tests

@@ -2,7 +2,7 @@
 
 Run it with a Python that has torch and transformers. A machine's speed drifts, so each ratio is
 taken within one round, against the fastest of PyTorch's variants in that round. So is the share of
-the limit: the step's memory traffic alone, or the linear layers' products alone in PyTorch.
+the limit: the step's memory traffic alone, or the linear layers' matmuls alone in PyTorch.
 """
 
 import argparse
@@ -124,7 +124,7 @@ def training_contests(program: Path, scratch: Path, compiled: bool) -> list[Cont
     def contest(model: str, batch: int, seq_len: int, steps: int, dtype: str = "fp32") -> Contest:
         config = config_of(model, seq_len, scratch)
         work = ("--config", config, "--batch", batch, "--steps", steps, "--dtype", dtype)
-        matmuls = ("--products", config, "--tokens", batch * seq_len, "--dtype", dtype)
+        matmuls = ("--matmuls", config, "--tokens", batch * seq_len, "--dtype", dtype)
         ours = ("--model", config, "--global-batch", batch, "--steps", steps + 2, *UNCHECKED)
         theirs = [pytorch(1, *work, "--threads", 2), pytorch(2, *work), pytorch(2, *work, "--zero")]
         return Contest(
@@ -187,7 +187,7 @@ def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]
             f"training {model} in bf16 on {batch * seq_len} tokens",
             lockstep_training(program, 1, *ours, "--device", device, "--dtype", "bf16", *UNCHECKED),
             [pytorch(1, *peer, *theirs)],
-            pytorch(1, *peer, "--products", config, "--tokens", batch * seq_len, "--dtype", "bf16"),
+            pytorch(1, *peer, "--matmuls", config, "--tokens", batch * seq_len, "--dtype", "bf16"),
         ),
     ]
 

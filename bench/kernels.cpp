@@ -46,16 +46,16 @@ cpu::Arithmetic arithmetic_for(DType dtype) {
   return is_native ? cpu::Arithmetic::bf16_pairs : cpu::Arithmetic::fp32;
 }
 
-enum class Product : std::uint8_t { forward, input_grad, weight_grad };
+enum class MatmulKind : std::uint8_t { forward, input_grad, weight_grad };
 
-void product(benchmark::State& state, Product kind, DType dtype) {
+void matmul(benchmark::State& state, MatmulKind kind, DType dtype) {
   Tensors tensors;
   const TensorView x = tensors.random(kTokens, state.range(0), dtype);
   const TensorView w = tensors.random(state.range(0), state.range(1), dtype);
   const TensorView y = tensors.random(kTokens, state.range(1), dtype);
   MatmulArgs args{.a = x, .b = w, .c = y};
-  if (kind == Product::input_grad) args = {.a = y, .b = w, .transpose_b = true, .c = x};
-  if (kind == Product::weight_grad) args = {.a = x, .transpose_a = true, .b = y, .c = w};
+  if (kind == MatmulKind::input_grad) args = {.a = y, .b = w, .transpose_b = true, .c = x};
+  if (kind == MatmulKind::weight_grad) args = {.a = x, .transpose_a = true, .b = y, .c = w};
   while (state.KeepRunning()) cpu::matmul(args, arithmetic_for(dtype), 1);
   report_flops(state, 2 * kTokens * w.size());
 }
@@ -123,10 +123,10 @@ void linear_layers(benchmark::internal::Benchmark* shapes) {
 }
 
 // NOLINTBEGIN(bugprone-throwing-static-initialization, cert-err58-cpp)
-BENCHMARK_CAPTURE(product, forward, Product::forward, DType::fp32)->Apply(linear_layers);
-BENCHMARK_CAPTURE(product, input_grad, Product::input_grad, DType::fp32)->Apply(linear_layers);
-BENCHMARK_CAPTURE(product, weight_grad, Product::weight_grad, DType::fp32)->Apply(linear_layers);
-BENCHMARK_CAPTURE(product, bf16, Product::forward, DType::bf16)->Args({kWidth, 4 * kWidth});
+BENCHMARK_CAPTURE(matmul, forward, MatmulKind::forward, DType::fp32)->Apply(linear_layers);
+BENCHMARK_CAPTURE(matmul, input_grad, MatmulKind::input_grad, DType::fp32)->Apply(linear_layers);
+BENCHMARK_CAPTURE(matmul, weight_grad, MatmulKind::weight_grad, DType::fp32)->Apply(linear_layers);
+BENCHMARK_CAPTURE(matmul, bf16, MatmulKind::forward, DType::bf16)->Args({kWidth, 4 * kWidth});
 BENCHMARK_CAPTURE(attention, forward, false, DType::fp32);
 BENCHMARK_CAPTURE(attention, backward, true, DType::fp32);
 BENCHMARK_CAPTURE(attention, forward_bf16, false, DType::bf16);

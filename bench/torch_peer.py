@@ -42,8 +42,8 @@ def plain_traffic(size: int) -> Work:
     return lambda: None, lambda: target.copy_(source) if source.is_cuda else source.neg_()
 
 
-def products_alone(config_file: Path, tokens: int, dtype: torch.dtype) -> Work:
-    """The three products of each of a GPT-2's linear layers, and nothing between them."""
+def matmuls_alone(config_file: Path, tokens: int, dtype: torch.dtype) -> Work:
+    """The three matmuls of each of a GPT-2's linear layers, and nothing between them."""
     config = json.loads(config_file.read_text())
     width = config["n_embd"]
     block = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
@@ -191,8 +191,8 @@ def main() -> None:
     )
     job.add_argument("--config", type=Path, help="time the training of this GPT-2")
     job.add_argument("--traffic", type=int, help="time the moving of so many bytes")
-    job.add_argument("--products", type=Path, help="time the matrix products of this GPT-2")
-    parser.add_argument("--tokens", type=int, default=1024, help="of those products")
+    job.add_argument("--matmuls", type=Path, help="time the matmuls of this GPT-2")
+    parser.add_argument("--tokens", type=int, default=1024, help="of those matmuls")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--compile", action="store_true", help="train under torch.compile")
     parser.add_argument(
@@ -217,8 +217,8 @@ def main() -> None:
         dtype = torch.float32 if args.dtype == "fp32" else torch.bfloat16
         if args.traffic:
             work = plain_traffic(args.traffic // RANKS)
-        elif args.products:
-            work = products_alone(args.products, args.tokens // RANKS, dtype)
+        elif args.matmuls:
+            work = matmuls_alone(args.matmuls, args.tokens // RANKS, dtype)
         elif args.params:
             work = guarded_step(args.params, dtype, args.zero, args.gpu_style)
         elif args.users_params:

@@ -57,7 +57,8 @@ struct Options {
   std::optional<Index> bucket_size{};
   /// Whether finish_gradient() may start a reduction.
   bool overlap = true;
-  /// step() returns before the weights are gathered, and weight() must be called before each use.
+  /// step() returns before the weights are all-gathered, and weight() must be called before each
+  /// use.
   bool defer_gather = false;
 
   /// Rank 0 checks the first applied step, and every so many, against an fp64 reference; with 0,
@@ -66,7 +67,7 @@ struct Options {
   /// Steps between comparisons of the ranks' copies of the weights; with 0, only before a save.
   Index compare_every = 500;
   /// Where all ranks are CPU ranks of one host, they share one copy of the Flat weights, and need
-  /// not gather them. What one rank writes there all see, so only rank 0 may, and only while no
+  /// not all-gather them. What one rank writes there all see, so only rank 0 may, and only while no
   /// other uses them.
   bool share_weights = false;
 };

@@ -30,7 +30,7 @@ struct Diagnostics {
   bool shares_weights = false;
 };
 
-/// Data-parallel AdamW: reduce, check, clip, update this rank's shard, gather.
+/// Data-parallel AdamW: reduce, check, clip, update this rank's shard, all-gather.
 ///
 /// All work is in the order of the world's context. Every rank must make the calls marked
 /// collective, in the same order.
@@ -53,7 +53,7 @@ class ShardedAdamW {
   /// Of the parameter whose gradient is that very tensor of the caller's, if there is one.
   std::optional<ParamId> find_by_gradient(const Tensor& gradient) const;
   /// Its address never changes. Flat memory ends with the optimizer, as that of loss_scale() does.
-  /// With Options::defer_gather, the stream waits here for its gather.
+  /// With Options::defer_gather, the stream waits here for its all-gather.
   const Tensor& weight(ParamId id);
   const Tensor& gradient(ParamId id) const;
 

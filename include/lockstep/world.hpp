@@ -31,7 +31,7 @@ struct WorldOptions {
   DeviceChoice device = DeviceChoice::cpu;
   /// Per CPU rank. With 0, its share of the cores that it is bound to.
   Index threads = 0;
-  /// Lets a GPU round the operands of the layers' fp32 products to TF32.
+  /// Lets a GPU round the operands of the layers' fp32 matmuls to TF32.
   bool tf32 = false;
   /// One to use as it is, in place of the three options above.
   std::optional<Context> context{};

@@ -118,7 +118,7 @@ void run_bench_step(const Invocation& call) {
   bool no_check = false;
   bool json = false;
   CommandLine options("bench step",
-                      "Time the whole step, from reduction to gather, with clipping active");
+                      "Time the whole step, from reduction to all-gather, with clipping active");
   options.add("--params", settings.params, "Parameters");
   options.add("--tensors", settings.tensors, "Tensors to split them into");
   options.add_count("--steps", settings.steps, "Steps to time");

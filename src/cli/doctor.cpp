@@ -103,8 +103,8 @@ Object machine_figures(const Console& console, const Runtime& runtime, const Ste
   }
   console.line("");
   for (const DType dtype : doctor::kAllDTypes) {
-    const double rate = doctor::product_rate(steps, runtime.model_ops(), dtype, bytes);
-    console.line(fmt::format("products in {}: {:.1f} GFLOP/s a rank", name_of(dtype), 1e-9 * rate));
+    const double rate = doctor::matmul_rate(steps, runtime.model_ops(), dtype, bytes);
+    console.line(fmt::format("matmuls in {}: {:.1f} GFLOP/s a rank", name_of(dtype), 1e-9 * rate));
     machine["tflops"][std::string(name_of(dtype))] = 1e-12 * rate;
   }
   return machine;

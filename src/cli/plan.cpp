@@ -22,7 +22,7 @@ void add_machine_options(CommandLine& options, MachineOptions& m) {
   options.section("The machine, per rank");
   options.add("--machine", m.file, "What `lockstep doctor --json` printed there");
   options.add("--device", m.device, kDevices, "auto is the file's, or else the CPU");
-  options.add("--tflops", m.tflops, "Of large matrix products");
+  options.add("--tflops", m.tflops, "Of large matmuls");
   options.add("--memory-gbs", m.memory_gbs, "Read plus written, in a copy");
   options.add("--link-gbs", m.link_gbs, "Sent within a host");
   options.add("--network-gbs", m.network_gbs, "Sent between hosts (default: the same)");
@@ -133,7 +133,7 @@ void run_plan(const LoneInvocation& call) {
   options.add("--global-batch", global_batch, "Sequences per step, over all ranks");
   options.add("--batch-per-rank", batch_per_rank, "Or else so many for each rank");
   options.add_count("--seq-len", settings.seq_len, "Tokens per sequence");
-  options.add("--micro-batch", settings.micro_batch, "Sequences per pass");
+  options.add("--micro-batch", settings.micro_batch, "Sequences per micro-batch");
   options.add_count("--check-every", settings.check_every,
                     "0 leaves out the reference check's memory");
   options.add_flag("--recompute", settings.recompute, "As for train");

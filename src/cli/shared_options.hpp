@@ -46,7 +46,7 @@ inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {
               "Per rank; 0 for its share of the cores it is bound to");
   options.add("--transport", runtime.transport, kTransports, "auto shares memory within a host");
   options.add("--timeout", runtime.timeout, "Seconds that a rank may wait for the others");
-  options.add_flag("--tf32", runtime.tf32, "Let a GPU round the operands of fp32 products to TF32");
+  options.add_flag("--tf32", runtime.tf32, "Let a GPU round the operands of fp32 matmuls to TF32");
   options.add_words("--disable-fast-paths", runtime.disable_fast_paths,
                     {kFastPathNames.begin(), kFastPathNames.end()},
                     "Take the plain path for these");

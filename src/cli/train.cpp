@@ -26,7 +26,7 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
                     "Tokens per sequence (default: the model's context, up to 2048)");
   options.add("--global-batch", s.global_batch, "Sequences per step, over all ranks");
   options.add("--micro-batch", s.micro_batch,
-              "Sequences per pass (default: what suits the device, and fits)");
+              "Sequences per micro-batch (default: what suits the device, and fits)");
   options.add_flag("--recompute", s.recompute, "Save memory by running each block forward twice");
   options.add_flag("--recompute-light", s.recompute_light,
                    "Save less, and nearly free: repeat only norms and the activation");

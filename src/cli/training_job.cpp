@@ -26,8 +26,8 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
                            with_commas(plan.validation ? plan.validation->count() : 0),
                            plan.training.seq_len()));
   console.line(fmt::format(
-      "step   {} sequences, {} a pass; reduce {}, ZeRO-{}, transport: {}", settings.global_batch,
-      plan.micro_batch, spelling_of(settings.reduce, kReductions),
+      "step   {} sequences, {} a micro-batch; reduce {}, ZeRO-{}, transport: {}",
+      settings.global_batch, plan.micro_batch, spelling_of(settings.reduce, kReductions),
       spelling_of(settings.zero, kZeroStages), optimizer.diagnostics().transport));
   console.line("device " + runtime.device_choice());
   console.line("fast   " + describe_fast_paths(runtime, settings.dtype));
@@ -60,7 +60,7 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
   const std::optional<double> given = plan.settings.peak_tflops;
   if (const auto peak = given ? 1e12 * *given : peak_flops(runtime, plan.settings.dtype)) {
     const TokenFlops flops = flops_per_token(plan.source.config(), plan.training.seq_len());
-    constants.ideal_seconds = (flops.products + flops.attention) *
+    constants.ideal_seconds = (flops.matmuls + flops.attention) *
                               static_cast<double>(plan.tokens_per_step()) /
                               (*peak * runtime.world().size());
   }

@@ -19,7 +19,7 @@ class Communicator : public Interface {
   /// rank must pass a collective the same part of the same allocation.
   virtual Buffer allocate(Index bytes) = 0;
   /// Zeros, of which all ranks have one and the same copy; or nothing, if this transport has none.
-  /// Collective. To gather or broadcast there is only to wait for the others.
+  /// Collective. To all-gather or broadcast there is only to wait for the others.
   virtual Buffer allocate_common(Index /*bytes*/) { return {}; }
 
   /// Leaves each rank's own piece summed over the ranks, and its other pieces undefined.

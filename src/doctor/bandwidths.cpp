@@ -28,7 +28,7 @@ double median_seconds(const StepContext& context, const std::function<void()>& t
 
 }  // namespace
 
-double product_rate(const StepContext& context, ModelOps& ops, DType dtype, Index bytes) {
+double matmul_rate(const StepContext& context, ModelOps& ops, DType dtype, Index bytes) {
   const Index edge = round_up(std::llround(std::sqrt(static_cast<double>(bytes)) / 10) + 1, 48);
   Trial trial(context.device, context.stream);
   const TensorView operand = trial.random(dtype, edge, edge);

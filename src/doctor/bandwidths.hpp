@@ -18,7 +18,7 @@ struct Timing {
 /// Times copies and collectives of about `bytes`, and a tiny all-reduce. Collective.
 std::vector<Timing> time_transfers(const StepContext& context, Index bytes);
 
-/// FLOP/s of a product of square matrices that suit arrays of `bytes`, while all ranks do the same.
-double product_rate(const StepContext& context, ModelOps& ops, DType dtype, Index bytes);
+/// FLOP/s of a matmul of square matrices that suit arrays of `bytes`, while all ranks do the same.
+double matmul_rate(const StepContext& context, ModelOps& ops, DType dtype, Index bytes);
 
 }  // namespace lockstep::doctor

@@ -38,7 +38,7 @@ Finding check_alone(const HostGroup& world, std::string name, const Attempt& att
   });
 }
 
-std::string try_products(const Backend& backend, DType dtype, bool fast) {
+std::string try_matmuls(const Backend& backend, DType dtype, bool fast) {
   constexpr Index kOdd = 261;
   for (MatmulCase shape :
        {MatmulCase{.m = 96, .n = 136, .k = 72, .bias = true},
@@ -196,7 +196,7 @@ void check_kernels(const HostGroup& world, const Backend& backend, bool fast,
   const auto run = [&](const std::string& name, const Attempt& attempt) {
     report(check_alone(world, fast ? name + ", fast paths" : name, attempt));
   };
-  run("products", [&](DType dtype) { return try_products(backend, dtype, fast); });
+  run("products", [&](DType dtype) { return try_matmuls(backend, dtype, fast); });
   run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });
   run("grouped attention",
       [&](DType dtype) { return try_attention(backend, dtype, {40, 4, 32, fast, 2}); });

@@ -21,7 +21,7 @@ struct MatmulCase {
   bool bias = false;
   Ending ending = Ending::none;
   Padded padded = Padded::none;
-  /// Allows for a product that is rounded to c's dtype before its epilogue, as cuBLASLt's may be.
+  /// Allows for a matmul that is rounded to c's dtype before its epilogue, as cuBLASLt's may be.
   bool rounds_inside = false;
   /// With `transpose_a` alone. It accumulates if c does.
   std::optional<BiasGradient::Source> bias_grad{};

@@ -22,7 +22,7 @@ struct WorkSizes {
   Index check_period = 500;
   /// What to leave free for the workspaces of a model's kernels.
   Index workspace_bytes = 0;
-  /// And for each of a layer's attention scores in a 16-bit pass. cuDNN's deterministic backward
+  /// And for each of a layer's attention scores in a 16-bit type. cuDNN's deterministic backward
   /// keeps all their gradients.
   Index bytes_per_score = 0;
   /// And for each element of its queries. Grouped heads keep keys' and values' gradients for each

@@ -19,7 +19,7 @@ using Token = std::int32_t;
 /// A target that adds nothing to the loss, the gradient or the token count. Any negative one is.
 inline constexpr Token kIgnoredTarget = -100;
 
-/// What a product goes on to do with its sums. At most one of these is given, dense and like c.
+/// What a matmul goes on to do with its sums. At most one of these is given, dense and like c.
 struct Epilogue {
   /// Is added to c, which must not accumulate.
   TensorView addend{};

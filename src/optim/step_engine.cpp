@@ -70,7 +70,7 @@ Index StepEngine::step(const StepOptions& step) {
 }
 
 void StepEngine::capture_step() {
-  require<UsageError>(!options_.defer_gather, "a captured step cannot defer its gather");
+  require<UsageError>(!options_.defer_gather, "a captured step cannot defer its all-gather");
   require<UsageError>(!reducer_.has_lent_gradients(), "a captured step cannot have Lent gradients");
   require<UsageError>(context_.stream.is_capturing(), "the stream is not being captured");
   validate(StepOptions{}, options_);

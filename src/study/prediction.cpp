@@ -12,12 +12,12 @@
 namespace lockstep {
 namespace {
 
-// Measured on the CPU's kernels, against large products and a plain copy.
-/// Attention does 7 of the 12 counted products, at two thirds of the speed.
+// Measured on the CPU's kernels, against large matmuls and a plain copy.
+/// Attention does 7 of the 12 counted matmuls, at two thirds of the speed.
 constexpr double kAttentionCost = 7.0 / 12 * 1.5;
-/// How often a kept activation's bytes pass through memory outside the products.
+/// How often a kept activation's bytes pass through memory outside the matmuls.
 constexpr double kActivationPasses = 3;
-/// Packing an operand costs as much as so many more rows or columns of the product.
+/// Packing an operand costs as much as so many more rows or columns of the matmul.
 constexpr double kPackingCost = 12;
 /// Of the kernels and the reference check.
 constexpr double kScratchBytes = 6 << 20;
@@ -49,9 +49,8 @@ double seconds_per_token(const TrainSettings& settings, const ModelConfig& confi
                          kPackingCost / static_cast<double>(micro_batch * seq_len);
   const double moved =
       kActivationPasses * activation_bytes(config, {settings.dtype, 1, config.vocabulary, true});
-  const double once =
-      (packing * flops.products + kAttentionCost * flops.attention) / machine.flops +
-      moved / machine.memory_rate;
+  const double once = (packing * flops.matmuls + kAttentionCost * flops.attention) / machine.flops +
+                      moved / machine.memory_rate;
   return once * (settings.recompute ? 4.0 / 3 : 1);
 }
 
@@ -64,7 +63,7 @@ double update_seconds(const TrainSettings& settings, double parameters, int rank
          machine.memory_rate;
 }
 
-double exposed_seconds(const Traffic& traffic, double pass_seconds, bool overlaps, int ranks,
+double exposed_seconds(const Traffic& traffic, double micro_batch_seconds, bool overlaps, int ranks,
                        const Machine& machine) {
   if (ranks == 1) return 0;
   const bool spans_hosts = ranks > machine.ranks_per_host;
@@ -75,7 +74,7 @@ double exposed_seconds(const Traffic& traffic, double pass_seconds, bool overlap
   const auto buckets = static_cast<double>(traffic.buckets);
   const auto rounds = static_cast<double>(traffic.rounds);
   // The cores that would move data within a host are those that compute.
-  const double cover = overlaps && (machine.is_gpu || spans_hosts) ? pass_seconds : 0;
+  const double cover = overlaps && (machine.is_gpu || spans_hosts) ? micro_batch_seconds : 0;
   const auto exposed = [&](double bytes, double hidden) {
     const double seconds = bytes / rate + buckets * latency;
     return std::max(seconds - hidden, seconds / buckets);
@@ -101,9 +100,9 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
   const Traffic traffic = traffic_of(layout, options, shares_memory);
 
   const MemoryNeed need = memory_need(layout, options);
-  const MicroBatches passes{settings, source.config(), sizes, seq_len};
-  const double activations = passes.activation_bytes(micro_batch);
-  double memory = need.device_bytes + passes.bytes(micro_batch);
+  const MicroBatches micro_batches{settings, source.config(), sizes, seq_len};
+  const double activations = micro_batches.activation_bytes(micro_batch);
+  double memory = need.device_bytes + micro_batches.bytes(micro_batch);
   if (!machine.is_gpu) {
     // What a rank reads of its neighbours' gradients counts as resident too.
     const auto neighbours = static_cast<double>(std::min<Index>(ranks, machine.ranks_per_host) - 1);

@@ -9,7 +9,7 @@ namespace lockstep {
 /// What one rank can do while all others do the same. Rates are per second.
 struct Machine {
   bool is_gpu = false;
-  /// Of large matrix products, in the run's dtype.
+  /// Of large matmuls, in the run's dtype.
   double flops = 0;
   /// Bytes read plus bytes written.
   double memory_rate = 0;

@@ -19,7 +19,7 @@ ModelSource open_model(const std::string& name);
 /// As open_model(), but only for a folder with weights.
 ModelSource open_trained_model(const std::string& name);
 
-/// Throws unless a rank can hold the weights in fp32, and a pass over so many tokens.
+/// Throws unless a rank can hold the weights in fp32, and a forward pass over so many tokens.
 void require_room_to_infer(const ModelSource& source, Index tokens, const Runtime& runtime);
 
 /// Unless a length is given, the model's context, up to a length that ordinary memory holds.
@@ -35,7 +35,7 @@ std::shared_ptr<const Corpus> open_corpus(const std::string& option,
 Windows windows_of(const std::string& what, std::shared_ptr<const Corpus> corpus, Range tokens,
                    Index seq_len, std::optional<Random> shuffle = std::nullopt);
 
-/// Sequences per pass: enough for full speed, and few enough to bound the activations.
+/// Sequences per micro-batch: enough for full speed, and few enough to bound the activations.
 Index comfortable_batch(const WorkSizes& sizes, Index seq_len);
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-/// What the kernels of a training pass over so many sequences take for themselves.
+/// What the kernels of a micro-batch of so many sequences take for themselves.
 double workspace_bytes(const ModelConfig& config, DType dtype, Index sequences, Index seq_len,
                        const WorkSizes& sizes);
 

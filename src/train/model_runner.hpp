@@ -10,10 +10,10 @@
 
 namespace lockstep {
 
-/// Runs a model's passes on this rank's device.
+/// Runs a model's forward and backward passes on this rank's device.
 class ModelRunner {
  public:
-  /// No pass will have more than `most_tokens`.
+  /// No micro-batch will have more than `most_tokens`.
   ModelRunner(const Runtime& runtime, const LanguageModel& model, ParamAccess& parameters,
               DType dtype, Index most_tokens, Recompute recompute = Recompute::nothing);
 

@@ -12,7 +12,7 @@ namespace lockstep {
 
 /// Of forward and backward, for one token.
 struct TokenFlops {
-  double products;
+  double matmuls;
   /// Over the whole square of scores, as PaLM's utilisation counts it. Causal kernels do about
   /// half.
   double attention;
@@ -24,7 +24,7 @@ TokenFlops flops_per_token(const ModelConfig& config, Index seq_len);
 struct Traffic {
   double gradient_bytes;
   double weight_bytes;
-  /// Collectives: a round's, and the gather's.
+  /// Collectives: a round's, and the all-gather's.
   Index buckets;
   Index rounds;
 };

@@ -188,7 +188,7 @@ TrainSettings short_run(const std::string& model) {
 TEST(Trainer, TheSameBitsAtAnyThreadCountAndOnAnyTransport) {
   if (ranks() > 2) GTEST_SKIP() << "runs on one and two ranks";
   if (on_gpu()) GTEST_SKIP() << "a GPU has neither to choose";
-  // Wide and long enough for several tiles in each direction of the products.
+  // Wide and long enough for several tiles in each direction of the matmuls.
   const TempFolder folder;
   const ModelConfig config{
       .layers = 1, .heads = 4, .width = 200, .context = 100, .vocabulary = 256};

@@ -22,6 +22,7 @@ std::shared_ptr<CollectiveOrder> CollectiveOrder::of_gpu(int ordinal) {
 void CollectiveOrder::begin(const void* communicator, CudaStream& stream) {
   const std::scoped_lock lock(mutex_);
   if (last_ == communicator || stream.is_capturing()) return;
+  // Otherwise two GPUs could start two communicators' kernels in opposite orders, and deadlock.
   check(cudaStreamWaitEvent(stream.handle(), last_ended_.get(), 0), "ordering two collectives");
 }
 

@@ -196,6 +196,7 @@ void CudaStream::adopt(cudaStream_t stream) {
     reject<DeviceError>("the stream does not belong to GPU {}", device_.ordinal().value_or(0));
   }
   check(status, "recording an event");
+  // Otherwise work on the new stream could reuse memory that the old one's kernels still read.
   record(event);
   handle_ = stream;
   wait(event);

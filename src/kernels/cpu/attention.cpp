@@ -30,14 +30,14 @@ constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 using PerQuery = std::array<float, kQueries>;
 
-/// Some tokens' rows as an operand, for products over a head's elements and over the tokens. Words
+/// Some tokens' rows as an operand, for matmuls over a head's elements and over the tokens. Words
 /// of one number serve both.
 struct Operand {
   Panel along;
   Panel down;
 };
 
-/// One head of one sequence: its slices of the tensors, its work space, and the products of tiles.
+/// One head of one sequence: its slices of the tensors, its work space, and the matmuls of tiles.
 class Head {
  public:
   using enum AttentionArgs::Part;
@@ -97,7 +97,7 @@ class Head {
   }
 
   /// tile = the rows `keys` of `by_key`, times `columns`.
-  void key_products(const Operand& by_key, Range keys, Panel columns, Panel tile) {
+  void key_matmuls(const Operand& by_key, Range keys, Panel columns, Panel tile) {
     multiply({.a = by_key.along.from_row(keys.begin),
               .b = columns,
               .c = tile,
@@ -129,7 +129,7 @@ class Head {
               .depth = packer_.words(kQueries)});
   }
 
-  /// Spreads the fetching of these over the products that follow.
+  /// Spreads the fetching of these over the matmuls that follow.
   void prefetch(std::initializer_list<TensorView> slices) {
     ahead_.clear();
     for (const TensorView& rows : slices) ahead_.add(rows);
@@ -147,8 +147,8 @@ class Head {
     return {std::exchange(free_space_, free_space_ + rows * cols), cols};
   }
 
-  void multiply(const TileProduct& product) {
-    HWY_NAMESPACE::multiply(product, packer_.arithmetic(), ahead_);
+  void multiply(const TileMatmul& matmul) {
+    HWY_NAMESPACE::multiply(matmul, packer_.arithmetic(), ahead_);
   }
 
   Packer packer_;
@@ -278,7 +278,7 @@ void attend(const AttentionArgs& args, Index number, Arithmetic arithmetic) {
     RunningSoftmax softmax{head.log2_scale, queries.begin};
     for (Index j = 0; j < ceil_div(queries.end, kKeys); ++j) {
       const Range keys = piece_of({0, queries.end}, kKeys, j);
-      head.key_products(k, keys, q_columns, scores);
+      head.key_matmuls(k, keys, q_columns, scores);
       mask_future(scores, keys, queries);
       softmax.absorb(scores, keys, out_columns, head.size);
       head.weighted_keys(v, keys, scores, out_columns);
@@ -374,8 +374,8 @@ void attend_backward(const AttentionBackwardArgs& args, Index number, Arithmetic
 
     for (Index j = 0; j < ceil_div(queries.end, kKeys); ++j) {
       const Range keys = piece_of({0, queries.end}, kKeys, j);
-      head.key_products(k, keys, q_columns, scores);
-      head.key_products(v, keys, dout_columns, score_grads);
+      head.key_matmuls(k, keys, q_columns, scores);
+      head.key_matmuls(v, keys, dout_columns, score_grads);
       mask_future(scores, keys, queries);
       softmax_backward(scores, score_grads, keys.size(), head.log2_scale, log_sum_exp, mean_grad);
       head.weighted_queries(scores, dout, keys, dv);

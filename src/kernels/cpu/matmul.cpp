@@ -1,4 +1,4 @@
-// The product in Goto's manner: a few rows of a stay in the first-level cache, a block of b in the
+// The matmul in Goto's manner: a few rows of a stay in the first-level cache, a block of b in the
 // second, and a tile of c in registers. Packing turns the operands into words on the way, and a
 // strip of c gets its bias and its epilogue while it is in the cache.
 //
@@ -187,7 +187,7 @@ bool needs_finish(const MatmulArgs& args) {
          epilogue.gelu_input.is_given() || epilogue.gelu_output.is_given();
 }
 
-/// Rounds the sums into c, with all that comes after the product.
+/// Rounds the sums into c, with all that comes after the matmul.
 template <class T>
 void finish_strip(const MatmulArgs& args, const Strip& strip, const float* bias) {
   for (Index row = 0; row < strip.rows.size(); ++row) {

@@ -1,4 +1,4 @@
-// Products of tiles that fit the first-level cache, where a library call would cost more than it
+// Matmuls of tiles that fit the first-level cache, where a library call would cost more than it
 // gains. Highway compiles this header once per instruction set, hence the toggling guard.
 #if defined(LOCKSTEP_TILE_PRODUCT_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOCKSTEP_TILE_PRODUCT_INL
@@ -12,12 +12,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
-/// The columns of a product must be a multiple of this: two of the widest vectors.
+/// The columns of a matmul must be a multiple of this: two of the widest vectors.
 inline constexpr Index kProductCols = 32;
 
 /// c[rows, cols] (+)= a[rows, depth] b[depth, cols]. With `transpose_a`, a is [depth, rows].
 /// The operands are words, and so is the depth.
-struct TileProduct {
+struct TileMatmul {
   Panel a;
   bool transpose_a = false;
   Panel b;
@@ -60,7 +60,7 @@ class RowPrefetcher {
 
 /// Keeps kRows by two vectors of c in registers, and broadcasts a, which may thus have any strides.
 template <class Multiplier, bool kTransposeA, Index kRows>
-HWY_INLINE void multiply_registers(const TileProduct& p, Index row, Index col) {
+HWY_INLINE void multiply_registers(const TileMatmul& p, Index row, Index col) {
   const Index row_step = kTransposeA ? 1 : p.a.stride;
   const Index depth_step = kTransposeA ? p.a.stride : 1;
   const float* a = p.a.data + row * row_step;
@@ -93,10 +93,10 @@ HWY_INLINE void multiply_registers(const TileProduct& p, Index row, Index col) {
 }
 
 template <class Multiplier, bool kTransposeA>
-HWY_NOINLINE void multiply_with(const TileProduct& product, RowPrefetcher& ahead) {
+HWY_NOINLINE void multiply_with(const TileMatmul& matmul, RowPrefetcher& ahead) {
   constexpr Index kRows =
       HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 8 : 6;  // 32 registers, or 16.
-  const TileProduct p = product;  // A copy, which the stores to c cannot alias.
+  const TileMatmul p = matmul;  // A copy, which the stores to c cannot alias.
   for (Index col = 0; col < p.cols; col += 2 * kLanes) {
     Index row = 0;
     for (; row + kRows <= p.rows && p.rows - row != kRows + 2; row += kRows) {
@@ -108,10 +108,10 @@ HWY_NOINLINE void multiply_with(const TileProduct& product, RowPrefetcher& ahead
   }
 }
 
-inline void multiply(const TileProduct& product, Arithmetic arithmetic, RowPrefetcher& ahead) {
+inline void multiply(const TileMatmul& matmul, Arithmetic arithmetic, RowPrefetcher& ahead) {
   const auto with = [&]<class Multiplier>(Multiplier) {
-    product.transpose_a ? multiply_with<Multiplier, true>(product, ahead)
-                        : multiply_with<Multiplier, false>(product, ahead);
+    matmul.transpose_a ? multiply_with<Multiplier, true>(matmul, ahead)
+                       : multiply_with<Multiplier, false>(matmul, ahead);
   };
   if (arithmetic == Arithmetic::fp32) return with(MultiplyAdd());
   if (arithmetic == Arithmetic::bf16_pairs) return with(DotOfPairs());

@@ -1,4 +1,4 @@
-// What plain attention needs beside its products.
+// What plain attention needs beside its matmuls.
 
 #include <cfloat>
 

@@ -68,7 +68,7 @@ void set(const Operation& operation, cublasLtMatmulDescAttributes_t attribute,
          std::type_identity_t<T> value) {
   check_cublas(api().cublasLtMatmulDescSetAttribute(operation.get(), attribute,
                                                     static_cast<const void*>(&value), sizeof(T)),
-               "describing a product");
+               "describing a matmul");
 }
 
 template <class T>
@@ -123,7 +123,7 @@ cublasLtEpilogue_t epilogue_of(const MatmulArgs& args) {
   return bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
 }
 
-/// A product in cuBLASLt's terms: d = epilogue(a b + c), with `aux` as GELU's input. The
+/// A matmul in cuBLASLt's terms: d = epilogue(a b + c), with `aux` as GELU's input. The
 /// place of the `bias` also serves for its gradient.
 struct Operands {
   TensorView a, b, c, d, bias, aux;
@@ -225,7 +225,7 @@ struct CublasLt::State {
     check_cublas(
         api().cublasLtMatmulDescCreate(
             &created, use_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-        "describing a product");
+        "describing a matmul");
     Operation operation(created);
     set<std::int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA,
                       args.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -299,13 +299,13 @@ bool CublasLt::try_multiply(const MatmulArgs& args, CudaStream& stream, Repeats 
       plan.d.get(), &*plan.algorithm, stream.workspace(), CudaStream::kWorkspaceBytes,
       stream.handle());
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;  // The heuristic can be wrong.
-  check_cublas(status, "a product");
+  check_cublas(status, "a matmul");
   return true;
 }
 
 void CublasLt::multiply(const MatmulArgs& args, CudaStream& stream, Repeats repeats) {
   if (try_multiply(args, stream, repeats)) return;
-  throw Error(fmt::format("cuBLASLt has no kernel for a {} x {} x {} product from {} to {}",
+  throw Error(fmt::format("cuBLASLt has no kernel for a {} x {} x {} matmul from {} to {}",
                           args.c.rows, args.c.cols, args.depth(), name_of(args.a.dtype),
                           name_of(args.c.dtype)));
 }

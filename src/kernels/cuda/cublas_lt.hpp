@@ -8,14 +8,14 @@
 
 namespace lockstep::cuda {
 
-/// Repeats a product over matrices that lie one after the other in a, in b and in c.
+/// Repeats a matmul over matrices that lie one after the other in a, in b and in c.
 struct Repeats {
   Index count = 1;
-  /// Multiplies each product.
+  /// Multiplies each matmul.
   float scale = 1;
 };
 
-/// Row-major products through cuBLASLt, accumulated in fp32. The algorithm for each kind of product
+/// Row-major matmuls through cuBLASLt, accumulated in fp32. The algorithm for each kind of matmul
 /// is its heuristic's first choice, made once: choosing by timing would change bits between runs.
 class CublasLt {
  public:

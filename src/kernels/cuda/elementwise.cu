@@ -45,7 +45,7 @@ __global__ void accumulate_kernel(AccumulateArgs args) {
   });
 }
 
-__global__ void finish_product_kernel(TensorView sums, MatmulArgs args) {
+__global__ void finish_matmul_kernel(TensorView sums, MatmulArgs args) {
   const PackInGrid pack(thread_in_grid(), sums.cols);
   if (pack.row >= sums.rows) return;
   const auto at = [&](TensorView view) { return pack.row * view.stride() + pack.col; };
@@ -96,9 +96,8 @@ void sum_in_order(TensorView terms, TensorView sum, CudaStream& stream) {
   launch_threads<sum_in_order_kernel>(stream, PackInGrid::count(1, terms.cols), terms, sum);
 }
 
-void finish_product(TensorView sums, const MatmulArgs& args, CudaStream& stream) {
-  launch_threads<finish_product_kernel>(stream, PackInGrid::count(sums.rows, sums.cols), sums,
-                                        args);
+void finish_matmul(TensorView sums, const MatmulArgs& args, CudaStream& stream) {
+  launch_threads<finish_matmul_kernel>(stream, PackInGrid::count(sums.rows, sums.cols), sums, args);
 }
 
 void signal(Beacon* beacon, std::uint8_t code, CudaStream& stream) {

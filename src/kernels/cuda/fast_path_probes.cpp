@@ -67,7 +67,7 @@ class Workbench {
 };
 
 /// In the form that the layers use.
-MatmulArgs product_for(FastPath path, Workbench& bench) {
+MatmulArgs matmul_for(FastPath path, Workbench& bench) {
   constexpr Index kDepth = 64;
   const bool backward = path == FastPath::gelu_gradient;
   MatmulArgs args{.a = bench.input(kRows, kDepth, 1 / std::sqrt(kDepth)),
@@ -104,14 +104,14 @@ std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops,
                  stream);
     }
   } else {
-    ops.matmul(product_for(path, bench), stream);
+    ops.matmul(matmul_for(path, bench), stream);
   }
   return bench.results();
 }
 
 bool agree(const std::vector<std::vector<float>>& fast,
            const std::vector<std::vector<float>>& plain, DType dtype) {
-  // A few roundings. In fp32, where a product may use TF32, those are of 11 bits like fp16's.
+  // A few roundings. In fp32, where a matmul may use TF32, those are of 11 bits like fp16's.
   const double tolerance = dtype == DType::bf16 ? 0x1p-6 : 0x1p-9;
   for (std::size_t tensor = 0; tensor < plain.size(); ++tensor) {
     double squared_error = 0;

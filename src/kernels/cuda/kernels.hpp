@@ -28,7 +28,7 @@ void add(TensorView from, TensorView to, CudaStream& stream);
 /// Adds the rows of `terms` from first to last in fp32, and rounds once.
 void sum_in_order(TensorView terms, TensorView sum, CudaStream& stream);
 /// Rounds the fp32 `sums`, which may be c itself, into c, with the bias and args.start() added.
-void finish_product(TensorView sums, const MatmulArgs& args, CudaStream& stream);
+void finish_matmul(TensorView sums, const MatmulArgs& args, CudaStream& stream);
 
 void sum_rows(TensorView input, GradientSlot sum, CudaStream& stream);
 void embed(const EmbedArgs& args, CudaStream& stream);

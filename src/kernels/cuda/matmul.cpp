@@ -68,7 +68,7 @@ void Matmul::run_linear(const MatmulArgs& args, CudaStream& stream) {
                     .transpose_b = args.transpose_b,
                     .c = sums},
                    stream);
-  finish_product(sums, args, stream);
+  finish_matmul(sums, args, stream);
 }
 
 }  // namespace lockstep::cuda

@@ -4,7 +4,7 @@
 
 namespace lockstep::cuda {
 
-/// Attention by batched fp32 products, for any shape and dtype. It stores the scores of a few heads
+/// Attention by batched fp32 matmuls, for any shape and dtype. It stores the scores of a few heads
 /// at a time, and backward works them out again, so it has no use for `log_sum_exp`.
 class PlainAttention {
  public:

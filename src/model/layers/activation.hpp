@@ -25,13 +25,13 @@ struct Activation {
   bool is_shared() const { return tensor || memory.use_count() > 2; }
 };
 
-/// Recycles the memory of one stream's passes, where stream order makes that safe at once. After
-/// the first pass of each kind it allocates nothing, and hands out the same addresses.
+/// Recycles the memory of one stream's activations, where stream order makes that safe at once.
+/// After the first micro-batch of each kind it allocates nothing, and hands out the same addresses.
 class ActivationPool {
  public:
   explicit ActivationPool(Device& device) : device_(device) {}
 
-  /// Its memory would hold `most_rows`, so that short passes and long ones can share it.
+  /// Its memory would hold `most_rows`, so that short micro-batches and long ones can share it.
   Activation take(DType dtype, Index rows, Index cols, Index most_rows);
   Index bytes() const;
 

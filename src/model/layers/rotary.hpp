@@ -13,7 +13,7 @@ class RotaryAngles {
  public:
   RotaryAngles(const Rope& rope, Index head_size) : rope_(rope), head_size_(head_size) {}
 
-  /// The first pass, and any with longer sequences, waits for the stream.
+  /// The first micro-batch, and any with longer sequences, waits for the stream.
   TensorView table(const ForwardContext& context);
 
  private:

@@ -8,6 +8,7 @@ the limit: the step's memory traffic alone, or the linear layers' matmuls alone 
 import argparse
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -37,7 +38,8 @@ class Contest:
 
 
 def launch(ranks: int, *command: object) -> str:
-    words = [*(["mpirun", "-np", ranks] if ranks > 1 else []), *command]
+    crowded = ["--oversubscribe"] if ranks > len(os.sched_getaffinity(0)) else []
+    words = [*(["mpirun", *crowded, "-np", ranks] if ranks > 1 else []), *command]
     done = subprocess.run(
         [str(word) for word in words], capture_output=True, text=True, timeout=600
     )
@@ -139,6 +141,19 @@ def training_contests(program: Path, scratch: Path, compiled: bool) -> list[Cont
         contest("mini", 8, 256, 3),
         contest("mini", 8, 256, 3, "bf16"),
         contest("gpt2", 2, 256, 1),
+    ]
+
+
+def stage_contests(program: Path, scratch: Path) -> list[Contest]:
+    """A speed-up of 0.95x beside stage 1 is a stage that is 5% slower."""
+    config = config_of("mini", 256, scratch)
+    work = ("--model", config, "--global-batch", 8, "--steps", 7, *UNCHECKED, *ONE_CPU_THREAD)
+    ours = {stage: lockstep_training(program, 2, *work, "--zero", stage) for stage in (1, 2, 3)}
+    fsdp = pytorch(2, "--config", config, "--batch", 8, "--steps", 3, "--fully-shard")
+    return [
+        Contest("mini at stage 2, beside stage 1", ours[2], [ours[1]]),
+        Contest("mini at stage 3, beside stage 1", ours[3], [ours[1]]),
+        Contest("mini at stage 3, beside fully_shard", ours[3], [fsdp]),
     ]
 
 
@@ -277,7 +292,7 @@ def report(contest: Contest, rounds: list[dict[Timer, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
-    kinds = ["cpu", "optimizer", "overheads", "gpu", "gpu-options", "rehearsal"]
+    kinds = ["cpu", "optimizer", "stages", "overheads", "gpu", "gpu-options", "rehearsal"]
     parser.add_argument("--contests", choices=kinds, default="cpu")
     parser.add_argument(
         "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
@@ -302,6 +317,8 @@ def main() -> None:
             ]
         elif args.contests == "optimizer":
             contests = optimizer_contests(Path(scratch))
+        elif args.contests == "stages":
+            contests = stage_contests(args.program, Path(scratch))
         elif args.contests == "overheads":
             contests = overhead_contests(args.program)
         elif args.contests == "gpu-options":

@@ -108,7 +108,8 @@ void print_table() {
   for (const auto& [name, row] : ledger->rows) {
     if (row.launches > 0) print(name, row);
     all.add(row);
-    if (name != "analyse" && name != "decide" && name != "coefficients" && name != "adamw")
+    if (name != "analyse" && name != "fold_stats" && name != "decide" && name != "coefficients" &&
+        name != "adamw")
       model.add(row);
   }
   print("Forward and backward", model);

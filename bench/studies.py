@@ -1,4 +1,4 @@
-"""Measures what docs/performance.md says of Lockstep alone, on two CPU ranks."""
+"""Measures what docs/performance.md says of Lockstep alone, on CPU ranks."""
 
 import argparse
 import json
@@ -45,6 +45,51 @@ def checks(program: Path) -> None:
         checking = sum(step["phase_ms"]["check"] for step in metrics)
         usual = statistics.median(step["step_ms"] for step in metrics)
         print(f"{model}: {checking:.0f} ms, or {checking / (1000 * usual):.2%}", flush=True)
+
+
+def check_growth(program: Path) -> None:
+    """One default check, at 11M and at 124M parameters."""
+    for model in ("mini", "gpt2"):
+        work = ("--model", model, "--global-batch", 2, "--seq-len", 64, "--steps", 3)
+        metrics, _ = run_training(program, 2, *work, "--check-every", 1, "--compare-every", 0)
+        print(f"{model}: {statistics.median(step['phase_ms']['check'] for step in metrics):.0f} ms")
+
+
+def llama_config(folder: Path, layers: int, width: int) -> Path:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": 8}
+    rest = {"intermediate_size": width * 21 // 8, "vocab_size": 256, "max_position_embeddings": 64}
+    config = folder / "config.json"
+    config.write_text(json.dumps({"model_type": "llama", **sizes, **rest}))
+    return config
+
+
+def sharded_memory(program: Path) -> None:
+    """A Llama of 50M on 8 ranks, from first weights through a check, a checkpoint and the export."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model = ("--model", llama_config(Path(scratch), 16, 512), "--global-batch", 8)
+        work = (*model, "--steps", 2, "--checkpoint-every", 2, "--transport", "messages")
+        for stage in (1, 2, 3):
+            _, summary = run_training(program, 8, *work, "--zero", stage)
+            print(
+                f"stage {stage}, {summary['parameters']:,} parameters: "
+                f"{summary['state_bytes_per_rank'] / summary['parameters']:.3f} bytes each, "
+                f"{summary['staging_bytes_per_rank'] / MIB:.0f} MiB of staging, "
+                f"{summary['peak_rss_bytes'] / MIB:.0f} MiB resident",
+                flush=True,
+            )
+
+
+def scale_counts(program: Path) -> None:
+    """What the busiest rank does under ZeRO-3, with a Llama of 1.6M and 256 data files."""
+    print("| Part | Ranks | Messages | KiB | Collectives | Files opened |\n" + "|---" * 6 + "|")
+    for ranks in (4, 16, 64):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            (folder / "data").mkdir()
+            for part in range(256):
+                (folder / "data" / f"{part}.txt").write_text(f"Part {part}. " * 40)
+            arguments = (folder / "data", llama_config(folder, 2, 256), folder, 3)
+            print(launch(ranks, program.with_name("count_scale"), *arguments), end="", flush=True)
 
 
 def plan(program: Path) -> None:
@@ -113,7 +158,9 @@ def slowed_link(program: Path) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (growth, checks, plan, overlap, slowed_link)}
+    at_scale = (check_growth, sharded_memory, scale_counts)
+    each = (growth, checks, plan, overlap, slowed_link, *at_scale)
+    studies = {study.__name__: study for study in each}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")

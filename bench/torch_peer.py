@@ -127,6 +127,14 @@ def users_step(params: int, zero: bool, lockstep: bool) -> Work:
     return lambda: (scaler.scale(torch.ones(())), gradients.copy_(noise)), step
 
 
+def shard_by_blocks(model: Any) -> None:
+    from torch.distributed.fsdp import fully_shard  # Slow to import.
+
+    for block in model.transformer.h:
+        fully_shard(block)
+    fully_shard(model)
+
+
 def training_step(args: argparse.Namespace) -> Work:
     from transformers import GPT2Config, GPT2LMHeadModel  # Slow to import.
 
@@ -141,6 +149,9 @@ def training_step(args: argparse.Namespace) -> Work:
     model: torch.nn.Module = GPT2LMHeadModel(config)
     if lockstep:
         optimizer = lockstep_optimizer(model.parameters(), max_norm=1.0)
+    elif args.fully_shard:
+        shard_by_blocks(model)
+        optimizer = make_optimizer(model.parameters(), False)
     else:
         if RANKS > 1:
             model = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -205,6 +216,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--zero", action="store_true", help="use ZeroRedundancyOptimizer")
+    parser.add_argument("--fully-shard", action="store_true", help="use FSDP, in place of DDP")
     parser.add_argument("--lockstep", action="store_true", help="use ShardedAdamW")
     parser.add_argument("--store", type=Path, help="a new file through which the ranks meet")
     args = parser.parse_args()

@@ -94,6 +94,7 @@ add_library(rank_suite OBJECT
   ranks/overlap_test.cpp
   ranks/reference_check_test.cpp
   ranks/same_bits_test.cpp
+  ranks/scale_test.cpp
   ranks/step_test.cpp
   ranks/trainer_test.cpp
   ranks/update_rule_test.cpp)
@@ -119,7 +120,8 @@ add_library(api_suite OBJECT
   api/sharing_test.cpp
   api/stall_test.cpp
   api/support.cpp
-  api/worlds_test.cpp)
+  api/worlds_test.cpp
+  api/zero_test.cpp)
 target_include_directories(api_suite PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 target_link_libraries(api_suite PUBLIC rank_support lockstep_xxhash)
 add_executable(api_tests)
@@ -133,6 +135,19 @@ lockstep_add_test(api_2_plain_mpi_init api api_tests
 lockstep_add_test(api_8_checkpoints api api_tests
   RANKS 8 ARGUMENTS --gtest_filter=*.R1* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 
+# The step's, the check's and the checkpoint's tests again, at the later stages.
+set(at_each_stage "--gtest_filter=Step.*:*PlantedFault*:SampledCheck.*:*NoFalseAlarm*:PyTorchParity.*:Overlap.S18*:Overlap.ASteady*")
+foreach(zero 2 3)
+  set(at_stage LOCKSTEP_TEST_DEVICE=cpu LOCKSTEP_TEST_ZERO=${zero})
+  foreach(ranks 1 2 3)
+    lockstep_add_test(zero_${zero}_ranks_${ranks} zero rank_tests RANKS ${ranks} ARGUMENTS ${at_each_stage} ENVIRONMENT ${at_stage})
+  endforeach()
+  lockstep_add_test(zero_${zero}_ranks_7 zero rank_tests RANKS 7 ARGUMENTS --gtest_filter=PyTorchParity.With*:PyTorchParity.R13L* ENVIRONMENT ${at_stage})
+  lockstep_add_test(zero_${zero}_groups zero rank_tests RANKS 4 ARGUMENTS --gtest_filter=*.InGroups ENVIRONMENT ${at_stage})
+  lockstep_add_test(zero_${zero}_checkpoints zero api_tests RANKS 3 ARGUMENTS --gtest_filter=Checkpoint.* ENVIRONMENT ${at_stage})
+endforeach()
+lockstep_add_test(zero_api_4 zero api_tests RANKS 4 ARGUMENTS --gtest_filter=Zero.* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
+
 add_subdirectory(released)
 add_subdirectory(usage)
 
@@ -145,7 +160,8 @@ add_executable(program_tests
   program/program.cpp
   program/real_models_test.cpp
   program/resume_test.cpp
-  program/study_test.cpp)
+  program/study_test.cpp
+  program/zero_test.cpp)
 add_library(fault_injector MODULE program/fault_injector.cpp)
 target_link_libraries(fault_injector PRIVATE ${CMAKE_DL_LIBS})
 # As a machine without the toolkit builds it.
@@ -163,6 +179,11 @@ lockstep_add_test(program_resume program program_tests
   ARGUMENTS --gtest_filter=Resume.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 lockstep_add_test(program_lost_rank program program_tests
   ARGUMENTS --gtest_filter=LostRank.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+
+foreach(zero 2 3)
+  lockstep_add_test(zero_${zero}_program zero program_tests
+    ARGUMENTS --gtest_filter=Resume.R*:Resume.From*:LostRank.R7*InA* ENVIRONMENT CUDA_VISIBLE_DEVICES= LOCKSTEP_TEST_ZERO=${zero})
+endforeach()
 
 find_package(Python3 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)
@@ -236,6 +257,14 @@ foreach(order 0 1 2)
   endforeach()
   math(EXPR ranks "${order} + 1")
   lockstep_add_test(on_host_api_${ranks} cuda-on-host api_tests_on_host RANKS ${ranks} ENVIRONMENT ${emulated})
+endforeach()
+foreach(zero 2 3)
+  foreach(order 0 1)
+    math(EXPR ranks "2 + ${order}")
+    lockstep_add_test(on_host_zero_${zero}_order_${order} cuda-on-host rank_tests_on_host RANKS ${ranks}
+      ARGUMENTS ${at_each_stage}-Step.S7Any*:Step.S10*:*NoFalseAlarm*:*InSixteen*:*R13Grouped*
+      ENVIRONMENT ${gpus} LOCKSTEP_STREAM_ORDER=${order} LOCKSTEP_TEST_ZERO=${zero})
+  endforeach()
 endforeach()
 lockstep_add_test(on_host_api_4_on_one_gpu cuda-on-host api_tests_on_host RANKS 4 ARGUMENTS --gtest_filter=Worlds.*
   ENVIRONMENT LOCKSTEP_TEST_DEVICE=cuda CUDA_VISIBLE_DEVICES=0 LOCKSTEP_TEST_PLAIN_MPI_INIT=1)

@@ -47,6 +47,16 @@ class Layer {
   /// Residual, and takes any other class, even one derived from those, as one layer.
   Tensor backward_and_reduce(const Tensor& output_grad, ShardedAdamW& optimizer);
 
+  // For Options::zero 2 and 3, in place of parameters(). Built-in layers then take no memory of
+  // their own, and lease their weights and gradients from the optimizer. Other classes keep theirs.
+
+  /// Flat ones, with a unit for each layer of the outermost container.
+  std::vector<Parameter> sharded_parameters() const;
+  /// Collective, with an optimizer that was made from those, to which it gives their first values.
+  /// The optimizer must then neither move nor end while the layers are in use. Each backward()
+  /// finishes its gradients, and is one micro-batch.
+  void attach(ShardedAdamW& optimizer) const;
+
   void zero_gradients() const;
   const Context& context() const { return context_; }
 
@@ -80,6 +90,7 @@ class Sequential : public Layer {
 
  private:
   friend class Layer;
+  friend struct Internals;
   friend class Residual;
 
   std::unique_ptr<ContainerCore> core_;
@@ -110,6 +121,7 @@ class BuiltInLayer : public Layer {
   friend class CausalAttention;
   friend class Embedding;
   friend class GELU;
+  friend struct Internals;
   friend class LayerNorm;
   friend class Linear;
   friend class ReLU;
@@ -209,6 +221,9 @@ class Embedding final : public BuiltInLayer {
             DType dtype = DType::fp32, std::optional<Index> padding_token = {});
 
   Tensor forward(const Tensor& ids, Mode mode) override;
+
+ private:
+  std::optional<Index> positions_;
 };
 
 }  // namespace lockstep::nn

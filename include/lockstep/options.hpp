@@ -48,12 +48,13 @@ struct Options {
   Index tallies = 0;
 
   Reduction reduction = Reduction::scatter;
-  /// Only for Reduction::ordered: how many a step has, over all ranks. Number j is for rank j mod
-  /// World::size(). Without a count, a step uses their mean.
+  /// Only for Reduction::ordered, and for `zero` 2 and 3, where the default is one for each rank:
+  /// how many a step has, over all ranks. Number j is for rank j mod World::size(). Without a
+  /// count, a step uses their mean.
   Index micro_batches = 0;
   /// ZeRO-1. Otherwise every rank holds and updates all of the state.
   bool sharded = true;
-  /// Elements reduced at a time: by default 2^20, and on a GPU 2^24.
+  /// Elements reduced at a time: by default 2^20, and on a GPU 2^24; more above 16 ranks.
   std::optional<Index> bucket_size{};
   /// Whether finish_gradient() may start a reduction.
   bool overlap = true;
@@ -70,6 +71,17 @@ struct Options {
   /// not all-gather them. What one rank writes there all see, so only rank 0 may, and only while no
   /// other uses them.
   bool share_weights = false;
+
+  /// The ZeRO stage, by default 1 or, without `sharded`, 0. Stage 2 also shards Flat gradients, and
+  /// stage 3 Flat weights, as FSDP does. Whole ones then exist only for a few Parameter::unit.
+  std::optional<int> zero{};
+  /// How many units those are, beside any that hold a tied weight.
+  int pooled_units = 2;
+  /// Shards within groups of so many neighbouring ranks, and replicates across them; 0 for all.
+  int shard_ranks = 0;
+  /// About the most that a reference check sends to rank 0. A model that needs more is checked on a
+  /// sample, which rotates. With 0, all of any model is checked.
+  Index check_bytes = Index{128} << 20;
 };
 
 /// Of one step, on one rank.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -42,6 +43,10 @@ struct Parameter {
   bool frozen = false;
   /// How many times backward finishes its gradient: two for a tied weight.
   int uses = 1;
+  /// Under Options::zero 2 and 3, neighbours with one number, such as a transformer block's, are
+  /// all-gathered and reduced together. Without one, neighbours make units of about a bucket's
+  /// size.
+  std::optional<Index> unit{};
 };
 
 /// A parameter's position in the list that the optimizer was given.

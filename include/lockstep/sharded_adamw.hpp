@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -20,7 +21,7 @@ namespace lockstep {
 struct Diagnostics {
   /// What this rank has allocated for weights, gradients, masters and moments.
   Index state_bytes = 0;
-  /// And for data on its way between ranks.
+  /// And for data on its way between ranks, the pools of ZeRO-2 and ZeRO-3 included.
   Index staging_bytes = 0;
   /// Such as "shared memory".
   std::string transport{};
@@ -55,7 +56,28 @@ class ShardedAdamW {
   /// Its address never changes. Flat memory ends with the optimizer, as that of loss_scale() does.
   /// With Options::defer_gather, the stream waits here for its all-gather.
   const Tensor& weight(ParamId id);
+  /// Under Options::zero 2 and 3, call it in each micro-batch, last unit first: it claims the
+  /// unit's buffer, whose contents are then undefined. A gradient that is not asked for is missing.
   const Tensor& gradient(ParamId id) const;
+  /// Under those stages, whether that has been called in this micro-batch.
+  bool has_claimed_gradient(ParamId id) const;
+  bool is_frozen(ParamId id) const;
+  /// The ZeRO stage.
+  int zero() const;
+  /// Whether the next parameter's Flat weight and gradient lie directly behind this one's.
+  bool is_followed_by_next(ParamId id) const;
+
+  // Under Options::zero 3, a Flat weight is whole only while its unit is in the pool. Ask for units
+  // first to last, and then in backward last to first; any may be left out. The next is prefetched.
+
+  /// As weight(), and keeps the unit until release_weight(). One from weight() alone lasts only
+  /// until another unit is asked for.
+  const Tensor& acquire_weight(ParamId id);
+  /// Kernels that are already queued may still read it.
+  void release_weight(ParamId id);
+  /// Collective, in place of a backward pass and end_micro_batch(), as in a validation. A rank that
+  /// has nothing to compute must call it too. Below stage 3 it does nothing.
+  void end_inference();
 
   /// Optional, and for the last micro-batch only: ends one of the gradient's uses. After the last,
   /// its reduction may start, and it must be left alone until step().
@@ -66,10 +88,10 @@ class ShardedAdamW {
   /// Says that this rank has none in this step, whatever the buffer holds. A parameter that has
   /// none on any rank is left untouched, without decay.
   void no_gradient(ParamId id);
-  /// With Reduction::ordered, after each of this rank's micro-batches, whose gradients must hold it
-  /// alone. finish_gradient() and no_gradient() are then for any micro-batch, and last until this.
-  /// It waits for the other ranks, of which one with no micro-batch joins in step(): such a rank
-  /// must make no collective call of its own before that.
+  /// With Reduction::ordered or Options::zero 2 and 3, after each of this rank's micro-batches,
+  /// whose gradients must hold it alone. finish_gradient() and no_gradient() are then for any
+  /// micro-batch, and last until this. It waits for the other ranks, of which one with no
+  /// micro-batch joins in step(): such a rank must make no collective call of its own before that.
   void end_micro_batch();
   void zero_gradients();
 
@@ -103,6 +125,11 @@ class ShardedAdamW {
   std::vector<float> read_state(std::string_view name, ParamId id) const;
   /// Collective, with rank 0's values. Writing a master sets the weight too.
   void write(Quantity quantity, ParamId id, std::span<const float> values);
+  /// Collective. Gives all weights and masters their values, and no rank needs a whole tensor: each
+  /// calls `fill` for runs of elements that it holds, starting at element `first` of parameter
+  /// `id`.
+  void initialize(
+      const std::function<void(ParamId id, Index first, std::span<float> values)>& fill);
   /// Collective, after the caller has changed weights: gives every rank rank 0's, and takes the
   /// masters of the changed elements from them.
   void broadcast_weights();
@@ -115,6 +142,16 @@ class ShardedAdamW {
   void save(const std::filesystem::path& path, std::string_view extra = {}) const;
   /// Collective. Takes weights, moments, counts and the loss scale, matching parameters by name.
   [[nodiscard]] Loaded load(const std::filesystem::path& path);
+
+  // These two take the parameters in that `order`, or if it is empty in their own.
+
+  /// Collective, between steps. Writes the masters into a folder that all ranks see, as
+  /// `transformers` reads them: model.safetensors or, beyond `shard_bytes`, shards with their
+  /// index, by many ranks.
+  void export_weights(const std::filesystem::path& folder, std::span<const ParamId> order = {},
+                      Index shard_bytes = 5'000'000'000) const;
+  /// Collective, between steps. Of all masters and moments, whatever the ranks and the stage.
+  std::string state_hash(std::span<const ParamId> order = {}) const;
 
   /// In place of step() while the stream is being captured into a CUDA graph, after a plain step.
   /// Calls of finish_gradient() and no_gradient() belong in the capture, and hold for every replay.

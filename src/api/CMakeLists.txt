@@ -4,7 +4,9 @@ add_library(lockstep_api STATIC
   nn/built_in_layers.cpp
   nn/containers.cpp
   nn/layer_core.cpp
+  nn/layer_parameters.cpp
   nn/losses.cpp
+  nn/sharding.cpp
   optimizer_settings.cpp
   pieces.cpp
   sharded_adamw.cpp

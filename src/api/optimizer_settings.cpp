@@ -86,6 +86,10 @@ std::vector<std::string> facts_of(const ParamLayout& layout, const Options& opti
   Statements list = deciding_options(options);
   list.add("tallies", options.tallies);
   list.add("sharded", options.sharded);
+  list.add("zero", zero_stage(options));
+  list.add("pooled_units", options.pooled_units);
+  list.add("shard_ranks", options.shard_ranks);
+  list.add("check_bytes", options.check_bytes);
   list.add("bucket_size", or_default(options.bucket_size));
   list.add("overlap", options.overlap);
   list.add("defer_gather", options.defer_gather);
@@ -97,7 +101,8 @@ std::vector<std::string> facts_of(const ParamLayout& layout, const Options& opti
   std::vector<std::string> facts{fmt::format("{} `groups`", options.groups.size())};
   for (const auto& [name, value] : list.all) facts.push_back(fmt::format("{} = {}", name, value));
   for (const TensorPlan& tensor : layout.tensors())
-    facts.push_back("the parameter " + describe(tensor));
+    facts.push_back("the parameter " + describe(tensor) +
+                    (tensor.unit ? fmt::format(" in unit {}", *tensor.unit) : ""));
   return facts;
 }
 
@@ -106,7 +111,7 @@ checkpoint::Settings settings_of(const ParamLayout& layout, const Options& optio
   add_groups(list, options);
   if (options.reduction != Reduction::ordered)
     list.all.emplace_back("the number of ranks", std::to_string(layout.ranks()));
-  for (const auto& [name, shape, format, asked, uses, weights, gradients, padding] :
+  for (const auto& [name, shape, format, asked, uses, weights, gradients, padding, unit] :
        layout.tensors()) {
     const std::string scope = " of " + name;
     list.add(

@@ -1,5 +1,7 @@
 #include "lockstep/sharded_adamw.hpp"
 
+#include <fmt/ranges.h>
+
 #include <array>
 #include <map>
 #include <set>
@@ -7,6 +9,10 @@
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
 #include "checkpoint/checkpoint.hpp"
+#include "checkpoint/shared_folder.hpp"
+#include "checkpoint/state_hash.hpp"
+#include "checkpoint/weight_export.hpp"
+#include "comm/activity.hpp"
 #include "optim/rules/adamw.hpp"
 #include "optim/step_engine.hpp"
 #include "optim/store/whole_tensors.hpp"
@@ -29,8 +35,9 @@ ParamLayout agreed_layout(const Runtime& runtime, const std::vector<Parameter>& 
       world.run_and_sync_errors([&] { return plan_layout(runtime, parameters, options); });
   world.require_agreement(facts_of(layout, options));
   world.run_and_sync_errors([&] {
-    runtime.require_room(memory_need(layout, options), "the optimizer's state",
-                         "use more hosts or GPUs");
+    runtime.require_room(
+        memory_need(layout, options), "the optimizer's state",
+        stage_that_fits(runtime, parameters, options, 0) + "use more hosts or GPUs");
   });
   return layout;
 }
@@ -42,7 +49,7 @@ class ShardedAdamW::Impl {
   Impl(World in, std::vector<Parameter> given, ParamLayout layout, const Options& options)
       : world(std::move(in)),
         parameters(std::move(given)),
-        communicator(runtime_of(world).make_communicator()),
+        communicator(runtime_of(world).make_communicator(layout.ranks())),
         engine(runtime_of(world).step_context(*communicator), std::move(layout), options),
         loss_scale(view(
             static_cast<const float*>(&engine.counts().counters_on_device()->loss_scale), {})) {
@@ -101,8 +108,30 @@ class ShardedAdamW::Impl {
     return kNames[number];
   }
 
+  std::vector<ParamId> agree_on_order(const std::string& call,
+                                      std::span<const ParamId> order) const {
+    ranks().require_agreement({call, fmt::format("the order {}", fmt::join(order, " "))});
+    std::vector<ParamId> all(order.begin(), order.end());
+    for (ParamId id = 0; order.empty() && id < std::ssize(parameters); ++id) all.push_back(id);
+    std::set<ParamId> seen;
+    for (const ParamId id : all)
+      require<MismatchError>(seen.insert(id).second, "`order` has {} twice", parameter(id).name);
+    return all;
+  }
+
   checkpoint::Settings settings() {
     return settings_of(engine.layout(), engine.groups().options());
+  }
+
+  bool has_sharded_weights() const { return engine.storage().context().stage == 3; }
+
+  void require_whole_weights(std::string_view call) const {
+    if (!has_sharded_weights()) return;
+    throw UsageError(
+        fmt::format(
+            "under `zero` 3 no rank has whole weights; use write() or initialize() in place of {}",
+            call),
+        Reach::all_ranks);
   }
 
   void require_values() const {
@@ -171,9 +200,47 @@ std::optional<ParamId> ShardedAdamW::find_by_gradient(const Tensor& gradient) co
 }
 
 const Tensor& ShardedAdamW::weight(ParamId id) {
+  const Tensor& value = acquire_weight(id);
+  release_weight(id);
+  return value;
+}
+
+void ShardedAdamW::release_weight(ParamId id) {
+  impl_->parameter(id);
+  impl_->engine.release_weight(id);
+}
+
+void ShardedAdamW::end_inference() {
+  const DeviceScope scope = impl_->enter();
+  impl_->engine.end_inference();
+}
+
+bool ShardedAdamW::has_claimed_gradient(ParamId id) const {
+  impl_->parameter(id);
+  return impl_->engine.has_claimed_gradient(id);
+}
+
+bool ShardedAdamW::is_frozen(ParamId id) const { return impl_->parameter(id).frozen; }
+int ShardedAdamW::zero() const { return impl_->engine.storage().context().stage; }
+
+bool ShardedAdamW::is_followed_by_next(ParamId id) const {
+  impl_->parameter(id);
+  const ParamLayout& layout = impl_->engine.layout();
+  if (id + 1 == layout.tensor_count()) return false;
+  const TensorPlan& first = layout.tensors()[id];
+  const TensorPlan& second = layout.tensors()[id + 1];
+  const Index end = layout.elements_of(id).end;
+  const bool is_flat =
+      first.format.weights == Owner::optimizer && first.format.gradients == Owner::optimizer;
+  return is_flat && first.format == second.format && first.unit == second.unit && end > 0 &&
+         end == layout.elements_of(id + 1).begin &&
+         (layout.units().empty() || layout.bucket_at(end - 1) == layout.bucket_at(end));
+}
+
+const Tensor& ShardedAdamW::acquire_weight(ParamId id) {
   const DeviceScope scope = impl_->enter();
   const auto& value = std::get<Tensor>(impl_->parameter(id).value);
-  impl_->engine.await_weight(id);
+  impl_->engine.acquire_weight(id);
   return value;
 }
 
@@ -181,7 +248,8 @@ const Tensor& ShardedAdamW::gradient(ParamId id) const {
   const Parameter& parameter = impl_->parameter(id);
   require<UsageError>(!parameter.frozen, "{} is frozen, and has no gradient", parameter.name);
   impl_->require_not_lent(id);
-  impl_->engine.require_unfinished(id);
+  const DeviceScope scope = impl_->enter();
+  impl_->engine.acquire_gradient(id);
   return std::get<Tensor>(parameter.grad);
 }
 
@@ -286,18 +354,31 @@ std::vector<float> ShardedAdamW::read_state(std::string_view name, ParamId id) c
 void ShardedAdamW::write(Quantity quantity, ParamId id, std::span<const float> values) {
   const DeviceScope scope = impl_->enter();
   const std::string_view name = impl_->agree_on("write", quantity, id);
-  write_whole(impl_->engine.settled_state(), name, id, values);
+  write_whole(
+      impl_->has_sharded_weights() ? impl_->engine.state_to_load() : impl_->engine.settled_state(),
+      name, id, values);
   if (quantity == Quantity::master) impl_->without_values.erase(id);
+}
+
+void ShardedAdamW::initialize(const std::function<void(ParamId, Index, std::span<float>)>& fill) {
+  const DeviceScope scope = impl_->enter();
+  const SlowWork slow("the loading of the first weights");
+  const StateView& state = impl_->engine.state_to_load();
+  impl_->ranks().run_and_sync_errors([&] { fill_masters(state, fill); });
+  impl_->engine.share_loaded_weights();
+  impl_->without_values.clear();
 }
 
 void ShardedAdamW::broadcast_weights() {
   const DeviceScope scope = impl_->enter();
+  impl_->require_whole_weights("broadcast_weights()");
   impl_->engine.broadcast_weights();
   impl_->without_values.clear();
 }
 
 void ShardedAdamW::adopt_weight(ParamId id) {
   const DeviceScope scope = impl_->enter();
+  impl_->require_whole_weights("adopt_weight()");
   require<UsageError>(!impl_->engine.storage().shares_weights(),
                       "with `share_weights`, a change to {} needs broadcast_weights()",
                       impl_->parameter(id).name);
@@ -319,6 +400,26 @@ Loaded ShardedAdamW::load(const std::filesystem::path& path) {
   impl_->engine.resume();
   impl_->without_values.clear();
   return loaded;
+}
+
+void ShardedAdamW::export_weights(const std::filesystem::path& folder,
+                                  std::span<const ParamId> order, Index shard_bytes) const {
+  const DeviceScope scope = impl_->enter();
+  impl_->require_values();
+  const std::vector<ParamId> ids = impl_->agree_on_order(
+      fmt::format("an export to {} in shards of {}", folder.string(), shard_bytes), order);
+  if (shard_bytes <= 0)
+    throw OptionError(fmt::format("`shard_bytes` must be positive, not {}", shard_bytes),
+                      Reach::all_ranks);
+  const StateView& state = impl_->engine.state_to_read();
+  checkpoint::make_shared_folder(impl_->ranks(), folder);
+  checkpoint::export_weights(state, folder, ids, shard_bytes);
+}
+
+std::string ShardedAdamW::state_hash(std::span<const ParamId> order) const {
+  const DeviceScope scope = impl_->enter();
+  const std::vector<ParamId> ids = impl_->agree_on_order("a hash", order);
+  return checkpoint::state_hash(impl_->engine.state_to_read(), ids);
 }
 
 Diagnostics ShardedAdamW::diagnostics() const {

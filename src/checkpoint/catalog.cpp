@@ -18,6 +18,13 @@ std::vector<Item> items_of(const ParamLayout& layout) {
   return items;
 }
 
+void add_header(FilePlan& file) {
+  std::vector<TensorHeading> headings(file.items.size());
+  std::ranges::transform(file.items, headings.begin(), &Item::heading);
+  file.header = safetensors_header(headings);
+  file.bytes += std::ssize(file.header);
+}
+
 std::vector<FilePlan> plan_files(const ParamLayout& layout) {
   // Enough files to keep a host's ranks busy, and more for a model that needs many hosts.
   constexpr Index kFiles = 16;
@@ -44,10 +51,7 @@ std::vector<FilePlan> plan_files(const ParamLayout& layout) {
     std::ranges::sort(file.items, {}, [](const Item& item) {
       return std::tuple(-size_of(item.heading.dtype), item.state.id, item.state.index);
     });
-    std::vector<TensorHeading> headings(file.items.size());
-    std::ranges::transform(file.items, headings.begin(), &Item::heading);
-    file.header = safetensors_header(headings);
-    file.bytes += std::ssize(file.header);
+    add_header(file);
   }
   return files;
 }

@@ -26,6 +26,8 @@ struct FilePlan {
 };
 
 std::vector<Item> items_of(const ParamLayout& layout);
+/// Once it has all its items.
+void add_header(FilePlan& file);
 std::vector<FilePlan> plan_files(const ParamLayout& layout);
 
 /// For each file, the rank that writes or verifies it, so that all get about as many bytes.

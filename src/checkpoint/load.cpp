@@ -22,6 +22,13 @@ class StateReader {
     for (const Item& item : items_of(view.layout())) items_.emplace(item.heading.name, item);
   }
 
+  bool needs(const Manifest::File& listed) const {
+    return std::ranges::any_of(listed.checksums, [&](const auto& entry) {
+      const ParamId id = items_.at(entry.first).state.id;
+      return !view_.pieces_to_load(id, view_.layout().elements_of(id).size()).empty();
+    });
+  }
+
   void read(const Manifest::File& listed, const InputFile& file, const Entries& entries) const {
     for (const auto& entry : listed.checksums)
       read(items_.at(entry.first), file, entries.at(entry.first));
@@ -30,12 +37,9 @@ class StateReader {
  private:
   void read(const Item& item, const InputFile& file, const SafetensorsReader::Entry& entry) const {
     const ParamLayout& layout = view_.layout();
-    const Format& format = layout.tensors()[item.state.id].format;
     const DType dtype = dtype_named(entry.dtype).value_or(DType::fp32);
-    const int rank = context_.world.rank();
     for (const Piece& piece :
-         layout.pieces_of(item.state.id, kLongestRead / size_of(DType::fp32))) {
-      if (format.frozen() ? rank != 0 : !view_.holds(rank, piece)) continue;
+         view_.pieces_to_load(item.state.id, kLongestRead / size_of(DType::fp32))) {
       const TensorView stored = flat_view(on_device_.data(), dtype, piece.elements.size());
       const Index first =
           entry.bytes.begin +
@@ -79,16 +83,20 @@ std::vector<std::string> changes_between(const Settings& before, const Settings&
 Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings) {
   const HostGroup& world = view.context().world;
   const SlowWork slow("the loading of a checkpoint");
-  // Nothing is changed until every byte has been vouched for.
-  const Verified verified = verify(world, path, view.layout());
-  const Manifest& manifest = verified.manifest;
   const auto reader =
       world.run_and_sync_errors([&] { return std::make_unique<const StateReader>(view); });
+  // Nothing is changed until every byte has been vouched for.
+  const Verified verified = verify(world, path, view.layout(),
+                                   [&](const Manifest::File& file) { return reader->needs(file); });
+  const Manifest& manifest = verified.manifest;
 
   world.run_and_sync_errors([&] {
     try {
-      for (std::size_t number = 0; const Manifest::File& file : manifest.files)
-        reader->read(file, InputFile(path / file.name), verified.entries[number++]);
+      for (std::size_t number = 0; number < manifest.files.size(); ++number) {
+        const Manifest::File& file = manifest.files[number];
+        if (reader->needs(file))
+          reader->read(file, InputFile(path / file.name), verified.entries[number]);
+      }
     } catch (const InputError& error) {
       throw Error(error.what());  // By now the state has changed.
     }

@@ -4,77 +4,13 @@
 #include <map>
 #include <utility>
 
+#include "checkpoint/waves.hpp"
 #include "comm/activity.hpp"
 #include "core/error.hpp"
 #include "core/hasher.hpp"
 
 namespace lockstep::checkpoint {
 namespace {
-
-/// A run of an item's elements, on its way from a rank that holds it to the one that writes it.
-struct Parcel {
-  const Item* item;
-  Range elements;
-  /// The other of the two, unless both are this rank.
-  int peer;
-
-  Index bytes() const { return elements.size() * size_of(item->heading.dtype); }
-};
-
-/// This rank's part in a wave.
-struct Wave {
-  /// What it writes, all to one file.
-  std::vector<Parcel> own;
-  Index file = 0;
-  std::vector<Parcel> for_others;
-};
-
-Index bytes_in(const std::vector<Parcel>& parcels) {
-  Index total = 0;
-  for (const Parcel& parcel : parcels) total += parcel.bytes();
-  return total;
-}
-
-class WavePlanner {
- public:
-  explicit WavePlanner(const StateView& view)
-      : view_(view), rank_(view.context().world.rank()), started_(view.layout().ranks()) {}
-
-  void add_file(const FilePlan& file, Index number, int writer) {
-    // At worst, one rank holds what all others write in a wave.
-    const Index wave_bytes =
-        std::clamp((Index{64} << 20) / view_.layout().ranks(), Index{256} << 10, Index{2} << 20);
-    Index room = 0;
-    for (const Item& item : file.items) {
-      for (const Piece& piece :
-           view_.layout().pieces_of(item.state.id, wave_bytes / size_of(DType::fp32))) {
-        const int source = view_.is_replicated(item.state) ? writer : piece.owner;
-        const Parcel parcel{&item, piece.elements, writer == rank_ ? source : writer};
-        if (parcel.bytes() > room) {
-          room = wave_bytes;
-          if (++started_[writer] > std::ssize(waves_)) waves_.emplace_back();
-        }
-        room -= parcel.bytes();
-        Wave& wave = waves_[started_[writer] - 1];
-        if (writer == rank_) {
-          wave.file = number;
-          wave.own.push_back(parcel);
-        } else if (source == rank_) {
-          wave.for_others.push_back(parcel);
-        }
-      }
-    }
-  }
-
-  const std::vector<Wave>& waves() const { return waves_; }
-
- private:
-  const StateView& view_;
-  int rank_;
-  /// By writer, how many waves it has.
-  std::vector<Index> started_;
-  std::vector<Wave> waves_;
-};
 
 /// This rank's files. After a failure it writes no more, and keeps that for finish(): the other
 /// ranks still need this one's elements.
@@ -85,12 +21,18 @@ class OwnFiles {
   }
 
   void write(const Wave& wave, const char* data, const ParamLayout& layout) {
-    if (wave.own.empty()) return;
-    attempt([&] {
-      NewFile& file = files_.at(wave.file);
-      file.write({data, static_cast<std::size_t>(bytes_in(wave.own))});
-      file.start_sync();
-    });
+    // One write for each file.
+    const char* unwritten = data;
+    for (auto parcel = wave.own.begin(); parcel != wave.own.end();) {
+      const Index number = parcel->file;
+      std::size_t bytes = 0;
+      for (; parcel != wave.own.end() && parcel->file == number; ++parcel) bytes += parcel->bytes();
+      attempt([&] {
+        files_.at(number).write({unwritten, bytes});
+        files_.at(number).start_sync();
+      });
+      unwritten += bytes;
+    }
     for (const Parcel& parcel : wave.own) {
       hasher_.add(std::exchange(data, data + parcel.bytes()), parcel.bytes());
       if (parcel.elements.end == layout.elements_of(parcel.item->state.id).end)
@@ -139,15 +81,15 @@ std::vector<HostGroup::Message> stage(const StateView& view, const std::vector<P
   return messages;
 }
 
-void run_waves(const StateView& view, const std::vector<Wave>& waves, OwnFiles& files) {
+void run_waves(const StateView& view, const std::map<Index, Wave>& waves, OwnFiles& files) {
   const StepContext& context = view.context();
   Index most = 0;
-  for (const Wave& wave : waves)
+  for (const auto& [number, wave] : waves)
     most = std::max(most, bytes_in(wave.own) + bytes_in(wave.for_others));
   const Buffer space =
       context.world.run_and_sync_errors([&] { return context.device.allocate_pinned(most); });
   const StreamGuard guard(context.stream);
-  for (const Wave& wave : waves) {
+  for (const auto& [number, wave] : waves) {
     const auto incoming = stage(view, wave.own, true, space.as<char>());
     const auto outgoing =
         stage(view, wave.for_others, false, space.as<char>() + bytes_in(wave.own));
@@ -163,11 +105,12 @@ std::vector<Manifest::File> write_tensors(const StateView& view, const std::vect
                                           const std::filesystem::path& folder) {
   const HostGroup& world = view.context().world;
   const std::vector<int> writers = share_out(files, world.size());
-  WavePlanner planner(view);
+  WavePlanner planner(view.layout(), world.rank(), std::ssize(files));
   OwnFiles own;
   for (Index number = 0; number < std::ssize(files); ++number) {
     const FilePlan& file = files[number];
-    planner.add_file(file, number, writers[number]);
+    for (const Item& item : file.items)
+      planner.add(item, view.is_replicated(item.state), number, writers[number]);
     if (writers[number] == world.rank()) own.open(number, folder / file.name, file.header);
   }
   run_waves(view, planner.waves(), own);

@@ -98,7 +98,8 @@ void verify_tensors(const InputFile& file, const Entries& entries, const Manifes
 
 }  // namespace
 
-Verified verify(const HostGroup& world, const Path& folder, const ParamLayout& layout) {
+Verified verify(const HostGroup& world, const Path& folder, const ParamLayout& layout,
+                const std::function<bool(const Manifest::File&)>& is_needed) {
   const auto from_root = [&](const char* file) {
     return world.broadcast(world.run_and_sync_errors([&] {
       return on_damage([&] { return world.is_root() ? read_whole(folder / file) : std::string(); });
@@ -118,10 +119,12 @@ Verified verify(const HostGroup& world, const Path& folder, const ParamLayout& l
     require(hash_of(verified.extra) == manifest.extra_checksum, "{} does not match its checksum",
             (folder / kExtraFile).string());
     for (std::size_t number = 0; const Manifest::File& listed : manifest.files) {
+      Entries& entries = verified.entries.emplace_back();
+      const bool verifies = verifiers[number++] == world.rank();
+      if (!verifies && !is_needed(listed)) continue;
       const InputFile file(folder / listed.name);
-      verified.entries.push_back(verify_header(file, listed));
-      if (verifiers[number++] == world.rank())
-        verify_tensors(file, verified.entries.back(), listed, manifest);
+      entries = verify_header(file, listed);
+      if (verifies) verify_tensors(file, entries, listed, manifest);
     }
   };
   world.run_and_sync_errors([&] { on_damage(verify_files); });

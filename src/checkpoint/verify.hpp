@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -19,13 +20,14 @@ using Entries = std::map<std::string, SafetensorsReader::Entry>;
 struct Verified {
   Manifest manifest;
   std::string extra;
-  /// By file.
+  /// By file; empty for one that this rank has no need of.
   std::vector<Entries> entries;
 };
 
 /// Has the ranks check every byte of a checkpoint between them. Collective: all throw
 /// CheckpointError if it is damaged, and StateError if it does not fit the layout's tensors.
 Verified verify(const HostGroup& world, const std::filesystem::path& folder,
-                const ParamLayout& layout);
+                const ParamLayout& layout,
+                const std::function<bool(const Manifest::File&)>& is_needed);
 
 }  // namespace lockstep::checkpoint

@@ -127,7 +127,9 @@ void run_bench_step(const Invocation& call) {
   options.add_flag("--no-check", no_check, "Leave out the reference check of the first step");
   options.add_flag("--json", json, "Print the result as JSON");
   add_precision_options(options, settings.dtype, settings.grad_dtype);
-  add_sharding_options(options, step.reduction, step.sharded, step.bucket_size);
+  // The later stages reduce during backward, and so have no step of their own to time.
+  constexpr Choices<bool, 2> kStages{{{"0", false}, {"1", true}}};
+  add_sharding_options(options, step.reduction, step.sharded, kStages, step.bucket_size);
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 

@@ -39,7 +39,7 @@ Commands:
 
 /// The library names its options in its own way.
 std::string in_terms_of_options(const std::exception& error) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 16> kSpellings{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 19> kSpellings{
       {{"`lr`", "--lr"},
        {"`beta1`", "--beta1"},
        {"`beta2`", "--beta2"},
@@ -49,6 +49,9 @@ std::string in_terms_of_options(const std::exception& error) {
        {"`schedule.warmup`", "--warmup"},
        {"`loss_scaling.initial`", "--loss-scale"},
        {"`bucket_size`", "--bucket-size"},
+       {"`zero`", "--zero"},
+       {"`shard_ranks`", "--shard-ranks"},
+       {"`reduction`", "--reduce"},
        {"`check_every`", "--check-every"},
        {"`compare_every`", "--compare-every"},
        {"`device`", "--device"},

@@ -136,12 +136,13 @@ void run_plan(const LoneInvocation& call) {
   options.add("--micro-batch", settings.micro_batch, "Sequences per micro-batch");
   options.add_count("--check-every", settings.check_every,
                     "0 leaves out the reference check's memory");
+  options.add_flag("--check-all", settings.check_all, "As for train");
   options.add_flag("--recompute", settings.recompute, "As for train");
   options.add_flag("--recompute-light", settings.recompute_light, "As for train");
   options.add_flag("--no-overlap", settings.no_overlap, "As for train");
   options.add_flag("--json", json, "Print the prediction as JSON");
   add_precision_options(options, settings.dtype, settings.grad_dtype);
-  add_sharding_options(options, settings.reduce, settings.zero, settings.bucket_size);
+  add_zero_options(options, settings);
   add_machine_options(options, given);
   if (!call.parse(options)) return;
 
@@ -153,7 +154,10 @@ void run_plan(const LoneInvocation& call) {
   for (const Index count : ranks) {
     require(count > 0 && count <= kMostRanks, "--ranks must be from 1 to 2^20, not {}", count);
     settings.global_batch = global_batch.value_or(batch_per_rank * count);
-    predictions.push_back(predict(settings, source, static_cast<int>(count), machine));
+    // A job that is smaller than a group is one group.
+    TrainSettings run = settings;
+    if (count < run.shard_ranks) run.shard_ranks = 0;
+    predictions.push_back(predict(run, source, static_cast<int>(count), machine));
   }
   if (json) return call.console.result(json_of(predictions));
   call.console.result(fmt::format(

@@ -51,15 +51,16 @@ Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
       {"the release of Lockstep", LOCKSTEP_VERSION_STRING}};
   const std::string& processor = runtime.ranks().front().processor;
   if (runtime.on_gpu()) settings["the GPU"] = processor.substr(0, processor.find(" at "));
-  std::set<std::string> idle{"data",       "val_data",    "data_format",   "model",
-                             "recompute",  "max_skips",   "no_overlap",    "check_every",
-                             "eval_every", "eval_tokens", "compare_every", "checkpoint_every"};
+  std::set<std::string> idle{"data",       "val_data",      "data_format",   "model",
+                             "recompute",  "max_skips",     "no_overlap",    "check_every",
+                             "eval_every", "eval_tokens",   "compare_every", "checkpoint_every",
+                             "check_all",  "max_shard_size"};
   // On a GPU it takes GELU out of cuBLASLt's hands.
   if (!runtime.on_gpu()) idle.insert("recompute_light");
   const bool is_ordered = plan.settings.reduce == Reduction::ordered;
   if (!is_ordered) settings["the number of ranks"] = runtime.world().size();
-  // NCCL's order of adding follows the size of a message.
-  if (is_ordered || !runtime.on_gpu()) idle.insert({"zero", "bucket_size"});
+  // Otherwise they decide which rank adds up which part of the norm, and NCCL's order of adding.
+  if (is_ordered) idle.insert({"zero", "bucket_size"});
   for (const auto& [name, value] : all.items()) {
     if (!idle.contains(name)) settings[option_named(name)] = value;
   }
@@ -109,10 +110,13 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"loss_scale", first_scale(plan.options.loss_scaling)},
           {"max_skips", settings.max_skips},
           {"reduce", spelling_of(settings.reduce, kReductions)},
-          {"zero", settings.zero ? 1 : 0},
+          {"zero", settings.zero},
+          {"shard_ranks", settings.shard_ranks},
           {"bucket_size", plan.options.bucket_size.value_or(0)},
           {"no_overlap", settings.no_overlap},
           {"check_every", plan.options.check_every.value_or(0)},
+          {"check_all", settings.check_all},
+          {"max_shard_size", settings.max_shard_size},
           {"eval_every", settings.eval_every},
           {"eval_tokens", settings.eval_tokens},
           {"compare_every", settings.compare_every},

@@ -38,7 +38,7 @@ void add_scale_options(CommandLine& options, ScaleSettings& s) {
   options.add_words("--mode", s.modes, {"strong", "weak"},
                     "A fixed batch, or one that grows with the ranks");
   options.add_words("--reduce", s.reductions, {"scatter", "allreduce", "ordered"}, "Reductions");
-  options.add_words("--zero", s.zero_stages, {"0", "1"}, "ZeRO stages");
+  options.add_words("--zero", s.zero_stages, {"0", "1", "2", "3"}, "ZeRO stages");
   options.add("--global-batch", s.global_batch, "Sequences per step; in a weak sweep, per rank");
   options.add_count("--steps", s.steps, "Of each run. The first two are not timed");
   options.add("--launcher", s.by_srun, kLaunchers, "What starts the ranks");
@@ -68,7 +68,7 @@ std::vector<SweepRow> rows_to_run(ScaleSettings settings) {
   for (const std::string& mode : settings.modes) {
     for (const std::string& reduce : settings.reductions) {
       for (const std::string& zero : settings.zero_stages) {
-        add_series(rows, {mode, reduce, zero == "1" ? 1 : 0}, settings);
+        add_series(rows, {mode, reduce, std::stoi(zero)}, settings);
       }
     }
   }

@@ -4,6 +4,7 @@
 #include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
 #include "runtime/runtime.hpp"
+#include "train/train_settings.hpp"
 
 // The options that several commands have.
 
@@ -14,7 +15,7 @@ inline constexpr Choices<DType, 3> kDTypes{
 inline constexpr Choices<Reduction, 3> kReductions{{{"scatter", Reduction::scatter},
                                                     {"allreduce", Reduction::allreduce},
                                                     {"ordered", Reduction::ordered}}};
-inline constexpr Choices<bool, 2> kZeroStages{{{"0", false}, {"1", true}}};
+inline constexpr Choices<int, 4> kZeroStages{{{"0", 0}, {"1", 1}, {"2", 2}, {"3", 3}}};
 inline constexpr Choices<ScheduleKind, 4> kSchedules{{{"constant", ScheduleKind::constant},
                                                       {"cosine", ScheduleKind::cosine},
                                                       {"linear", ScheduleKind::linear},
@@ -61,14 +62,23 @@ inline void add_precision_options(CommandLine& options, DType& weights, DType& g
   options.add("--grad-dtype", gradients, kDTypes, "In which gradients are kept and sent");
 }
 
-inline void add_sharding_options(CommandLine& options, Reduction& reduction, bool& sharded,
-                                 std::optional<Index>& bucket_size) {
+template <class Stage, std::size_t kCount>
+void add_sharding_options(CommandLine& options, Reduction& reduction, Stage& stage,
+                          const Choices<Stage, kCount>& stages, std::optional<Index>& bucket_size) {
   options.section("Parallelism");
   options.add("--reduce", reduction, kReductions,
               "allreduce gives each rank the whole gradient; ordered, the same bits at any count");
-  options.add("--zero", sharded, kZeroStages, "Optimizer state: 0 replicated, 1 sharded");
+  options.add(
+      "--zero", stage, stages,
+      "Shard nothing (0), the optimizer's state (1), gradients too (2), or weights too (3)");
   options.add("--bucket-size", bucket_size,
-              "Elements reduced at a time (default: 2^20; on a GPU 2^24)");
+              "Elements reduced at a time under --zero 0 and 1 (default: 2^20; on a GPU 2^24)");
+}
+
+inline void add_zero_options(CommandLine& options, TrainSettings& settings) {
+  add_sharding_options(options, settings.reduce, settings.zero, kZeroStages, settings.bucket_size);
+  options.add("--shard-ranks", settings.shard_ranks,
+              "Shard within groups of so many, and replicate across them; 0 for all");
 }
 
 }  // namespace lockstep

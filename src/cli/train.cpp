@@ -49,12 +49,14 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
               "The first (default: 65536 and dynamic in fp16, else 1)");
   options.add_count("--max-skips", s.max_skips, "Fail after so many skipped steps in a row");
 
-  add_sharding_options(options, s.reduce, s.zero, s.bucket_size);
+  add_zero_options(options, s);
   options.add_flag("--no-overlap", s.no_overlap, "Reduce only after backward");
 
   options.section("Checks");
   options.add_count("--check-every", s.check_every,
                     "Steps between reference checks; 0 for never (default: 500; on a GPU 10000)");
+  options.add_flag("--check-all", s.check_all,
+                   "Check every element of a large model, and not a rotating sample");
   options.add_count("--eval-every", s.eval_every,
                     "Steps between validations; 0 for at the end only");
   options.add_count("--eval-tokens", s.eval_tokens, "The most to validate on; 0 for all");
@@ -74,6 +76,8 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add_count("--stop-after", s.stop_after,
                     "Checkpoint and stop after this step, as SIGUSR1 does");
   options.add("--time-limit", s.time_limit, "The same, after so many seconds");
+  options.add_count("--max-shard-size", s.max_shard_size,
+                    "Bytes of exported weights beyond which they go in several files");
 }
 
 /// Collective. The default micro-batch follows each rank's memory, and all take the smallest.
@@ -85,18 +89,18 @@ TrainPlan agree_on_plan(TrainSettings settings, const Runtime& runtime, const No
     return settings.resume ? newest_record_in(settings.out) : std::string();
   }));
   const bool is_chosen = !settings.micro_batch;
-  TrainPlan plan = world.run_and_sync_errors([&] {
+  world.run_and_sync_errors([&] {
     if (is_chosen) settings.micro_batch = micro_batch_to_keep(last_record, settings, runtime);
-    return plan_training(settings, runtime, notify);
   });
+  TrainPlan plan = plan_on_all_ranks(settings, runtime, notify);
 
   const Index roomy = plan.roomy_micro_batch;
-  const Index smallest = std::ranges::min(world.all_gather(plan.micro_batch));
-  world.run_and_sync_errors([&] {
-    if (!is_chosen || smallest == plan.micro_batch) return;
-    settings.micro_batch = smallest;
-    plan = plan_training(settings, runtime, [](const std::string& /*told_already*/) {});
-  });
+  const std::vector<Index> choices = world.all_gather(plan.micro_batch);
+  if (std::ranges::min(choices) < std::ranges::max(choices)) {
+    // Ranks that were given different ones keep them, and are refused for that later.
+    if (is_chosen) settings.micro_batch = std::ranges::min(choices);
+    plan = plan_on_all_ranks(settings, runtime, [](const std::string& /*told_already*/) {});
+  }
   if (plan.micro_batch < roomy) {
     notify(fmt::format("--micro-batch is {}, since {} would not fit in memory", plan.micro_batch,
                        roomy));

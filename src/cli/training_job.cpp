@@ -56,7 +56,7 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
                            const ShardedAdamW& optimizer) {
   const Traffic traffic = traffic_of(plan_layout(runtime, plan.parameters, plan.options),
                                      plan.options, optimizer.diagnostics().shares_weights);
-  StepConstants constants{traffic.gradient_bytes + traffic.weight_bytes, std::nullopt};
+  StepConstants constants{traffic.bytes(), std::nullopt};
   const std::optional<double> given = plan.settings.peak_tflops;
   if (const auto peak = given ? 1e12 * *given : peak_flops(runtime, plan.settings.dtype)) {
     const TokenFlops flops = flops_per_token(plan.source.config(), plan.training.seq_len());

@@ -2,6 +2,7 @@ add_library(lockstep_comm STATIC
   activity.cpp
   communicator.cpp
   deadline.cpp
+  grouped_communicator.cpp
   host_communicator.cpp
   host_group.cpp
   message_exchange.cpp

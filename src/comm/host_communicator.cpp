@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -38,7 +39,18 @@ class HostCommunicator final : public Communicator {
       all_peers_.push_back(peer);
       (std::ranges::binary_search(group_, peer) ? near_peers_ : far_peers_).push_back(peer);
     }
-    if (std::ranges::max(world.all_gather(group_.size())) > 1) {
+    const std::vector<std::size_t> sizes = world.all_gather(group_.size());
+    const std::vector<Index> places =
+        world.all_gather<Index>(std::ranges::find(group_, world.rank()) - group_.begin());
+    if (group_.size() > 1 && !far_peers_.empty() &&
+        std::ranges::count(sizes, group_.size()) == world.size()) {
+      counterparts_.resize(group_.size());
+      for (int rank = 0; rank < world.size(); ++rank) counterparts_[places[rank]].push_back(rank);
+      own_place_ = places[world.rank()];
+      std::ranges::copy_if(far_peers_, std::back_inserter(far_counterparts_),
+                           [&](int peer) { return places[peer] == own_place_; });
+    }
+    if (std::ranges::max(sizes) > 1) {
       try_sharing([&] { barrier_.emplace(world, group_); });
     }
   }
@@ -174,7 +186,61 @@ class HostCommunicator final : public Communicator {
     meet_group();  // They are done with ours.
   }
 
+  bool has_two_levels(const Operand& operand) const {
+    return !counterparts_.empty() && operand.window != nullptr && barrier_;
+  }
+
+  void meet_host(const char* operation) {
+    if (barrier_) barrier_->arrive_and_wait(operation);
+  }
+
+  void add_terms(const Operand& operand, std::size_t count, std::byte* sum, Index bytes) const {
+    cpu::sum_arrays(std::span(terms_).first(count),
+                    flat_view(sum, operand.dtype, bytes / size_of(operand.dtype)), operand.threads);
+  }
+
+  /// Each rank sums its counterparts' pieces over its host, and then sends each of them one
+  /// message.
+  void reduce_in_two_levels(const Operand& operand) {
+    constexpr const char* kOperation = "a reduce-scatter";
+    const std::vector<int>& counterparts = counterparts_[own_place_];
+    meet_host(kOperation);  // Their data is ready.
+    for (const int owner : counterparts) {
+      std::ranges::transform(group_, terms_.begin(),
+                             [&](int peer) { return operand.piece_at(peer, owner); });
+      add_terms(operand, group_.size(), operand.piece(owner), operand.piece_bytes);
+    }
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+      return {operand.piece(peer) + chunk.begin, messages_.staging(peer, chunk)};
+    };
+    messages_.run(far_counterparts_, operand.piece_bytes, kOperation, route, [&](Range chunk) {
+      std::byte* sum = operand.piece(world_.rank()) + chunk.begin;
+      std::ranges::transform(counterparts, terms_.begin(), [&](int peer) {
+        return peer == world_.rank() ? sum : messages_.staging(peer, chunk);
+      });
+      add_terms(operand, counterparts.size(), sum, chunk.size());
+    });
+    meet_host(kOperation);  // They are done with ours.
+  }
+
+  template <class Route>
+  void all_gather_in_two_levels(const Operand& operand, const Route& route) {
+    constexpr const char* kOperation = "an all-gather";
+    messages_.run(far_counterparts_, operand.piece_bytes, kOperation, route,
+                  [](Range /*chunk*/) {});
+    meet_host(kOperation);  // Each has its counterparts' pieces.
+    for (Index place = 0; place < std::ssize(group_); ++place) {
+      if (place == own_place_) continue;
+      for (const int owner : counterparts_[place])
+        std::memcpy(operand.piece(owner), operand.piece_at(group_[place], owner),
+                    operand.piece_bytes);
+    }
+    meet_host(kOperation);  // They are done with ours.
+  }
+
   void reduce_pieces(const Operand& operand) {
+    // A host's sum of 16-bit values would be rounded on its way.
+    if (has_two_levels(operand) && size_of(operand.dtype) > 2) return reduce_in_two_levels(operand);
     const int self = world_.rank();
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
       return {operand.piece(peer) + chunk.begin, messages_.staging(peer, chunk)};
@@ -185,8 +251,7 @@ class HostCommunicator final : public Communicator {
       for (const int peer : message_peers(operand)) terms_[peer] = messages_.staging(peer, chunk);
       for (const int peer : memory_peers(operand))
         terms_[peer] = operand.piece_at(peer, self) + chunk.begin;
-      cpu::sum_arrays(terms_, flat_view(sum, operand.dtype, chunk.size() / size_of(operand.dtype)),
-                      operand.threads);
+      add_terms(operand, terms_.size(), sum, chunk.size());
     };
     exchange(operand, "a reduce-scatter", route, add_up);
   }
@@ -195,6 +260,7 @@ class HostCommunicator final : public Communicator {
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
       return {operand.piece(world_.rank()) + chunk.begin, operand.piece(peer) + chunk.begin};
     };
+    if (has_two_levels(operand)) return all_gather_in_two_levels(operand, route);
     const auto copy_from_group = [&](Range chunk) {
       for (const int peer : memory_peers(operand)) {
         std::memcpy(operand.piece(peer) + chunk.begin, operand.piece_at(peer, peer) + chunk.begin,
@@ -238,6 +304,10 @@ class HostCommunicator final : public Communicator {
   std::vector<int> all_peers_;
   std::vector<int> near_peers_;
   std::vector<int> far_peers_;
+  /// By place in a group, the ranks that have it. Empty unless there are several equal groups.
+  std::vector<std::vector<int>> counterparts_;
+  Index own_place_ = 0;
+  std::vector<int> far_counterparts_;
   std::vector<std::weak_ptr<SharedWindow>> windows_;
   bool fell_back_ = false;
 

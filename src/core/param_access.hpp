@@ -23,6 +23,8 @@ struct ParamSpec {
   int uses = 1;
   /// Rows of zeros that must lie behind a matrix, and as many spare ones behind its gradient.
   Index padding_rows = 0;
+  /// See Parameter::unit.
+  std::optional<Index> unit{};
 
   Index size() const { return element_count(shape); }
   Index padding() const { return padding_rows > 0 ? padding_rows * shape.back() : 0; }
@@ -57,6 +59,9 @@ class ParamAccess : public Interface {
   WeightLease acquire(ParamId first, int count = 1);
   /// Empty for none.
   WeightLease acquire(std::optional<ParamId> id);
+
+  /// After a forward pass that no backward will follow, and on a rank that had none to run.
+  virtual void end_inference() {}
 
   // Only for a parameter that requires a gradient.
 

@@ -28,12 +28,12 @@ double Random::uniform(Index counter) const {
   return (static_cast<double>(bits(counter) >> 12) + 0.5) * 0x1p-52;
 }
 
-void Random::fill_normal(std::span<float> values, double deviation) const {
+void Random::fill_normal(std::span<float> values, double deviation, Index first) const {
   // Box-Muller: two uniform numbers give two normal ones.
-  for (Index i = 0; i < std::ssize(values); i += 2) {
-    const double radius = deviation * std::sqrt(-2 * std::log(uniform(i)));
-    const double angle = 2 * std::numbers::pi * uniform(i + 1);
-    values[i] = static_cast<float>(radius * std::cos(angle));
+  for (Index i = -(first % 2); i < std::ssize(values); i += 2) {
+    const double radius = deviation * std::sqrt(-2 * std::log(uniform(first + i)));
+    const double angle = 2 * std::numbers::pi * uniform(first + i + 1);
+    if (i >= 0) values[i] = static_cast<float>(radius * std::cos(angle));
     if (i + 1 < std::ssize(values)) values[i + 1] = static_cast<float>(radius * std::sin(angle));
   }
 }

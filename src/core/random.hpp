@@ -21,7 +21,8 @@ class Random {
   std::uint64_t bits(Index counter) const;
   /// In (0, 1).
   double uniform(Index counter) const;
-  void fill_normal(std::span<float> values, double deviation) const;
+  /// With those of an endless series from number `first` on.
+  void fill_normal(std::span<float> values, double deviation, Index first = 0) const;
   /// Where a shuffle of [0, size) sends `index`. It needs no table.
   Index permute(Index index, Index size) const;
 

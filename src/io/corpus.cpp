@@ -9,11 +9,18 @@
 #include "core/error.hpp"
 #include "core/hasher.hpp"
 #include "io/file_list.hpp"
+#include "io/json.hpp"
 
 namespace lockstep {
 
-Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary, RawFormat raw)
+// NOLINTNEXTLINE(misc-use-internal-linkage): the library finds them by their argument's namespace
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenLayout, kind, offset, count, width, is_signed, is_masked,
+                                   vocabulary)
+
+Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary, RawFormat raw,
+               std::string_view survey)
     : name_(fmt::format("{}", fmt::join(paths, " "))), vocabulary_(vocabulary) {
+  if (follow(survey)) return;
   for (const std::filesystem::path& path : files_named_by(paths)) {
     TokenFile file(path, raw);
     if (file.size() == 0) continue;
@@ -25,6 +32,45 @@ Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary, RawForma
     files_.push_back(std::move(file));
   }
   check_ends();
+}
+
+// MessagePack, since a path need not be UTF-8.
+
+std::string Corpus::survey() const {
+  // Each rank may as well open so few, and then all of their fingerprints are compared.
+  constexpr std::size_t kFewFiles = 8;
+  if (files_.size() <= kFewFiles) return {};
+  Json files = Json::array();
+  for (const TokenFile& file : files_) {
+    const auto [layout, hash] = file.summary();
+    files.push_back(Json::array({file.path().string(), hash, layout}));
+  }
+  std::string bytes;
+  Json::to_msgpack(
+      Json{{"name", name_}, {"fingerprint", fingerprint()}, {"files", std::move(files)}}, bytes);
+  return bytes;
+}
+
+bool Corpus::follow(std::string_view survey) {
+  if (survey.empty()) return false;
+  const Json found = Json::from_msgpack(survey);
+  if (found["name"] != name_) return false;
+  fingerprint_ = found["fingerprint"];
+  for (const Json& file : found["files"]) {
+    files_.emplace_back(file[0].get<std::string>(),
+                        TokenFile::Summary{file[2].get<TokenLayout>(), file[1]});
+    ends_.push_back(size() + files_.back().size());
+  }
+  // So that a rank which cannot see the data says so at once.
+  prefetch({0, 1});
+  return true;
+}
+
+void Corpus::prefetch(Range tokens) const {
+  for_each_part(tokens, [](const TokenFile& file, Range part, Index /*done*/) {
+    file.prefetch(part);
+    return true;
+  });
 }
 
 void Corpus::check_ends() const {
@@ -58,6 +104,7 @@ bool Corpus::for_each_part(Range tokens, const Visit& visit) const {
 }
 
 std::string Corpus::fingerprint() const {
+  if (!fingerprint_.empty()) return fingerprint_;
   constexpr Index kSamples = 256;
   constexpr Index kSampleLength = 1024;
   Hasher hasher;

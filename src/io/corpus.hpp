@@ -12,10 +12,14 @@ namespace lockstep {
 /// Files end to end, as one run of tokens. They are all text, or all tokens.
 class Corpus {
  public:
-  /// Takes files, folders and globs. So that it is quick at any size, it holds only the ends of
-  /// large files to `vocabulary`; the rest is checked as it is read. Throws InputError.
+  /// Takes files, folders and globs. So that it is quick at any size, token ids are range-checked
+  /// lazily: only those at the ends of large files at first. Throws InputError.
   Corpus(const std::vector<std::string>& paths, Index vocabulary,
-         RawFormat raw = RawFormat::automatic);
+         RawFormat raw = RawFormat::automatic, std::string_view survey = {});
+
+  /// With this, another rank opens only the files that it comes to read. It is of no use, and is
+  /// ignored, for a few files or for other paths.
+  std::string survey() const;
 
   Index size() const { return ends_.empty() ? 0 : ends_.back(); }
   /// The paths as given, for messages.
@@ -30,6 +34,7 @@ class Corpus {
   std::string fingerprint() const;
 
   void read(Index first, std::span<std::int32_t> tokens) const;
+  void prefetch(Range tokens) const;
   /// Sets to `ignored` those targets that a mask drops. The first is that of input `first`.
   void mask(Index first, std::span<std::int32_t> targets, std::int32_t ignored) const;
   bool keeps_any_target_of(Range inputs) const;
@@ -39,11 +44,14 @@ class Corpus {
   template <class Visit>
   bool for_each_part(Range tokens, const Visit& visit) const;
   void check_ends() const;
+  bool follow(std::string_view survey);
 
   std::string name_;
   Index vocabulary_;
   std::vector<TokenFile> files_;
   std::vector<Index> ends_;
+  /// From a survey.
+  std::string fingerprint_;
 };
 
 }  // namespace lockstep

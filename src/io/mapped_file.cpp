@@ -1,6 +1,7 @@
 #include "io/mapped_file.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <utility>
 
@@ -24,10 +25,16 @@ MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
   mapping_ = {data, size, [size](void* memory) { munmap(memory, size); }};
 }
 
+// Both are only hints. A small file is soon in memory anyway.
+constexpr Index kLargeFile = Index{64} << 20;
+
 void MappedFile::expect_scattered_reads() const {
-  // A smaller file is soon in memory anyway.
-  constexpr Index kLarge = Index{64} << 20;
-  if (size() >= kLarge) madvise(mapping_.data(), size(), MADV_RANDOM);  // Only a hint.
+  if (size() >= kLargeFile) madvise(mapping_.data(), size(), MADV_RANDOM);
+}
+
+void MappedFile::prefetch(Range bytes) const {
+  const Index first = bytes.begin - bytes.begin % getpagesize();
+  if (size() >= kLargeFile) madvise(mapping_.as<char>() + first, bytes.end - first, MADV_WILLNEED);
 }
 
 }  // namespace lockstep

@@ -19,6 +19,8 @@ class MappedFile {
 
   /// Keeps the kernel from reading far ahead of each place that is touched.
   void expect_scattered_reads() const;
+  /// For such a file: starts to read these, and does not wait.
+  void prefetch(Range bytes) const;
 
  private:
   std::filesystem::path path_;

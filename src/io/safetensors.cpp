@@ -102,20 +102,27 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
 
 std::vector<float> SafetensorsReader::read(const std::string& name, Index most) const {
   const auto found = entries_.find(name);
+  const bool is_readable = found != entries_.end() && dtype_named(found->second.dtype);
+  std::vector<float> values(is_readable ? std::min(element_count(found->second.shape), most) : 0);
+  read(name, 0, values);
+  return values;
+}
+
+void SafetensorsReader::read(const std::string& name, Index first, std::span<float> values) const {
+  const auto found = entries_.find(name);
   require(found != entries_.end(), "{} has no tensor {}", path().string(), name);
   const Entry& entry = found->second;
   require(dtype_named(entry.dtype).has_value(),
           "{}: {} is {}, and only F32, BF16 and F16 can be read", path().string(), name,
           entry.dtype);
   const Index width = entry.dtype == "F32" ? 4 : 2;
-  const Index count = std::min(element_count(entry.shape), most);
+  const Index count = std::ssize(values);
 
   // The data need not be aligned, hence memcpy.
-  const char* data = file_.bytes().data() + entry.bytes.begin;
-  std::vector<float> values(count);
+  const char* data = file_.bytes().data() + entry.bytes.begin + first * width;
   if (width == 4) {
     if (count > 0) std::memcpy(values.data(), data, count * width);
-    return values;
+    return;
   }
   const auto widen = entry.dtype == "BF16" ? from_bf16 : from_fp16;
   for (Index i = 0; i < count; ++i) {
@@ -123,7 +130,6 @@ std::vector<float> SafetensorsReader::read(const std::string& name, Index most) 
     std::memcpy(&bits, data + i * width, width);
     values[i] = widen(bits);
   }
-  return values;
 }
 
 std::optional<DType> dtype_named(std::string_view name) {
@@ -146,24 +152,6 @@ std::string safetensors_header(const std::vector<TensorHeading>& tensors) {
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');  // So that the data is aligned.
   const HeaderLength length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
-}
-
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     const std::vector<ParamSpec>& tensors)
-    : file_(path) {
-  std::vector<TensorHeading> headings;
-  for (const ParamSpec& tensor : tensors) {
-    headings.push_back({tensor.name, DType::fp32, tensor.shape});
-    sizes_.push_back(tensor.size());
-  }
-  file_.write(safetensors_header(headings));
-}
-
-void SafetensorsWriter::append(std::span<const float> values) {
-  require(appended_ < sizes_.size() && std::ssize(values) == sizes_[appended_],
-          "tensor {} does not match the safetensors header", appended_);
-  file_.write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
-  ++appended_ == sizes_.size() ? file_.sync() : file_.start_sync();
 }
 
 }  // namespace lockstep

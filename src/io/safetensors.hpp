@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/param_access.hpp"
+#include "core/shape.hpp"
 #include "io/mapped_file.hpp"
 #include "io/new_file.hpp"
 
@@ -36,6 +36,8 @@ class SafetensorsReader {
   /// A tensor that is stored as F32, BF16 or F16; or its first `most` elements.
   std::vector<float> read(const std::string& name,
                           Index most = std::numeric_limits<Index>::max()) const;
+  /// Those from element `first` on, which it must have.
+  void read(const std::string& name, Index first, std::span<float> values) const;
 
  private:
   MappedFile file_;
@@ -53,19 +55,5 @@ struct TensorHeading {
 
 /// All that comes before the data of these tensors, which follows in their order.
 std::string safetensors_header(const std::vector<TensorHeading>& tensors);
-
-/// Writes fp32 tensors one at a time, so that no more than one need be in memory.
-class SafetensorsWriter {
- public:
-  SafetensorsWriter(const std::filesystem::path& path, const std::vector<ParamSpec>& tensors);
-
-  /// In the order of `tensors`. The last one syncs the file.
-  void append(std::span<const float> values);
-
- private:
-  NewFile file_;
-  std::vector<Index> sizes_;
-  std::size_t appended_ = 0;
-};
 
 }  // namespace lockstep

@@ -1,10 +1,12 @@
 #include "io/token_file.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 #include <type_traits>
 
 #include "core/error.hpp"
+#include "core/hasher.hpp"
 
 namespace lockstep {
 namespace {
@@ -30,10 +32,40 @@ void read_as(const TokenFile& file, const char* data, Index first, std::span<std
   }
 }
 
+std::string hash_of_ends(std::string_view bytes) {
+  constexpr std::size_t kEnd = 4096;
+  const std::string_view tail = bytes.substr(bytes.size() - std::min(bytes.size(), kEnd));
+  return hash_of(fmt::format("{} {}{}", bytes.size(), bytes.substr(0, kEnd), tail));
+}
+
 }  // namespace
 
+TokenFile::TokenFile(const std::filesystem::path& path, RawFormat raw)
+    : path_(path), file_(std::in_place, path), layout_(token_layout_of(file().bytes(), path, raw)) {
+  file().expect_scattered_reads();
+}
+
+const MappedFile& TokenFile::file() const {
+  if (file_) return *file_;
+  MappedFile opened(path_);
+  require<MismatchError>(hash_of_ends(opened.bytes()) == hash_,
+                         "the ranks disagree: {} is not the file that rank 0 has", path_.string());
+  opened.expect_scattered_reads();
+  return file_.emplace(std::move(opened));
+}
+
+TokenFile::Summary TokenFile::summary() const { return {layout_, hash_of_ends(file().bytes())}; }
+
+void TokenFile::prefetch(Range tokens) const {
+  file().prefetch(
+      {layout_.offset + tokens.begin * layout_.width, layout_.offset + tokens.end * layout_.width});
+  if (!layout_.is_masked) return;
+  const Index mask = layout_.offset + layout_.count * layout_.width;
+  file().prefetch({mask + tokens.begin / 8, mask + ceil_div(tokens.end, 8)});
+}
+
 void TokenFile::read(Index first, std::span<std::int32_t> tokens, Index vocabulary) const {
-  const char* data = file_.bytes().data() + layout_.offset;
+  const char* data = file().bytes().data() + layout_.offset;
   switch (layout_.width) {
     case 1: return read_as<std::uint8_t>(*this, data, first, tokens, vocabulary);
     case 2: return read_as<std::uint16_t>(*this, data, first, tokens, vocabulary);
@@ -45,7 +77,7 @@ void TokenFile::read(Index first, std::span<std::int32_t> tokens, Index vocabula
 bool TokenFile::keeps_target_of(Index input) const {
   if (!layout_.is_masked) return true;
   const unsigned char bits =
-      file_.bytes()[layout_.offset + layout_.count * layout_.width + input / 8];
+      file().bytes()[layout_.offset + layout_.count * layout_.width + input / 8];
   return (bits >> input % 8 & 1) != 0;
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
+#include <utility>
 
 #include "io/mapped_file.hpp"
 #include "io/token_layout.hpp"
@@ -11,12 +14,20 @@ namespace lockstep {
 /// A file of tokens, or of text with a token for each byte.
 class TokenFile {
  public:
-  TokenFile(const std::filesystem::path& path, RawFormat raw)
-      : file_(path), layout_(token_layout_of(file_.bytes(), path, raw)) {
-    file_.expect_scattered_reads();
-  }
+  /// What one rank has found, and another can go by.
+  struct Summary {
+    TokenLayout layout;
+    /// Of its size and its two ends.
+    std::string hash;
+  };
 
-  const std::filesystem::path& path() const { return file_.path(); }
+  TokenFile(const std::filesystem::path& path, RawFormat raw);
+  /// It is opened when it is first read, and must then fit the summary.
+  TokenFile(std::filesystem::path path, Summary summary)
+      : path_(std::move(path)), layout_(summary.layout), hash_(std::move(summary.hash)) {}
+
+  Summary summary() const;
+  const std::filesystem::path& path() const { return path_; }
   const TokenLayout& layout() const { return layout_; }
   Index size() const { return layout_.count; }
 
@@ -24,10 +35,15 @@ class TokenFile {
   void read(Index first, std::span<std::int32_t> tokens, Index vocabulary) const;
   /// Whether the token that follows this one counts in the loss.
   bool keeps_target_of(Index input) const;
+  void prefetch(Range tokens) const;
 
  private:
-  MappedFile file_;
+  const MappedFile& file() const;
+
+  std::filesystem::path path_;
+  mutable std::optional<MappedFile> file_;
   TokenLayout layout_;
+  std::string hash_;
 };
 
 }  // namespace lockstep

@@ -20,6 +20,13 @@ struct AnalyseArgs {
   BlockStats* stats;
 };
 
+struct FoldArgs {
+  const BlockStats* from;
+  Index count;
+  /// One for each kFoldWidth of those.
+  BlockStats* to;
+};
+
 struct DecideArgs {
   Schedule schedule{};
   LossScaling loss_scaling{};
@@ -39,8 +46,8 @@ struct DecideArgs {
   int ranks = 0;
   const RankEntry* entries = nullptr;
 
-  // By block.
-  Blocks blocks{};
+  // Of the whole gradient, in parts.
+  Index stats_count = 0;
   const BlockStats* stats = nullptr;
 
   // By micro-batch.
@@ -122,6 +129,8 @@ class OptimizerOps : public Interface {
  public:
   /// Measures each block, and writes nothing to the gradients.
   virtual void analyse(const AnalyseArgs& args, Stream& stream) = 0;
+  /// Runs fold_stats() for each result: one level of a tree whose shape follows the count alone.
+  virtual void fold(const FoldArgs& args, Stream& stream) = 0;
   /// Runs decide_step() on the device.
   virtual void decide(const DecideArgs& args, Stream& stream) = 0;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
@@ -42,14 +43,38 @@ LOCKSTEP_HOST_DEVICE double total(const Entry* entries, Index count, double Entr
   return Team::sum(sum);
 }
 
+/// Makes result number `index`.
+template <class Team>
+LOCKSTEP_HOST_DEVICE void fold_stats(const FoldArgs& args, Index index) {
+  constexpr Index kNone = INT64_MAX;
+  const Range range = piece_of({0, args.count}, kFoldWidth, index);
+  const BlockStats* stats = args.from + range.begin;
+  const double sum_squares = total<Team>(stats, range.size(), &BlockStats::sum_squares);
+  double own_largest = 0;
+  for (Index i = Team::member(); i < range.size(); i += Team::size())
+    own_largest = std::fmax(own_largest, stats[i].largest);
+  // Numbers that are not negative are in the order of their bits.
+  const auto largest = std::bit_cast<double>(-Team::least(-std::bit_cast<Index>(own_largest)));
+  Index tensor = kNone;
+  for (Index i = Team::member(); i < range.size(); i += Team::size()) {
+    const bool is_named = std::isfinite(sum_squares) ? stats[i].largest == largest
+                                                     : !std::isfinite(stats[i].sum_squares);
+    const auto candidate = static_cast<Index>(stats[i].tensor);
+    if (is_named && candidate < tensor) tensor = candidate;
+  }
+  tensor = Team::least(tensor);
+  if (Team::member() == 0)
+    args.to[index] = {sum_squares, largest, tensor == kNone ? 0 : static_cast<double>(tensor)};
+}
+
 /// The first tensor with an element that is not finite or exceeds `limit`, or -1.
 template <class Team>
 LOCKSTEP_HOST_DEVICE std::int32_t first_tensor_beyond(const DecideArgs& args, double limit) {
   Index first = args.tensor_count;
-  for (Index block = Team::member(); block < args.blocks.count; block += Team::size()) {
+  for (Index block = Team::member(); block < args.stats_count; block += Team::size()) {
     const BlockStats stats = args.stats[block];
     if (std::isfinite(stats.sum_squares) && stats.largest <= limit) continue;
-    const Index tensor = args.blocks[block].tensor;
+    const auto tensor = static_cast<Index>(stats.tensor);
     first = tensor < first ? tensor : first;
   }
   first = Team::least(first);
@@ -106,7 +131,7 @@ LOCKSTEP_HOST_DEVICE StepResult open_step(const DecideArgs& args) {
 template <class Team>
 LOCKSTEP_HOST_DEVICE void judge_gradient(const DecideArgs& args, StepResult& result) {
   const double unscale = unscale_factor(args, result);
-  const double sum_squares = total<Team>(args.stats, args.blocks.count, &BlockStats::sum_squares);
+  const double sum_squares = total<Team>(args.stats, args.stats_count, &BlockStats::sum_squares);
   result.grad_norm = std::sqrt(sum_squares) * unscale;
   if (!std::isfinite(result.grad_norm)) {
     result.skip = SkipReason::not_finite;

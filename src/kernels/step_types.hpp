@@ -75,7 +75,12 @@ struct BlockArray {
 struct BlockStats {
   double sum_squares = 0;
   double largest = 0;
+  /// Of several blocks: the first tensor that is not finite, or else one with the largest element.
+  double tensor = 0;
 };
+
+/// How many BlockStats one fold makes into one.
+inline constexpr Index kFoldWidth = 4096;
 
 /// What a rank's host adds to a step.
 struct RankEntry {

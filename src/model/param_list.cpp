@@ -9,7 +9,8 @@ namespace lockstep {
 
 ParamId ParamList::declare(std::string name, Shape shape, Init init) {
   const bool decay = shape.size() >= 2;
-  specs_.push_back({.name = std::move(name), .shape = std::move(shape), .decay = decay});
+  specs_.push_back(
+      {.name = std::move(name), .shape = std::move(shape), .decay = decay, .unit = unit_});
   inits_.push_back(init);
   return static_cast<ParamId>(specs_.size() - 1);
 }
@@ -32,12 +33,12 @@ std::vector<ParamId> ParamList::saved_order() const {
   return order;
 }
 
-std::vector<float> ParamList::fresh_values(ParamId id, const Random& random) const {
+void ParamList::fill_fresh(ParamId id, Index first, std::span<float> values,
+                           const Random& random) const {
   const Init init = inits_[id];
-  std::vector<float> values(specs_[id].size());
-  if (init.deviation > 0) random.fork(specs_[id].name).fill_normal(values, init.deviation);
+  std::ranges::fill(values, 0.0F);
+  if (init.deviation > 0) random.fork(specs_[id].name).fill_normal(values, init.deviation, first);
   for (float& value : values) value += init.mean;
-  return values;
 }
 
 }  // namespace lockstep

@@ -19,6 +19,8 @@ class ParamList {
  public:
   /// Tensors of two or more dimensions decay.
   ParamId declare(std::string name, Shape shape, Init init = {});
+  /// Those that follow are whole in memory together under ZeRO-2 and ZeRO-3.
+  void begin_unit() { ++unit_; }
   /// Declares one more use of a parameter.
   ParamId tie(ParamId id);
   /// Asks for so many rows in all, of which those past the matrix's own are zeros.
@@ -27,12 +29,13 @@ class ParamList {
   const std::vector<ParamSpec>& specs() const { return specs_; }
   /// The order of exports and hashes, in which each bias follows its weight, as in `transformers`.
   std::vector<ParamId> saved_order() const;
-  /// A function of the generator and the tensor's name alone.
-  std::vector<float> fresh_values(ParamId id, const Random& random) const;
+  /// From element `first` on. A function of the generator and the tensor's name alone.
+  void fill_fresh(ParamId id, Index first, std::span<float> values, const Random& random) const;
 
  private:
   std::vector<ParamSpec> specs_;
   std::vector<Init> inits_;
+  Index unit_ = 0;
 };
 
 }  // namespace lockstep

@@ -1,9 +1,12 @@
 add_library(lockstep_optim STATIC
+  collective_schedule.cpp
   gradient_reducer.cpp
   group_table.cpp
   guard/result_ring.cpp
   guard/step_counts.cpp
   guard/step_guard.cpp
+  guard/step_ledger.cpp
+  layout/lay_out.cpp
   layout/param_layout.cpp
   option_checks.cpp
   rules/adamw.cpp
@@ -14,12 +17,15 @@ add_library(lockstep_optim STATIC
   store/grad_store.cpp
   store/state_view.cpp
   store/storage.cpp
+  store/store_context.cpp
   store/weight_store.cpp
   store/whole_tensors.cpp
-  verify/ordered_reference.cpp
+  verify/check_sample.cpp
   verify/reference_check.cpp
   verify/reference_math.cpp
   verify/replica_check.cpp
+  verify/sample_gradients.cpp
+  verify/sample_sender.cpp
   verify/step_snapshot.cpp
   weight_all_gather.cpp)
 target_link_libraries(lockstep_optim PUBLIC lockstep_core lockstep_kernels lockstep_comm)

@@ -1,8 +1,10 @@
 #include "optim/gradient_reducer.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.hpp"
+#include "optim/option_checks.hpp"
 
 namespace lockstep {
 
@@ -13,11 +15,9 @@ GradientReducer::GradientReducer(const Storage& storage, Stream& comm_stream, St
       layout_(storage.context().layout),
       storage_(storage),
       ledger_(ledger),
-      reduction_(options.reduction),
-      terms_(reduction_ == Reduction::ordered ? options.micro_batches : layout_.ranks()),
+      terms_(term_count(options, context_.world.size())),
       written_(context_.device.create_event()),
       agreed_(context_.device.create_event()),
-      order_(layout_.trained_buckets()),
       tensors_in_(layout_.bucket_count()),
       tensors_(layout_.tensor_count()),
       in_earlier_term_(layout_.tensor_count()) {
@@ -33,11 +33,10 @@ GradientReducer::GradientReducer(const Storage& storage, Stream& comm_stream, St
 void GradientReducer::reset() {
   std::ranges::fill(tensors_, TensorProgress{});
   unfinished_in_ = tensors_in_;
-  unlaunched_ = std::ssize(order_);
 }
 
 Index GradientReducer::terms_in_round() const {
-  return piece_of({0, terms_}, layout_.ranks(), round_).size();
+  return piece_of({0, terms_}, context_.world.size(), round_).size();
 }
 
 void GradientReducer::require_term() const {
@@ -47,44 +46,57 @@ void GradientReducer::require_term() const {
 
 void GradientReducer::require_unfinished(ParamId id) const {
   const TensorPlan& tensor = layout_.tensors()[id];
-  require<UsageError>(tensors_[id].given, "{} has been said to have no gradient in this step",
-                      tensor.name);
+  require<UsageError>(
+      tensors_[id].given, "{} has been said to have no gradient in this step{}", tensor.name,
+      is_pooled(id) ? ", or its unit was passed over: write the last unit's first, and call "
+                      "end_inference() after a forward pass with no backward"
+                    : "");
   require<UsageError>(!is_finished(id),
                       "the gradient of {} is used more than the {} time(s) declared; a tied weight "
                       "must declare each use, and only the last micro-batch may finish it",
                       tensor.name, tensor.uses);
 }
 
-void GradientReducer::finish_use(ParamId id, bool at_once) {
+void GradientReducer::finish_use(ParamId id) {
   require_term();
   require_unfinished(id);
+  require<UsageError>(!is_pooled(id) || tensors_[id].is_asked_for,
+                      "under `zero` 2 and 3, gradient() must be called for {} in each micro-batch, "
+                      "before it is written",
+                      layout_.tensors()[id].name);
   ++tensors_[id].finished_uses;
-  if (is_finished(id)) release(id, at_once);
+  if (is_finished(id)) release(id);
 }
 
-void GradientReducer::mark_missing(ParamId id, bool at_once) {
+void GradientReducer::mark_missing(ParamId id) {
   require_term();
   require_unfinished(id);
   tensors_[id] = {.given = false, .finished_uses = layout_.tensors()[id].uses};
-  // Another rank may have a gradient, to which the last step's must not be added.
-  if (const auto& store = storage_.of_tensor(id).gradients) store->mark_missing(id);
-  release(id, at_once);
+  release(id);
 }
 
 void GradientReducer::mark_missing_grads() {
   for (const ParamId id : lent_per_step_) {
-    if (!is_finished(id)) mark_missing(id, false);
+    if (has_term() && !is_finished(id)) mark_missing(id);
   }
 }
 
-void GradientReducer::release(ParamId id, bool at_once) {
+void GradientReducer::release(ParamId id) {
   const Range buckets = layout_.buckets_of(id);
   for (Index bucket = buckets.begin; bucket < buckets.end; ++bucket) --unfinished_in_[bucket];
-  while (at_once && unlaunched_ > 0 && unfinished_in_[order_[unlaunched_ - 1]] == 0) launch_next();
+}
+
+void GradientReducer::require_idle(Index bucket) const {
+  for (const ParamId id : layout_.tensors_in(layout_.bucket(bucket))) {
+    require<UsageError>(!tensors_[id].is_asked_for || is_finished(id),
+                        "the gradient of {} must be finished before backward goes so many units "
+                        "further; or raise `pooled_units`",
+                        layout_.tensors()[id].name);
+  }
 }
 
 Work GradientReducer::comm_work() const {
-  return layout_.ranks() > 1 ? Work::communication : Work::norm;
+  return context_.world.size() > 1 ? Work::communication : Work::norm;
 }
 
 void GradientReducer::wait_for_compute_stream() {
@@ -93,16 +105,22 @@ void GradientReducer::wait_for_compute_stream() {
   comm_stream_.wait(*written_);
 }
 
-void GradientReducer::launch_next() {
+void GradientReducer::launch(Index bucket) {
   const Phase phase(context_.device, comm_work());
-  const Index bucket = order_[--unlaunched_];
-  const Round round{terms_in_round(), round_ == 0, (round_ + 1) * layout_.ranks() >= terms_};
+  const SegmentStores& stores = storage_.of_bucket(bucket);
+  stores.gradients->claim(bucket);
+  for (const ParamId id : layout_.tensors_in(layout_.bucket(bucket))) {
+    TensorProgress& progress = tensors_[id];
+    if (has_term() && is_pooled(id) && !progress.is_asked_for && !is_finished(id)) mark_missing(id);
+    // Another rank may have a gradient, to which a stale one must not be added.
+    if (!is_in_term(id) && !std::exchange(progress.is_cleared, true))
+      stores.gradients->mark_missing(id);
+  }
+  before_launch(bucket);
+  const Round round{terms_in_round(), round_ == 0, (round_ + 1) * context_.world.size() >= terms_};
   wait_for_compute_stream();
-  storage_.of_bucket(bucket).reduction->reduce(bucket, round, ledger_.block_stats(), comm_stream_);
-}
-
-void GradientReducer::launch_rest() {
-  while (unlaunched_ > 0) launch_next();
+  stores.reduction->reduce(bucket, round, ledger_.stats_of(bucket), comm_stream_);
+  stores.gradients->release(bucket, comm_stream_);
 }
 
 void GradientReducer::join_comm_stream() {
@@ -117,7 +135,6 @@ void GradientReducer::join_comm_stream() {
 }
 
 void GradientReducer::end_round() {
-  launch_rest();
   join_comm_stream();
   for (ParamId id = 0; id < layout_.tensor_count(); ++id) in_earlier_term_[id] = has_gradient(id);
   ++round_;
@@ -126,13 +143,12 @@ void GradientReducer::end_round() {
 
 void GradientReducer::complete() {
   const Phase phase(context_.device, comm_work());
-  if (reduction_ != Reduction::ordered) launch_rest();
   for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
     if (!has_gradient(id)) ledger_.note_no_gradient(id);
     in_earlier_term_[id] = false;
   }
   wait_for_compute_stream();
-  context_.communicator.all_reduce(ledger_.view(), comm_stream_);
+  ledger_.sum_over_ranks(comm_stream_);
   join_comm_stream();
   round_ = 0;
   reset();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -8,12 +9,10 @@
 
 namespace lockstep {
 
-/// Sums each bucket of gradients over the ranks as soon as its tensors are complete, and measures
-/// this rank's shard. Buckets go last to first on every rank, in whatever order they become
-/// complete.
+/// Knows which gradients are complete, and sums a bucket of them over the ranks when it is told to.
 ///
-/// A step has one round, in which each rank has one term of the sum. With Reduction::ordered the
-/// terms are micro-batches, and it has as many rounds as it takes to deal them out.
+/// A step has one round, in which each rank has one term of the sum. With has_rounds() the terms
+/// are micro-batches, and it has as many rounds as it takes to deal them out.
 class GradientReducer {
  public:
   GradientReducer(const Storage& storage, Stream& comm_stream, StepLedger& ledger,
@@ -35,32 +34,49 @@ class GradientReducer {
   /// Throws UsageError if the gradient has been finished in this step.
   void require_unfinished(ParamId id) const;
 
-  // If `at_once`, a bucket that these complete is sent off.
-  void finish_use(ParamId id, bool at_once);
-  void mark_missing(ParamId id, bool at_once);
+  /// The caller is about to write a pooled gradient. One that it never asks for is missing.
+  void note_written(ParamId id) { tensors_[id].is_asked_for = true; }
+  bool is_asked_for(ParamId id) const { return tensors_[id].is_asked_for; }
+  void finish_use(ParamId id);
+  void mark_missing(ParamId id);
   /// For each per-step gradient that has not been lent in this step.
   void mark_missing_grads();
 
-  /// For Reduction::ordered. The compute stream may then write the next gradients.
+  bool is_complete(Index bucket) const { return unfinished_in_[bucket] == 0; }
+  /// Throws UsageError if the caller has begun one of its gradients, and not finished it.
+  void require_idle(Index bucket) const;
+  /// With its gradients as they are.
+  void launch(Index bucket);
+  /// Hears of each bucket just before it is reduced.
+  std::function<void(Index bucket)> before_launch;
+
+  // Each of these two follows the launch of all buckets, and makes the compute stream wait for
+  // them.
+
+  /// With has_rounds().
   void end_round();
-  /// Reduces what is left, and sums the ledger. The compute stream then waits for both.
+  /// Also sums the ledger.
   void complete();
 
  private:
   struct TensorProgress {
     bool given = true;
     int finished_uses = 0;
+    bool is_asked_for = false;
+    /// A missing one has been made to count as zeros.
+    bool is_cleared = false;
   };
 
   bool is_finished(ParamId id) const {
     return tensors_[id].finished_uses == layout_.tensors()[id].uses;
   }
-  void release(ParamId id, bool at_once);
+  bool is_pooled(ParamId id) const {
+    return has_pooled_gradients(layout_.tensors()[id].format, storage_.context().stage);
+  }
+  void release(ParamId id);
   /// What the compute stream's waits for the collectives count as.
   Work comm_work() const;
-  void launch_next();
   void wait_for_compute_stream();
-  void launch_rest();
   void join_comm_stream();
   void reset();
 
@@ -69,21 +85,18 @@ class GradientReducer {
   const ParamLayout& layout_;
   const Storage& storage_;
   StepLedger& ledger_;
-  Reduction reduction_;
   Index terms_;
   /// The compute stream has written all that the next collective reads.
   std::unique_ptr<Event> written_;
   /// The sums and the ledger are final.
   std::unique_ptr<Event> agreed_;
 
-  std::vector<Index> order_;
   /// By bucket: how many tensors it holds part of, and how many of those are not finished.
   std::vector<Index> tensors_in_;
   std::vector<Index> unfinished_in_;
   std::vector<TensorProgress> tensors_;
   std::vector<bool> in_earlier_term_;
   std::vector<ParamId> lent_per_step_;
-  Index unlaunched_ = 0;
   Index round_ = 0;
 };
 

@@ -22,6 +22,8 @@ constexpr std::string_view kNotNegative = "finite and not negative";
 constexpr std::string_view kPositive = "positive and finite in fp32";
 constexpr std::string_view kBeta = "at least 0 and below 1";
 
+constexpr Index kMostTallies = Index{1} << 32;
+
 bool is_not_negative(double value) { return value >= 0 && value <= FLT_MAX; }
 bool is_positive(double value) { return value >= FLT_MIN && value <= FLT_MAX; }
 bool is_beta(double value) { return value >= 0 && value < 1; }
@@ -54,6 +56,28 @@ void validate(const LossScaling& scaling) {
                  scaling.growth_interval, "positive");
 }
 
+void validate_sharding(const Options& options) {
+  const int stage = zero_stage(options);
+  const bool is_ordered = options.reduction == Reduction::ordered;
+  require_option(stage >= 0 && stage <= 3, "zero", stage, "0, 1, 2 or 3");
+  require_option(stage == 0 || options.sharded, "zero", stage, "0 where `sharded` is off");
+  require<OptionError>(
+      stage < 2 || options.reduction != Reduction::allreduce,
+      "`reduction` allreduce keeps whole gradients, and so cannot go with `zero` {}", stage);
+  require_option(options.pooled_units > 0, "pooled_units", options.pooled_units, "positive");
+  require_option(options.shard_ranks >= 0, "shard_ranks", options.shard_ranks, "0 or more");
+  require<OptionError>(options.shard_ranks == 0 || stage > 0,
+                       "`shard_ranks` needs `zero` 1, 2 or 3");
+  require<OptionError>(options.shard_ranks == 0 || !is_ordered,
+                       "`shard_ranks` cannot go with `reduction` ordered");
+  require_option(has_rounds(options) || options.micro_batches == 0, "micro_batches",
+                 options.micro_batches, "0 unless the reduction is ordered, or `zero` is 2 or 3");
+  require_option(
+      options.micro_batches >= (is_ordered ? 1 : 0) && options.micro_batches <= kMostTallies,
+      "micro_batches", options.micro_batches,
+      is_ordered ? "from 1 to 2^32 in an ordered reduction" : "from 0 to 2^32");
+}
+
 }  // namespace
 
 void validate(const AdamW& adamw, std::string_view group) {
@@ -71,7 +95,6 @@ void validate(const AdamW& adamw, std::string_view group) {
 }
 
 void validate(const Options& options) {
-  constexpr Index kMostTallies = Index{1} << 32;
   validate(options.adamw);
   std::set<std::string_view> names{""};
   for (const Group& group : options.groups) {
@@ -88,12 +111,8 @@ void validate(const Options& options) {
   require_option(options.tallies >= 0 && options.tallies <= kMostTallies, "tallies",
                  options.tallies, "from 0 to 2^32");
   require_choice(options.reduction, Reduction::ordered, "reduction");
-  const bool is_ordered = options.reduction == Reduction::ordered;
-  require_option(
-      is_ordered ? options.micro_batches > 0 && options.micro_batches <= kMostTallies
-                 : options.micro_batches == 0,
-      "micro_batches", options.micro_batches,
-      is_ordered ? "from 1 to 2^32 in an ordered reduction" : "0 unless the reduction is ordered");
+  validate_sharding(options);
+  require_option(options.check_bytes >= 0, "check_bytes", options.check_bytes, "0 or more");
   require_option(options.compare_every >= 0, "compare_every", options.compare_every,
                  "a count that is not negative");
   const Index bucket_size = options.bucket_size.value_or(1);

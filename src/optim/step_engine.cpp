@@ -28,12 +28,17 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
       comm_stream_(side_stream_ ? *side_stream_ : context.stream),
       groups_(context, options),
       storage_(context, layout_, options),
-      guard_(context, layout_, groups_,
-             {storage_.context().block_table.data(), layout_.trained_block_count()}),
+      guard_(context, layout_, groups_),
       reducer_(storage_, comm_stream_, guard_.ledger(), options),
+      schedule_(storage_, comm_stream_, reducer_),
       all_gather_(storage_, comm_stream_),
       state_(storage_, guard_.counts()),
-      check_(context, {layout_, options_, groups_, storage_, reducer_, guard_.ledger(), state_}) {
+      check_(context,
+             {layout_, options_, groups_, storage_, reducer_, schedule_, guard_.ledger(), state_}) {
+  reducer_.before_launch = [this](Index bucket) {
+    if (is_check_due() && !context_.stream.is_capturing())
+      check_.copy_gradients(current_step(), bucket);
+  };
   std::map<const UpdateRule*, Updater*> made;
   for (const Segment& segment : layout_.segments()) {
     if (segment.format.frozen()) break;
@@ -50,6 +55,7 @@ Index StepEngine::step(const StepOptions& step) {
   validate(step, options_);
   require<UsageError>(!context_.stream.is_capturing(), "during a capture, call capture_step()");
   if (!step.skip) require_micro_batches_ended();
+  schedule_.require_no_lease();
   context_.device.throw_if_failed();
   guard_.counts().reserve_update();
   note_step(current_step());
@@ -57,7 +63,7 @@ Index StepEngine::step(const StepOptions& step) {
   reducer_.mark_missing_grads();
   if (is_comparison_due()) compare_replicas();
   const bool checked = is_check_due();
-  if (checked) check_.take_snapshot(step);
+  if (checked) check_.take_snapshot(current_step(), step);
 
   reduce_and_decide(step);
   const Index ticket = guard_.publish();
@@ -70,6 +76,7 @@ Index StepEngine::step(const StepOptions& step) {
 }
 
 void StepEngine::capture_step() {
+  require<UsageError>(zero_stage(options_) < 2, "a step cannot be captured under `zero` 2 or 3");
   require<UsageError>(!options_.defer_gather, "a captured step cannot defer its all-gather");
   require<UsageError>(!reducer_.has_lent_gradients(), "a captured step cannot have Lent gradients");
   require<UsageError>(context_.stream.is_capturing(), "the stream is not being captured");
@@ -97,7 +104,25 @@ Index StepEngine::count_replay() {
 
 void StepEngine::finish_gradient(ParamId id) {
   note_step(current_step());
-  reducer_.finish_use(id, may_reduce_early());
+  reducer_.finish_use(id);
+  launch_ready();
+}
+
+void StepEngine::no_gradient(ParamId id) {
+  reducer_.mark_missing(id);
+  launch_ready();
+}
+
+void StepEngine::acquire_gradient(ParamId id) {
+  reducer_.require_unfinished(id);
+  schedule_.acquire_gradient(id);
+}
+
+void StepEngine::acquire_weight(ParamId id) {
+  all_gather_.await(id);
+  if (zero_stage(options_) < 3) return;
+  schedule_.acquire_weight(id);
+  launch_ready();
 }
 
 void StepEngine::lend_gradient(ParamId id, void* address) {
@@ -108,21 +133,30 @@ void StepEngine::lend_gradient(ParamId id, void* address) {
 }
 
 void StepEngine::end_micro_batch() {
-  require<UsageError>(options_.reduction == Reduction::ordered,
-                      "end_micro_batch() is for an ordered `reduction`");
+  require<UsageError>(has_rounds(options_),
+                      "end_micro_batch() is for an ordered `reduction`, or `zero` 2 or 3");
+  schedule_.require_no_lease();
   reducer_.require_term();
   note_step(current_step());
   end_round();
   if (!reducer_.has_term()) end_remaining_rounds();
 }
 
+void StepEngine::end_inference() {
+  schedule_.require_no_lease();
+  schedule_.finish_inference();
+}
+
 void StepEngine::end_round() {
-  if (is_check_due() && !context_.stream.is_capturing()) check_.add_round();
+  const Index terms = reducer_.terms_in_round();
+  reducer_.mark_missing_grads();
+  schedule_.finish_round();
   reducer_.end_round();
+  if (is_check_due() && !context_.stream.is_capturing()) check_.add_round(current_step(), terms);
 }
 
 void StepEngine::require_micro_batches_ended() const {
-  require<UsageError>(options_.reduction != Reduction::ordered || !reducer_.has_term(),
+  require<UsageError>(options_.micro_batches == 0 || !reducer_.has_term(),
                       "rank {} must call end_micro_batch() after each of its share of the {} "
                       "`micro_batches`",
                       context_.world.rank(), options_.micro_batches);
@@ -130,18 +164,20 @@ void StepEngine::require_micro_batches_ended() const {
 
 void StepEngine::end_remaining_rounds() {
   // A rank that has no micro-batch in a round still owns a shard of it.
-  while (options_.reduction == Reduction::ordered && reducer_.terms_in_round() > 0) end_round();
+  while (has_rounds(options_) && reducer_.terms_in_round() > 0) end_round();
 }
 
 void StepEngine::reduce_and_decide(const StepOptions& step) {
   const Phase phase(context_.device, Work::norm);
   guard_.enter(step);
+  if (!has_rounds(options_)) schedule_.finish_round();
   reducer_.complete();
   guard_.decide(step, reducer_.terms());
 }
 
 void StepEngine::update_and_all_gather() {
   const Phase phase(context_.device, Work::update);
+  schedule_.empty_pools();
   for (const auto& updater : updaters_) updater->prepare();
   // A skipped step queues the same work, so that the host never branches on what the device found.
   if (layout_.ranks() == 1) {
@@ -161,12 +197,13 @@ void StepEngine::update(Range held) {
   updater_of_[layout_.segment_at(held.begin)]->apply(storage_.update_arrays(held));
 }
 
-bool StepEngine::may_reduce_early() const {
-  // Without a stream of its own, it would block until the other ranks came. And the check needs
-  // each rank's gradients as they were before any reduction. A comparison is a collective, and
-  // must not find the ranks at different buckets.
-  return options_.overlap && (side_stream_ || layout_.ranks() == 1) && !is_check_due() &&
-         !is_comparison_due();
+void StepEngine::launch_ready() {
+  // Without a stream of its own, a collective would block until the other ranks came.
+  if (!options_.overlap || (!side_stream_ && context_.world.size() > 1)) return;
+  // A check and a comparison are collectives too, and must not find the ranks at different buckets.
+  // With rounds, they come after the last.
+  if (zero_stage(options_) >= 2 || (!is_check_due() && !is_comparison_due()))
+    schedule_.launch_ready();
 }
 
 bool StepEngine::is_comparison_due() const {
@@ -195,6 +232,8 @@ void StepEngine::require_between_steps() const {
   context_.world.run_and_sync_errors([&] {
     require<UsageError>(!reducer_.has_begun(),
                         "a gradient has been finished, so step() must come first");
+    require<UsageError>(!schedule_.has_begun(),
+                        "a weight has been acquired, so step() or end_inference() must come first");
   });
 }
 
@@ -213,6 +252,12 @@ void StepEngine::compare_replicas() {
 
 const StateView& StepEngine::state_to_load() {
   require_between_steps();
+  schedule_.empty_pools();
+  return settled_state();
+}
+
+const StateView& StepEngine::state_to_read() {
+  require_between_steps();
   return settled_state();
 }
 
@@ -228,6 +273,10 @@ void StepEngine::resume() {
   steps_ = static_cast<Index>((counters.updates + counters.skips) % (1ULL << 62));
   check_.force_next_check();
   note_step(steps_);
+  share_loaded_weights();
+}
+
+void StepEngine::share_loaded_weights() {
   for (const Index bucket : all_gather_.order()) all_gather_.start(bucket);
   if (!layout_.segments().empty() && layout_.segments().back().format.frozen())
     all_gather_.broadcast();

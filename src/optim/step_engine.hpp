@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "optim/gradient_reducer.hpp"
+#include "optim/collective_schedule.hpp"
 #include "optim/group_table.hpp"
 #include "optim/guard/step_guard.hpp"
 #include "optim/store/state_view.hpp"
@@ -27,9 +27,12 @@ class StepEngine {
 
   void finish_gradient(ParamId id);
   void lend_gradient(ParamId id, void* address);
-  void no_gradient(ParamId id) { reducer_.mark_missing(id, may_reduce_early()); }
-  void require_unfinished(ParamId id) const { reducer_.require_unfinished(id); }
+  void no_gradient(ParamId id);
+  /// Before it is written. Throws UsageError if it has been finished.
+  void acquire_gradient(ParamId id);
+  bool has_claimed_gradient(ParamId id) const { return reducer_.is_asked_for(id); }
   void end_micro_batch();
+  void end_inference();
   void zero_gradients();
   LossTally* tally(Index index) const;
   TensorView weights(ParamId id) const {
@@ -38,16 +41,20 @@ class StepEngine {
   TensorView gradients(ParamId id) const {
     return shaped(id, storage_.gradients(id, layout_.elements_of(id)));
   }
-  void await_weight(ParamId id) { all_gather_.await(id); }
+  void acquire_weight(ParamId id);
+  void release_weight(ParamId id) { schedule_.release_weight(id); }
 
   /// Once the compute stream has all weights.
   const StateView& settled_state();
 
-  // These five are collective. The first two throw unless it is between steps.
+  // These are collective. The first three throw unless it is between steps.
   const StateView& state_to_load();
+  const StateView& state_to_read();
   /// Also compares the ranks' copies.
   const StateView& state_to_save();
   /// Once each rank has loaded what it holds of state and weights, and rank 0 the frozen ones.
+  void share_loaded_weights();
+  /// The same, and takes up the counts that were loaded.
   void resume();
   void broadcast_weights();
   void compare_replicas();
@@ -63,7 +70,7 @@ class StepEngine {
  private:
   Index current_step() const { return steps_ + 1; }
   bool is_check_due() const { return check_.is_due(current_step()); }
-  bool may_reduce_early() const;
+  void launch_ready();
   bool is_comparison_due() const;
   TensorView shaped(ParamId id, TensorView flat) const {
     return matrix_view(flat.data, flat.dtype, layout_.tensors()[id].shape);
@@ -90,6 +97,7 @@ class StepEngine {
   /// By trained segment, one of those.
   std::vector<Updater*> updater_of_;
   GradientReducer reducer_;
+  CollectiveSchedule schedule_;
   WeightAllGather all_gather_;
   StateView state_;
   ReferenceCheck check_;

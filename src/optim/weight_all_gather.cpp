@@ -19,7 +19,8 @@ WeightAllGather::WeightAllGather(const Storage& storage, Stream& comm_stream)
     // Of a shared copy there is nothing to move, and the last all-gather finds all ranks done with
     // it.
     const bool moves = !storage.of_bucket(bucket).weights->is_shared() || bucket == order_.back();
-    has_collective_[bucket] = context_.sharded && context_.world.size() > 1 && moves;
+    has_collective_[bucket] = context_.stage > 0 && context_.layout.ranks() > 1 && moves &&
+                              storage.of_bucket(bucket).sharded_weights == nullptr;
   }
 }
 

@@ -4,7 +4,9 @@
 #include <limits>
 #include <set>
 #include <string_view>
+#include <utility>
 
+#include "optim/layout/lay_out.hpp"
 #include "optim/option_checks.hpp"
 #include "optim/rules/adamw.hpp"
 #include "optim/verify/reference_check.hpp"
@@ -67,7 +69,8 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
                   .options = {*group, parameter.decay, parameter.frozen},
                   .uses = parameter.uses,
                   .weights = value.data,
-                  .padding = value.padding};
+                  .padding = value.padding,
+                  .unit = parameter.unit};
   if (parameter.frozen) return plan;
 
   const Array grad = admit_gradient(parameter, value.shape, options, checker);
@@ -95,11 +98,17 @@ ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& pa
   TensorChecker checker(runtime.context());
   std::set<std::string_view> names;
   std::vector<TensorPlan> tensors;
+  std::optional<Index> last_unit;
   for (const Parameter& parameter : parameters) {
     require<TensorError>(!parameter.name.empty(), "parameter {} has no name", tensors.size());
     require<TensorError>(names.insert(parameter.name).second,
                          "two parameters are named {}; list a tied one once, with all its uses",
                          parameter.name);
+    require<TensorError>(
+        !parameter.unit || parameter.unit >= last_unit,
+        "the unit of {} is lower than that of one before it; list them in forward order",
+        parameter.name);
+    if (parameter.unit) last_unit = parameter.unit;
     tensors.push_back(plan_tensor(parameter, options, checker));
     require<OptionError>(
         !options.defer_gather ||
@@ -108,14 +117,32 @@ ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& pa
         parameter.name);
   }
   checker.require_apart();
-  return {std::move(tensors), runtime.world().size(),
-          options.bucket_size.value_or(runtime.backend().sizes.bucket_elements)};
+  return lay_out(std::move(tensors), options, runtime.world().size(), runtime.backend().sizes);
 }
 
 MemoryNeed memory_need(const ParamLayout& layout, const Options& options) {
   const Index state = Storage::bytes(layout, options) + Storage::staging_bytes(layout, options);
   return {static_cast<double>(state + bytes_of<LossTally>(options.tallies)),
           static_cast<double>(ReferenceCheck::snapshot_bytes(layout, options))};
+}
+
+std::string stage_that_fits(const Runtime& runtime, const std::vector<Parameter>& parameters,
+                            Options options, double other_bytes) {
+  const auto fits = [&] {
+    return runtime.room_beside(memory_need(plan_layout(runtime, parameters, options), options)) >=
+           other_bytes;
+  };
+  if (fits()) return {};
+  if (options.reduction == Reduction::allreduce) options.reduction = Reduction::scatter;
+  const bool has_groups = std::exchange(options.shard_ranks, 0) > 0;
+  options.sharded = true;
+  for (int stage = std::max(1, zero_stage(options)); stage <= 3; ++stage) {
+    options.zero = stage;
+    if (fits())
+      return fmt::format("`zero` {}{} would make it fit; or ", stage,
+                         has_groups ? " with no `shard_ranks`" : "");
+  }
+  return {};
 }
 
 }  // namespace lockstep

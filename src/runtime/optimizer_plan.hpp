@@ -18,4 +18,9 @@ ParamLayout plan_layout(const Runtime& runtime, const std::vector<Parameter>& pa
 
 MemoryNeed memory_need(const ParamLayout& layout, const Options& options);
 
+/// For state that does not fit beside `other_bytes`: the start of a cure, which names the lowest
+/// ZeRO stage at which it would; or nothing.
+std::string stage_that_fits(const Runtime& runtime, const std::vector<Parameter>& parameters,
+                            Options options, double other_bytes);
+
 }  // namespace lockstep

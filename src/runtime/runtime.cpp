@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "comm/grouped_communicator.hpp"
 #include "comm/host_communicator.hpp"
 #include "comm/nccl/nccl_communicator.hpp"
 #include "core/host.hpp"
@@ -96,6 +97,11 @@ std::unique_ptr<Communicator> Runtime::make_communicator(const HostGroup& group)
   if (group.size() == 1) return make_lone_communicator(device());
   if (on_gpu()) return cuda::make_nccl_communicator(group, device(), gpu_.shared, notify_);
   return make_host_communicator(group, {transport_ == TransportChoice::messages ? 1 : 0}, notify_);
+}
+
+std::unique_ptr<Communicator> Runtime::make_communicator(int shard_ranks) const {
+  return make_grouped_communicator(
+      world_, shard_ranks, [this](const HostGroup& group) { return make_communicator(group); });
 }
 
 std::string Runtime::device_choice() const {

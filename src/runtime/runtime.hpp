@@ -50,6 +50,8 @@ class detail::Runtime {
   std::unique_ptr<Communicator> make_communicator() const { return make_communicator(world_); }
   /// For a group that was split from world(), and that outlives it.
   std::unique_ptr<Communicator> make_communicator(const HostGroup& group) const;
+  /// For shards within groups of so many ranks.
+  std::unique_ptr<Communicator> make_communicator(int shard_ranks) const;
   StepContext step_context(Communicator& communicator) const {
     return {world_, device(), stream(), communicator, *backend().optimizer_ops, backend().sizes};
   }

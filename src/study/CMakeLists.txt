@@ -1,5 +1,6 @@
 add_library(lockstep_study STATIC
   chart.cpp
+  collective_costs.cpp
   prediction.cpp
   report_page.cpp
   run_log.cpp

@@ -4,8 +4,12 @@
 #include <cmath>
 #include <utility>
 
+#include "optim/layout/lay_out.hpp"
+#include "optim/option_checks.hpp"
 #include "optim/rules/adamw.hpp"
+#include "optim/store/storage.hpp"
 #include "runtime/optimizer_plan.hpp"
+#include "study/collective_costs.hpp"
 #include "train/micro_batch.hpp"
 #include "train/step_costs.hpp"
 
@@ -21,20 +25,6 @@ constexpr double kActivationPasses = 3;
 constexpr double kPackingCost = 12;
 /// Of the kernels and the reference check.
 constexpr double kScratchBytes = 6 << 20;
-
-ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, int ranks,
-                      const Options& options) {
-  std::vector<TensorPlan> tensors;
-  for (const ParamSpec& spec : source.model().params.specs()) {
-    TensorPlan& tensor = tensors.emplace_back(TensorPlan{.name = spec.name, .shape = spec.shape});
-    tensor.padding = spec.padding();
-    tensor.format.weight_dtype = settings.dtype;
-    tensor.format.gradient_dtype = settings.grad_dtype;
-    tensor.format.master = settings.dtype != DType::fp32;
-    tensor.format.rule = &adamw_rule();
-  }
-  return {std::move(tensors), ranks, options.bucket_size.value_or(1)};
-}
 
 /// Of rank 0, which has the most.
 Index sequences_of_a_rank(Index global_batch, Index micro_batch, int ranks) {
@@ -59,44 +49,77 @@ double update_seconds(const TrainSettings& settings, double parameters, int rank
   // Two reads of the gradient; m, v and the master read and written; and a 16-bit weight written.
   const Index bytes =
       2 * size_of(settings.grad_dtype) + 24 + (settings.dtype == DType::fp32 ? 0 : 2);
-  return parameters / (settings.zero ? ranks : 1) * static_cast<double>(bytes) /
+  return parameters / (settings.zero > 0 ? ranks : 1) * static_cast<double>(bytes) /
          machine.memory_rate;
 }
 
-double exposed_seconds(const Traffic& traffic, double micro_batch_seconds, bool overlaps, int ranks,
-                       const Machine& machine) {
+double exposed_seconds(const Traffic& traffic, double micro_batch_seconds, const Options& options,
+                       const ParamLayout& layout, const Machine& machine) {
+  const int ranks = layout.all_ranks();
   if (ranks == 1) return 0;
-  const bool spans_hosts = ranks > machine.ranks_per_host;
-  const double rate = spans_hosts ? machine.network_rate : machine.link_rate;
-  // NCCL takes a logarithmic number of steps; a CPU rank talks to each of the others.
-  const double latency =
-      machine.latency * (machine.is_gpu ? std::ceil(std::log2(ranks)) : ranks - 1);
+  const RankSet group{layout.ranks()};
+  const RankSet replicas{ranks / layout.ranks(), layout.ranks()};
   const auto buckets = static_cast<double>(traffic.buckets);
   const auto rounds = static_cast<double>(traffic.rounds);
   // The cores that would move data within a host are those that compute.
-  const double cover = overlaps && (machine.is_gpu || spans_hosts) ? micro_batch_seconds : 0;
-  const auto exposed = [&](double bytes, double hidden) {
-    const double seconds = bytes / rate + buckets * latency;
-    return std::max(seconds - hidden, seconds / buckets);
+  const bool overlaps = options.overlap && (machine.is_gpu || ranks > machine.ranks_per_host);
+  const double forward = overlaps ? micro_batch_seconds / 3 : 0;
+  // Of each bucket's seconds, one bucket's can never be hidden.
+  const auto exposed = [&](double each, double hidden) {
+    return std::max(buckets * each - hidden, each);
   };
-  return rounds * exposed(traffic.gradient_bytes / rounds, 2 * cover / 3) + latency +
-         (traffic.weight_bytes > 0 ? exposed(traffic.weight_bytes, cover / 3) : 0);
+
+  const double gradient_bytes = traffic.gradient_bytes / rounds / buckets;
+  const bool all_reduces = options.reduction != Reduction::ordered &&
+                           (zero_stage(options) == 0 || options.reduction == Reduction::allreduce);
+  const double reduction =
+      (all_reduces ? all_reduce_seconds : reduce_scatter_seconds)(gradient_bytes, group, machine) +
+      all_reduce_seconds(traffic.replica_bytes / rounds / buckets, replicas, machine);
+  const double ledger = all_reduce_seconds(0, {ranks}, machine);
+  if (zero_stage(options) == 3) {
+    const double all_gather =
+        reduce_scatter_seconds(traffic.weight_bytes / 2 / rounds / buckets, group, machine);
+    return ledger +
+           rounds * (exposed(all_gather, forward) + exposed(all_gather + reduction, 2 * forward));
+  }
+  const double all_gather =
+      traffic.weight_bytes > 0
+          ? reduce_scatter_seconds(traffic.weight_bytes / buckets, group, machine)
+          : 0;
+  return ledger + rounds * exposed(reduction, 2 * forward) + exposed(all_gather, forward);
 }
 
 }  // namespace
+
+ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, int ranks,
+                      const Options& options, const WorkSizes& sizes) {
+  std::vector<TensorPlan> tensors;
+  for (const ParamSpec& spec : source.model().params.specs()) {
+    TensorPlan& tensor = tensors.emplace_back(TensorPlan{.name = spec.name, .shape = spec.shape});
+    tensor.padding = spec.padding();
+    tensor.uses = spec.uses;
+    tensor.unit = spec.unit;
+    tensor.format.weight_dtype = settings.dtype;
+    tensor.format.gradient_dtype = settings.grad_dtype;
+    tensor.format.master = settings.dtype != DType::fp32;
+    tensor.format.rule = &adamw_rule();
+  }
+  return lay_out(std::move(tensors), options, ranks, sizes);
+}
 
 Prediction predict(const TrainSettings& settings, const ModelSource& source, int ranks,
                    const Machine& machine) {
   const WorkSizes sizes = machine.is_gpu ? gpu_work_sizes() : WorkSizes{};
   StepShape shape = shape_step(settings, source.config(), ranks, sizes);
-  const ParamLayout layout = layout_of(settings, source, ranks, shape.options);
+  const ParamLayout layout = layout_of(settings, source, ranks, shape.options, sizes);
   if (machine.gpu_bytes > 0) {
     shape = shape_step(settings, source.config(), ranks, sizes,
                        machine.gpu_bytes - memory_need(layout, shape.options).device_bytes);
   }
   const auto& [seq_len, micro_batch, options] = shape;
   const auto parameters = static_cast<double>(source.parameter_count());
-  const bool shares_memory = !machine.is_gpu && ranks <= machine.ranks_per_host;
+  const bool shares_memory =
+      !machine.is_gpu && ranks <= machine.ranks_per_host && layout.ranks() == ranks;
   const Traffic traffic = traffic_of(layout, options, shares_memory);
 
   const MemoryNeed need = memory_need(layout, options);
@@ -106,12 +129,10 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
   if (!machine.is_gpu) {
     // What a rank reads of its neighbours' gradients counts as resident too.
     const auto neighbours = static_cast<double>(std::min<Index>(ranks, machine.ranks_per_host) - 1);
-    // Loading and the export take a whole tensor at a time.
-    const ParamSpec& largest =
-        *std::ranges::max_element(source.model().params.specs(), {}, &ParamSpec::size);
-    memory += machine.idle_bytes + kScratchBytes +
-              std::max(need.host_bytes, static_cast<double>(bytes_of<float>(largest.size()))) +
-              neighbours / ranks * parameters * static_cast<double>(size_of(settings.grad_dtype));
+    const double shared = zero_stage(options) >= 2
+                              ? static_cast<double>(Storage::staging_bytes(layout, options))
+                              : parameters * static_cast<double>(size_of(settings.grad_dtype));
+    memory += machine.idle_bytes + kScratchBytes + need.host_bytes + neighbours / ranks * shared;
   }
   Prediction prediction{ranks,
                         settings.global_batch,
@@ -120,7 +141,7 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
                         need.device_bytes,
                         activations,
                         memory,
-                        traffic.gradient_bytes + traffic.weight_bytes};
+                        traffic.bytes()};
 
   const bool knows_links =
       ranks == 1 || (ranks > machine.ranks_per_host ? machine.network_rate : machine.link_rate) > 0;
@@ -128,10 +149,9 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
   const double each = seconds_per_token(settings, source.config(), seq_len, micro_batch, machine) *
                       static_cast<double>(seq_len);
   const auto compute = [each](Index sequences) { return each * static_cast<double>(sequences); };
-  prediction.seconds = {
-      compute(sequences_of_a_rank(settings.global_batch, micro_batch, ranks)),
-      exposed_seconds(traffic, compute(micro_batch), options.overlap, ranks, machine),
-      update_seconds(settings, parameters, ranks, machine)};
+  prediction.seconds = {compute(sequences_of_a_rank(settings.global_batch, micro_batch, ranks)),
+                        exposed_seconds(traffic, compute(micro_batch), options, layout, machine),
+                        update_seconds(settings, parameters, layout.ranks(), machine)};
   return prediction;
 }
 

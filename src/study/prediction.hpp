@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "optim/layout/param_layout.hpp"
 #include "train/train_plan.hpp"
 
 namespace lockstep {
@@ -47,6 +48,10 @@ struct Prediction {
   /// If the machine has the figures for it.
   std::optional<Seconds> seconds{};
 };
+
+/// As the trainer would have it, though there is no device.
+ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, int ranks,
+                      const Options& options, const WorkSizes& sizes);
 
 Prediction predict(const TrainSettings& settings, const ModelSource& source, int ranks,
                    const Machine& machine);

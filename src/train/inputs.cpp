@@ -59,9 +59,10 @@ Index choose_seq_len(std::optional<Index> seq_len, const ModelConfig& config) {
 
 std::shared_ptr<const Corpus> open_corpus(const std::string& option,
                                           const std::vector<std::string>& paths, RawFormat raw,
-                                          const ModelSource& source, const Notify& notify) {
+                                          const ModelSource& source, const Notify& notify,
+                                          std::string_view survey) {
   auto corpus = for_option(option, [&] {
-    return std::make_shared<const Corpus>(paths, source.config().vocabulary, raw);
+    return std::make_shared<const Corpus>(paths, source.config().vocabulary, raw, survey);
   });
   if (corpus->is_text() && source.has_tokenizer()) refuse_text(option, paths, source);
   const auto tell_of_first = [&](const auto& applies, const char* notice) {

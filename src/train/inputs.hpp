@@ -28,7 +28,8 @@ Index choose_seq_len(std::optional<Index> seq_len, const ModelConfig& config);
 /// Tells `notify` what it has had to assume.
 std::shared_ptr<const Corpus> open_corpus(const std::string& option,
                                           const std::vector<std::string>& paths, RawFormat raw,
-                                          const ModelSource& source, const Notify& notify);
+                                          const ModelSource& source, const Notify& notify,
+                                          std::string_view survey = {});
 
 /// Throws unless `tokens` make a window, and one of their targets counts. `what` says whose they
 /// are.

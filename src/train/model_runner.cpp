@@ -44,10 +44,14 @@ LossTally ModelRunner::evaluate(const Windows& windows) {
   const HostGroup& world = runtime_.world();
   const Index batch = most_tokens_ / windows.seq_len();
   tally_.upload(runtime_.stream(), {LossTally{}});
-  for (Index index = world.rank(); index < ceil_div(windows.count(), batch);
-       index += world.size()) {
+  // Under ZeRO-3 each round has its all-gathers, in which a rank with no batch left takes part too.
+  for (Index round = 0; round < ceil_div(windows.count(), batch * world.size()); ++round) {
+    const Index index = round * world.size() + world.rank();
     const Range positions = piece_of({0, windows.count()}, batch, index);
-    model_.forward(context_for(feeder_.feed(windows, positions), {.tally = tally_.data()}));
+    windows.prefetch(piece_of({0, windows.count()}, batch, index + world.size()));
+    if (!positions.empty())
+      model_.forward(context_for(feeder_.feed(windows, positions), {.tally = tally_.data()}));
+    parameters_.end_inference();
   }
 
   LossTally total;

@@ -11,24 +11,18 @@ std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DTyp
                           .value = Flat{spec.shape, weights, spec.padding()},
                           .grad = Flat{spec.shape, gradients, spec.padding()},
                           .decay = spec.decay,
-                          .uses = spec.uses});
+                          .uses = spec.uses,
+                          .unit = spec.unit});
   }
   return parameters;
 }
 
 OptimizedWeights::OptimizedWeights(ShardedAdamW& optimizer,
-                                   const std::vector<Parameter>& parameters, Reduction reduction)
+                                   const std::vector<Parameter>& parameters, bool has_rounds)
     : optimizer_(optimizer),
       parameters_(parameters),
       written_(parameters.size()),
-      abuts_next_(parameters.size()),
-      is_ordered_(reduction == Reduction::ordered) {
-  // All have one format, and so share a buffer for their weights and one for their gradients.
-  for (ParamId id = 0; id + 1 < std::ssize(parameters); ++id) {
-    const TensorView first = matrix_view(optimizer.weight(id));
-    abuts_next_[id] = first.address_of(first.size()) == optimizer.weight(id + 1).data;
-  }
-}
+      has_rounds_(has_rounds) {}
 
 GradientSlot OptimizedWeights::gradient(ParamId id) {
   const GradientSlot slot{matrix_view(optimizer_.gradient(id)), written_[id]};
@@ -48,13 +42,13 @@ void OptimizedWeights::mark_missing_grads() {
 }
 
 void OptimizedWeights::end_micro_batch() {
-  if (!is_ordered_) return;
+  if (!has_rounds_) return;
   mark_missing_grads();
   optimizer_.end_micro_batch();
 }
 
 StepReport OptimizedWeights::step(const StepOptions& options) {
-  if (!is_ordered_) mark_missing_grads();
+  if (!has_rounds_) mark_missing_grads();
   return optimizer_.step(options);
 }
 

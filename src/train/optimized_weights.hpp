@@ -17,9 +17,9 @@ class OptimizedWeights final : public ParamAccess {
  public:
   /// `parameters` are those of flat_parameters(), and must outlive it.
   OptimizedWeights(ShardedAdamW& optimizer, const std::vector<Parameter>& parameters,
-                   Reduction reduction);
+                   bool has_rounds);
 
-  void begin_micro_batch(bool is_last) { is_final_ = is_last || is_ordered_; }
+  void begin_micro_batch(bool is_last) { is_final_ = is_last || has_rounds_; }
   void end_micro_batch();
   /// Steps on the gradients that were written, of which this rank may have none.
   StepReport step(const StepOptions& options);
@@ -28,21 +28,21 @@ class OptimizedWeights final : public ParamAccess {
     return std::get<Flat>(parameters_[id].value).shape;
   }
   bool requires_grad(ParamId id) const override { return !parameters_[id].frozen; }
-  bool is_followed_by_next(ParamId id) const override { return abuts_next_[id]; }
+  bool is_followed_by_next(ParamId id) const override { return optimizer_.is_followed_by_next(id); }
+  void end_inference() override { optimizer_.end_inference(); }
   GradientSlot gradient(ParamId id) override;
   void gradient_ready(ParamId id) override;
 
  private:
-  /// Every rank holds all weights, and a step has started their all-gathers. So there is only to
-  /// wait, and nothing to prefetch or release.
-  TensorView lend_weight(ParamId id) override { return matrix_view(optimizer_.weight(id)); }
+  // The optimizer prefetches by its own schedule, which is the same on all ranks.
+  TensorView lend_weight(ParamId id) override { return matrix_view(optimizer_.acquire_weight(id)); }
+  void release_weight(ParamId id) noexcept override { optimizer_.release_weight(id); }
   void mark_missing_grads();
 
   ShardedAdamW& optimizer_;
   const std::vector<Parameter>& parameters_;
   std::vector<bool> written_;
-  std::vector<bool> abuts_next_;
-  bool is_ordered_;
+  bool has_rounds_;
   /// Nothing will be added to what this micro-batch writes.
   bool is_final_ = false;
 };

@@ -7,7 +7,7 @@
 #include "lockstep/sharded_adamw.hpp"
 #include "train/train_plan.hpp"
 
-// Both calls are collective, and pass the state through rank 0 one tensor at a time.
+// Both calls are collective, and no rank holds a whole tensor for them.
 
 namespace lockstep {
 

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "kernels/cpu/kernels.hpp"
+#include "optim/option_checks.hpp"
 
 namespace lockstep {
 
@@ -13,17 +14,26 @@ TokenFlops flops_per_token(const ModelConfig& config, Index seq_len) {
 }
 
 Traffic traffic_of(const ParamLayout& layout, const Options& options, bool shares_weights) {
-  const bool is_ordered = options.reduction == Reduction::ordered;
-  Traffic traffic{0, 0, layout.bucket_count(),
-                  is_ordered ? ceil_div(options.micro_batches, layout.ranks()) : 1};
+  const int stage = zero_stage(options);
+  const int groups = layout.all_ranks() / layout.ranks();
+  Traffic traffic{.buckets = layout.bucket_count(),
+                  .rounds = ceil_div(term_count(options, layout.all_ranks()), layout.all_ranks())};
+  const auto rounds = static_cast<double>(traffic.rounds);
   for (const auto& [format, elements, buckets] : layout.segments()) {
-    const Index others = elements.size() - elements.size() / layout.ranks();
-    Index gradient = traffic.rounds * size_of(format.gradient_dtype);
-    if (!options.sharded || options.reduction == Reduction::allreduce)
-      gradient += size_of(is_ordered ? DType::fp32 : format.gradient_dtype);
-    traffic.gradient_bytes += static_cast<double>(others) * static_cast<double>(gradient);
-    if (options.sharded && !shares_weights)
-      traffic.weight_bytes += static_cast<double>(others * size_of(format.weight_dtype));
+    const Index shard = elements.size() / layout.ranks();
+    const auto others = static_cast<double>(elements.size() - shard);
+    const auto gradient = static_cast<double>(size_of(format.gradient_dtype));
+    traffic.gradient_bytes += rounds * others * gradient;
+    if (stage == 0 || options.reduction == Reduction::allreduce)
+      traffic.gradient_bytes +=
+          others * (options.reduction == Reduction::ordered ? sizeof(float) : gradient);
+    traffic.replica_bytes +=
+        rounds * 2 * static_cast<double>(shard) * gradient * (groups - 1) / groups;
+    // Stage 3 all-gathers for forward and again for backward, but for the few units that stay.
+    const double all_gathers =
+        stage == 3 ? 2 * rounds : static_cast<double>(stage > 0 && !shares_weights);
+    traffic.weight_bytes +=
+        all_gathers * others * static_cast<double>(size_of(format.weight_dtype));
   }
   return traffic;
 }

@@ -22,11 +22,15 @@ TokenFlops flops_per_token(const ModelConfig& config, Index seq_len);
 
 /// What one rank hands to the others in a step, by any transport.
 struct Traffic {
-  double gradient_bytes;
-  double weight_bytes;
+  double gradient_bytes = 0;
+  double weight_bytes = 0;
+  /// Of gradients, between groups.
+  double replica_bytes = 0;
   /// Collectives: a round's, and the all-gather's.
   Index buckets;
   Index rounds;
+
+  double bytes() const { return gradient_bytes + weight_bytes + replica_bytes; }
 };
 
 Traffic traffic_of(const ParamLayout& layout, const Options& options, bool shares_weights);

@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "comm/activity.hpp"
+#include "optim/layout/lay_out.hpp"
 #include "optim/option_checks.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "train/inputs.hpp"
@@ -31,6 +33,8 @@ void check_counts(const TrainSettings& settings) {
   require_count("--eval-tokens", settings.eval_tokens, 0, std::numeric_limits<Index>::max());
   require_count("--max-skips", settings.max_skips, 1, kMostSteps);
   require_count("--checkpoint-every", settings.checkpoint_every, 0, kMostSteps);
+  require_count("--shard-ranks", settings.shard_ranks, 0, std::numeric_limits<int>::max());
+  require_count("--max-shard-size", settings.max_shard_size, 1, std::numeric_limits<Index>::max());
   require_count("--keep", settings.keep.value_or(0), 0, kMostSteps);
   require_count("--stop-after", settings.stop_after.value_or(1), 1, kMostSteps);
   require(settings.time_limit.value_or(1) > 0, "--time-limit must be positive, not {}",
@@ -63,29 +67,34 @@ Schedule schedule_of(const TrainSettings& settings) {
           .floor = falls && min_lr > 0 ? min_lr / settings.lr : 0};
 }
 
-Options options_of(const TrainSettings& settings, Index seq_len, Index micro_batch,
+Options options_of(const TrainSettings& settings, Index seq_len, Index micro_batch, int ranks,
                    const WorkSizes& sizes) {
   const Index micro_batches = ceil_div(settings.global_batch, micro_batch);
-  const Options options{.adamw = {.lr = settings.lr,
-                                  .beta1 = settings.beta1,
-                                  .beta2 = settings.beta2,
-                                  .eps = settings.eps,
-                                  .weight_decay = settings.weight_decay},
-                        .max_norm = settings.clip,
-                        .schedule = schedule_of(settings),
-                        .loss_scaling = loss_scaling_of(settings),
-                        .nominal_count = static_cast<double>(settings.global_batch * seq_len),
-                        .tallies = micro_batches,
-                        .reduction = settings.reduce,
-                        .micro_batches = settings.reduce == Reduction::ordered ? micro_batches : 0,
-                        .sharded = settings.zero,
-                        .bucket_size = settings.bucket_size.value_or(sizes.bucket_elements),
-                        .overlap = !settings.no_overlap,
-                        .defer_gather = true,
-                        .check_every = settings.check_every.value_or(sizes.check_period),
-                        .compare_every = settings.compare_every,
-                        .share_weights = true};
+  Options options{.adamw = {.lr = settings.lr,
+                            .beta1 = settings.beta1,
+                            .beta2 = settings.beta2,
+                            .eps = settings.eps,
+                            .weight_decay = settings.weight_decay},
+                  .max_norm = settings.clip,
+                  .schedule = schedule_of(settings),
+                  .loss_scaling = loss_scaling_of(settings),
+                  .nominal_count = static_cast<double>(settings.global_batch * seq_len),
+                  .tallies = micro_batches,
+                  .reduction = settings.reduce,
+
+                  .bucket_size = settings.bucket_size,
+                  .overlap = !settings.no_overlap,
+                  .defer_gather = true,
+                  .check_every = settings.check_every.value_or(sizes.check_period),
+                  .compare_every = settings.compare_every,
+                  .share_weights = true,
+                  .zero = settings.zero,
+                  .shard_ranks = static_cast<int>(settings.shard_ranks)};
+  if (settings.check_all) options.check_bytes = 0;
+  if (has_rounds(options)) options.micro_batches = micro_batches;
   validate(options);
+  options.bucket_size =
+      settings.bucket_size.value_or(default_bucket_size(sizes, shard_rank_count(options, ranks)));
   return options;
 }
 
@@ -103,21 +112,23 @@ void note_overlap(const Corpus& training, const Corpus& validation, const Notify
 
 std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,
                                                      const ModelSource& source, Index seq_len,
-                                                     const Notify& notify) {
-  const auto corpus = open_corpus("--data", settings.data, settings.data_format, source, notify);
+                                                     const Notify& notify,
+                                                     const DataSurvey& survey) {
+  const auto corpus =
+      open_corpus("--data", settings.data, settings.data_format, source, notify, survey.data);
   const std::string name = "--data: " + corpus->name();
   std::optional<Random> shuffle;
   if (!settings.no_shuffle) shuffle = Random(settings.seed).fork("data");
   const Windows whole = windows_of(name, corpus, {0, corpus->size()}, seq_len, shuffle);
 
   if (!settings.val_data.empty()) {
-    const auto held_out =
-        open_corpus("--val-data", settings.val_data, settings.data_format, source, notify);
+    const auto held_out = open_corpus("--val-data", settings.val_data, settings.data_format, source,
+                                      notify, survey.val_data);
     const std::string other = "--val-data: " + held_out->name();
     const Windows validation = windows_of(other, held_out, {0, held_out->size()}, seq_len);
     require(held_out->is_text() == corpus->is_text(), "{} and {} must both be text, or both tokens",
             name, other);
-    note_overlap(*corpus, *held_out, notify);
+    if (survey.data.empty()) note_overlap(*corpus, *held_out, notify);
     return {whole, validation};
   }
   if (settings.val_fraction == 0) return {whole, std::nullopt};
@@ -151,11 +162,11 @@ StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, i
   check_counts(settings);
   const Index seq_len = choose_seq_len(settings.seq_len, config);
   const Index micro_batch = MicroBatches{settings, config, sizes, seq_len}.choose(ranks, room);
-  return {seq_len, micro_batch, options_of(settings, seq_len, micro_batch, sizes)};
+  return {seq_len, micro_batch, options_of(settings, seq_len, micro_batch, ranks, sizes)};
 }
 
-TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
-                        const Notify& notify) {
+TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime, const Notify& notify,
+                        const DataSurvey& survey) {
   ModelSource source = open_model(settings.model);
   const WorkSizes& sizes = runtime.backend().sizes;
   const auto shape_within = [&](std::optional<double> room) {
@@ -170,12 +181,15 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
       shape_within(runtime.room_beside(memory_need(layout, roomy.options)));
 
   MemoryNeed memory = memory_need(layout, options);
-  memory.device_bytes += MicroBatches{settings, source.config(), sizes, seq_len}.bytes(micro_batch);
-  runtime.require_memory(
-      memory, fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
-      "lower --micro-batch or --seq-len, try --recompute, use more hosts or GPUs, or "
-      "take a smaller model");
-  auto [training, validation] = open_data(settings, source, seq_len, notify);
+  const double activations =
+      MicroBatches{settings, source.config(), sizes, seq_len}.bytes(micro_batch);
+  memory.device_bytes += activations;
+  runtime.require_memory(memory,
+                         fmt::format("--model {} at --micro-batch {}", settings.model, micro_batch),
+                         stage_that_fits(runtime, parameters, options, activations) +
+                             "lower --micro-batch or --seq-len, try --recompute, use more hosts or "
+                             "GPUs, or take a smaller model");
+  auto [training, validation] = open_data(settings, source, seq_len, notify, survey);
   if (validation) validation = limit_validation(*validation, settings.eval_tokens, notify);
 
   if (source.config_file().asks_for_dropout) {
@@ -189,6 +203,27 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
   return {settings,    std::move(source), std::move(training),   std::move(validation),
           micro_batch, roomy.micro_batch, std::move(parameters), options,
           memory};
+}
+
+TrainPlan plan_on_all_ranks(const TrainSettings& settings, const Runtime& runtime,
+                            const Notify& notify) {
+  const HostGroup& world = runtime.world();
+  const SlowWork slow("the opening of the data");
+  std::unique_ptr<TrainPlan> plan;
+  DataSurvey survey;
+  world.run_and_sync_errors([&] {
+    if (!world.is_root()) return;
+    plan = std::make_unique<TrainPlan>(plan_training(settings, runtime, notify));
+    if (world.size() == 1) return;
+    survey.data = plan->training.corpus().survey();
+    if (plan->validation && !settings.val_data.empty())
+      survey.val_data = plan->validation->corpus().survey();
+  });
+  survey = {world.broadcast(survey.data), world.broadcast(survey.val_data)};
+  world.run_and_sync_errors([&] {
+    if (!plan) plan = std::make_unique<TrainPlan>(plan_training(settings, runtime, notify, survey));
+  });
+  return std::move(*plan);
 }
 
 }  // namespace lockstep

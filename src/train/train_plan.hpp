@@ -41,9 +41,19 @@ struct TrainPlan {
   Index tokens_per_step() const { return settings.global_batch * training.seq_len(); }
 };
 
+/// Rank 0's Corpus::survey() of each, with which another rank need not open every file; or empty.
+struct DataSurvey {
+  std::string data;
+  std::string val_data;
+};
+
 /// Throws InputError for whatever can be known to be wrong before the run. Writes nothing, and
 /// does not communicate.
-TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
-                        const Notify& notify);
+TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime, const Notify& notify,
+                        const DataSurvey& survey = {});
+
+/// The same, and collective. Rank 0 goes first, and alone opens every data file.
+TrainPlan plan_on_all_ranks(const TrainSettings& settings, const Runtime& runtime,
+                            const Notify& notify);
 
 }  // namespace lockstep

@@ -45,11 +45,13 @@ struct TrainSettings {
   Index max_skips = 50;
 
   Reduction reduce = Reduction::scatter;
-  bool zero = true;
+  int zero = 1;
+  Index shard_ranks = 0;
   std::optional<Index> bucket_size;
   bool no_overlap = false;
 
   std::optional<Index> check_every;
+  bool check_all = false;
   Index compare_every = Options().compare_every;
   Index eval_every = 500;
   Index eval_tokens = Index{10} << 20;
@@ -57,6 +59,7 @@ struct TrainSettings {
   Index checkpoint_every = 500;
   std::optional<Index> keep;
   bool resume = false;
+  Index max_shard_size = 5'000'000'000;
   std::optional<Index> stop_after;
   std::optional<double> time_limit;
   std::optional<double> peak_tflops;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "comm/activity.hpp"
+#include "optim/option_checks.hpp"
 
 namespace lockstep {
 
@@ -13,22 +14,17 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
       phase_clocks_{PhaseClock(runtime_.device(), runtime_.stream()),
                     PhaseClock(runtime_.device(), runtime_.stream())},
       optimizer_(world, plan.parameters, plan.options),
-      weights_(optimizer_, plan.parameters, plan.options.reduction),
+      weights_(optimizer_, plan.parameters, has_rounds(plan.options)),
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
               plan.micro_batch * plan.training.seq_len(), recompute_of(plan.settings)) {
   runtime_.enable_fast_paths(plan.settings.dtype);
 }
 
 void Trainer::start_afresh() {
-  const HostGroup& world = runtime_.world();
-  const SlowWork slow("the loading of the first weights");
   const Random random = Random(plan_.settings.seed).fork("weights");
-  for (ParamId id = 0; id < std::ssize(plan_.parameters); ++id) {
-    const std::vector<float> values = world.run_and_sync_errors([&] {
-      return world.is_root() ? plan_.source.values_of(id, random) : std::vector<float>();
-    });
-    optimizer_.write(Quantity::master, id, values);
-  }
+  optimizer_.initialize([&](ParamId id, Index first, std::span<float> values) {
+    plan_.source.fill(id, first, values, random);
+  });
 }
 
 void Trainer::resume_from(const RunTotals& totals) { at_start_ = totals_ = totals; }
@@ -82,6 +78,8 @@ Trainer::Launched Trainer::launch_step(StepOptions options) {
                   {.tally = optimizer_.tally(index),
                    .loss_scale = static_cast<const float*>(optimizer_.loss_scale().data),
                    .token_weight = static_cast<float>(1 / plan_.options.nominal_count)});
+    plan_.training.prefetch(
+        piece_of({windows.end, windows.end + windows.size()}, plan_.micro_batch, index));
     weights_.end_micro_batch();
   }
   // A GPU has not got this far, and the host must not wait for it.

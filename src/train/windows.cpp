@@ -29,10 +29,21 @@ bool Windows::has_a_target() const {
   return false;
 }
 
+Index Windows::first_token_at(Index position) const {
+  const Index window = position % count();
+  return first_token_of(shuffle_ ? shuffle_->fork(position / count()).permute(window, count())
+                                 : window);
+}
+
+void Windows::prefetch(Range positions) const {
+  for (Index position = positions.begin; position < positions.end; ++position) {
+    const Index first = first_token_at(position);
+    corpus_->prefetch({first, first + seq_len_ + 1});
+  }
+}
+
 void Windows::read(Index position, std::span<Token> inputs, std::span<Token> targets) const {
-  Index window = position % count();
-  if (shuffle_) window = shuffle_->fork(position / count()).permute(window, count());
-  const Index first = first_token_of(window);
+  const Index first = first_token_at(position);
   corpus_->read(first, inputs);
   corpus_->read(first + 1, targets);
   corpus_->mask(first, targets, kIgnoredTarget);

@@ -32,9 +32,13 @@ class Windows {
   /// The window at `position` of the series.
   void read(Index position, std::span<Token> inputs, std::span<Token> targets) const;
 
+  /// Sets the disk to work on those, so that a later read() need not wait for it.
+  void prefetch(Range positions) const;
+
  private:
   Index all_windows() const { return (tokens_.size() - 1) / seq_len_; }
   Index first_token_of(Index window) const;
+  Index first_token_at(Index position) const;
 
   std::shared_ptr<const Corpus> corpus_;
   Range tokens_;

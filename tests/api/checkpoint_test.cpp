@@ -73,6 +73,7 @@ class Model {
     all = runtime_of(world_).world().broadcast(all);
     for (const char* name : kTensors)
       append(world_.context().download(optimizer_.weight(optimizer_.id_of(name))));
+    optimizer_.end_inference();
     return all;
   }
 
@@ -101,17 +102,23 @@ class Model {
         .reduction = Reduction::ordered,
         .micro_batches = 1,
         .bucket_size = 1,
-        .check_every = 0};
+        .check_every = 0,
+
+        .pooled_units = 4};
     if (change) change(parameters, options);
+    for (const Parameter& parameter : parameters)
+      sizes_[parameter.name] =
+          std::visit([](const auto& value) { return element_count(value.shape); }, parameter.value);
+    if (options.sharded) options.zero = zero_under_test();
     return {world_, parameters, options};
   }
 
   Values values_for(const std::string& name, Index seed) {
-    return random_values(matrix_view(optimizer_.weight(optimizer_.id_of(name))).size(),
-                         100 * seed + name.front());
+    return random_values(sizes_.at(name), 100 * seed + name.front());
   }
 
   World world_;
+  std::map<std::string, Index> sizes_;
   ShardedAdamW optimizer_;
 };
 
@@ -384,6 +391,7 @@ TEST_F(Checkpoint, S14TheMasterKeepsUpdatesTooSmallForBf16AcrossASave) {
 TEST_F(Checkpoint, R9OneFlippedBitIsNamedByTheNextComparisonAndNeverSaved) {
   if (ranks() == 1) GTEST_SKIP() << "a lone rank has one copy";
   for (const char* name : {"matrix", "rare", "frozen"}) {
+    if (zero_under_test() == 3 && name == std::string("matrix")) continue;  // It has one copy.
     Model model(shared_world(), 6,
                 [](auto& /*parameters*/, Options& options) { options.compare_every = 2; });
     model.run({1, 2});

@@ -240,9 +240,6 @@ TEST(Store, WritesItsValueAndNoMore) {
 TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
   // More of each than a GPU's deciding threads.
   constexpr Index kCount = 1300;
-  std::vector<Block> blocks;
-  for (std::int32_t tensor = 0; tensor < kCount; ++tensor)
-    blocks.push_back({.tensor = tensor, .length = 1});
   const auto decide = [&](const std::vector<BlockStats>& stats) {
     Trial trial = new_trial();
     const DecideArgs args{.nominal_count = 3 * kCount,
@@ -250,7 +247,7 @@ TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
                           .lr = trial.array<double>({1}),
                           .ranks = 1,
                           .entries = trial.array<RankEntry>({{}}),
-                          .blocks = {trial.array(blocks), kCount},
+                          .stats_count = kCount,
                           .stats = trial.array(stats),
                           .tally_count = kCount,
                           .tallies = trial.array(std::vector<LossTally>(kCount, {6, 3})),
@@ -280,11 +277,28 @@ TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
     return result;
   };
   std::vector<BlockStats> stats(kCount, {13, 1});
+  for (Index tensor = 0; tensor < kCount; ++tensor)
+    stats[tensor].tensor = static_cast<double>(tensor);
   EXPECT_EQ(decide(stats).grad_norm, 130);
   for (const Index bad : {1299, 1030, 1030 - 512, 400}) {
     stats[bad].sum_squares = kNan;
     EXPECT_EQ(decide(stats).bad_tensor, bad);
   }
+}
+
+TEST(Decide, FoldsStatisticsAndNamesTheFirstBadTensorOrElseTheLargest) {
+  std::vector<BlockStats> stats;
+  for (Index i = 0; i < 2 * kFoldWidth + 3; ++i) stats.push_back({2, 1, static_cast<double>(i)});
+  stats[700].largest = stats[3000].largest = 5;
+  stats[kFoldWidth + 1].largest = 9;
+  stats[kFoldWidth + 900].sum_squares = kNan;
+  stats[kFoldWidth + 600].sum_squares = kInf;
+  Trial trial = new_trial();
+  auto* folded = trial.array(std::vector<BlockStats>(3));
+  ops().fold({trial.array(stats), std::ssize(stats), folded}, stream());
+  EXPECT_TRUE(are_close(trial.read(flat_view(folded, DType::fp64, 9)),
+                        {2 * kFoldWidth, 5, 700, kNan, 9, kFoldWidth + 600, 6, 1, 2 * kFoldWidth},
+                        0));
 }
 
 TEST(SumArrays, AddsInFp32AndRoundsOnce) {

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "support/device.hpp"
+
 namespace lockstep::test {
 
 std::vector<std::string> Outcome::messages() const {
@@ -55,9 +57,10 @@ Outcome during_run(const std::string& command, const std::string& out, const std
 }
 
 std::string tiny_run(const std::string& out) {
-  return fmt::format("train --data {} --model {} --out {} --steps 4",
+  return fmt::format("train --data {} --model {} --out {} --steps 4{}",
                      shell_quoted(fixture("parity/text.txt")),
-                     shell_quoted(fixture("parity/start")), shell_quoted(out));
+                     shell_quoted(fixture("parity/start")), shell_quoted(out),
+                     zero_under_test() > 1 ? fmt::format(" --zero {}", zero_under_test()) : "");
 }
 
 Json read_summary(const std::string& run) { return Json::parse(read_file(run + "/summary.json")); }

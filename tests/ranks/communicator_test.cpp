@@ -143,10 +143,16 @@ TEST_P(Conformance, AddsInRankOrderAndRoundsOnce) {
   const Index size = Index{500} * ranks();
   for (const DType dtype : kAllDTypes) {
     if (on_gpu() && dtype == DType::fp32) continue;  // NCCL adds those, in an order of its own.
+    // Equal groups add their own fp32 values up first.
+    const int group =
+        dtype == DType::fp32 && GetParam().options.group_size == 2 && ranks() % 2 == 0 ? 2 : 1;
+    const auto add = [](double first, double second) { return static_cast<float>(first + second); };
     Values sum(size);
-    for (int source = 0; source < ranks(); ++source) {
-      const Values terms = random_values(size, source, dtype);
-      for (Index i = 0; i < size; ++i) sum[i] = static_cast<float>(sum[i] + terms[i]);
+    for (int first = 0; first < ranks(); first += group) {
+      Values terms = random_values(size, first, dtype);
+      if (group == 2)
+        std::ranges::transform(terms, random_values(size, first + 1, dtype), terms.begin(), add);
+      std::ranges::transform(sum, terms, sum.begin(), add);
     }
     EXPECT_EQ(run(&Communicator::all_reduce, dtype, random_values(size, rank(), dtype)),
               HostTensor(dtype, 1, size, sum).values());

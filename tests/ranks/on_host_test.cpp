@@ -35,9 +35,10 @@ TEST(SteadyStep, NeitherAllocatesNorWaitsAndLaunchesOncePerBucket) {
     EXPECT_EQ(counts().allocations, before.allocations);
     EXPECT_EQ(counts().waits, before.waits);
     if (ranks() == 1) {
-      // Beside the gradient's, two entries in the ledger, the decision and the update.
+      // Beside the gradient's: two entries in the ledger, the fold, the decision, the coefficients
+      // and the update. A caller's missing gradient is hidden, and shown again.
       EXPECT_EQ(counts().launches - before.launches,
-                2 * (5 + rig.optimizer.layout().bucket_count()));
+                2 * ((dtype == DType::bf16 ? 9 : 7) + rig.optimizer.layout().bucket_count()));
     }
     EXPECT_FALSE(rig.optimizer.results()->read(ticket).skipped());
   }

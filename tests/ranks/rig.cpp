@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "optim/layout/lay_out.hpp"
 #include "optim/rules/adamw.hpp"
 
 namespace lockstep::test {
@@ -49,6 +50,16 @@ void TappedOps::adamw(const AdamWArgs& args, Stream& stream) {
 
 Options test_options() { return {.bucket_size = 1, .check_every = 1}; }
 
+Options at_stage_under_test(Options options) {
+  if (options.zero || !options.sharded || options.reduction == Reduction::allreduce ||
+      zero_under_test() < 2)
+    return options;
+  options.zero = zero_under_test();
+  // These tests write their gradients in any order. Those of zero_test.cpp take turns in the pools.
+  options.pooled_units = 100;
+  return options;
+}
+
 ParamLayout Rig::lay_out(const std::vector<ParamSpec>& tensors, const Options& options,
                          const Setting& setting) {
   const Owner owner = setting.callers ? Owner::caller : Owner::optimizer;
@@ -70,15 +81,18 @@ ParamLayout Rig::lay_out(const std::vector<ParamSpec>& tensors, const Options& o
                      {.decays = spec.decay},
                      spec.uses,
                      array(setting.weight_dtype),
-                     array(setting.gradient_dtype)});
+                     array(setting.gradient_dtype),
+                     0,
+                     spec.unit});
   }
-  return {plans, ranks(), options.bucket_size.value_or(backend.sizes.bucket_elements)};
+  return lockstep::lay_out(plans, options, ranks(), backend.sizes);
 }
 
 Rig::Rig(const std::vector<ParamSpec>& tensors, const Options& options, const Setting& setting)
     : communicator(setting.transport),
       optimizer({world(), *backend.device, *stream, communicator, ops, backend.sizes},
-                lay_out(tensors, options, setting), options),
+                lay_out(tensors, at_stage_under_test(options), setting),
+                at_stage_under_test(options)),
       written_(tensors.size()) {
   for (ParamId id = 0; id < std::ssize(tensors); ++id) {
     const Index size = tensors[id].size();
@@ -90,12 +104,13 @@ Rig::Rig(const std::vector<ParamSpec>& tensors, const Options& options, const Se
 }
 
 TensorView Rig::weight(ParamId id) {
-  optimizer.await_weight(id);
+  optimizer.acquire_weight(id);
+  optimizer.release_weight(id);
   return optimizer.weights(id);
 }
 
 GradientSlot Rig::gradient(ParamId id) {
-  optimizer.require_unfinished(id);
+  optimizer.acquire_gradient(id);
   const GradientSlot slot{optimizer.gradients(id), written_[id]};
   written_[id] = true;
   return slot;

@@ -83,6 +83,7 @@ class TappedOps final : public OptimizerOps {
   explicit TappedOps(OptimizerOps& ops) : real(ops) {}
 
   void analyse(const AnalyseArgs& args, Stream& stream) override { real.analyse(args, stream); }
+  void fold(const FoldArgs& args, Stream& stream) override { real.fold(args, stream); }
   void decide(const DecideArgs& args, Stream& stream) override;
   void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients,
                      Stream& stream) override {
@@ -114,6 +115,9 @@ class TappedOps final : public OptimizerOps {
 
 /// Checks every step, and has the smallest buckets, so that small models have several.
 Options test_options();
+
+/// Unless they name a stage, or cannot go with that one.
+Options at_stage_under_test(Options options);
 
 struct Setting {
   DType weight_dtype = DType::fp32;

@@ -82,9 +82,26 @@ TEST_P(SameBits, OnAnyRanksThreadsBucketsAndTransportAndAcrossAResume) {
   EXPECT_EQ(hash_with_resume(4, 3), alone);
   settings.bucket_size = 1;
   EXPECT_EQ(hash_on(2, hardware(3, TransportChoice::messages)), alone);
-  settings.zero = false;
+  settings.zero = 0;
   settings.check_every = 0;
   EXPECT_EQ(hash_on(5), alone);
+}
+
+TEST_P(SameBits, AtEveryStageAndAcrossAResumeIntoAnother) {
+  const std::string alone = hash_on(1);
+  // Each type takes its share of the rank counts.
+  for (int count = 1 + static_cast<int>(GetParam()); count <= 8; count += 3) {
+    for (settings.zero = 0; settings.zero <= 3; ++settings.zero)
+      EXPECT_EQ(hash_on(count), alone) << count << " ranks, stage " << settings.zero;
+  }
+  for (const auto& [before, after] : {std::pair(3, 0), {1, 2}, {2, 3}}) {
+    settings.zero = before;
+    settings.stop_after = 4;
+    hash_on(3);
+    settings.zero = after;
+    settings.stop_after.reset();
+    EXPECT_EQ(hash_on(2), alone) << before << " to " << after;
+  }
 }
 
 TEST_P(SameBits, TheDefaultReductionHasThemOnlyAtOneRankCount) {

@@ -82,7 +82,8 @@ void check_against_plain_adamw(Options options, const Setting& setting) {
         HostTensor(setting.weight_dtype, 1, tensors[id].size(), rig.state("master", id)).values());
   }
   EXPECT_EQ(rig.optimizer.reference_checks(), 2);
-  EXPECT_EQ(rig.optimizer.storage().bytes(), Storage::bytes(rig.optimizer.layout(), options));
+  EXPECT_EQ(rig.optimizer.storage().bytes(),
+            Storage::bytes(rig.optimizer.layout(), at_stage_under_test(options)));
 }
 
 TEST(Step, EveryModeIsAdamW) {
@@ -112,9 +113,9 @@ TEST(Step, S1TheNormReadsOnlyWhatARankOwns) {
   const TensorView poison = trial.blank(DType::fp32, 1, kBlockSize);
   rig.communicator.on_reduce_scatter = [&](TensorView data, Stream& stream) {
     rig.communicator.real->reduce_scatter(data, stream);
-    for (int other = 0; other < ranks(); ++other) {
-      if (other != rank())
-        stream.copy(data.address_of(other * kBlockSize), poison.data, poison.bytes());
+    for (Index first = 0; first < data.size(); first += kBlockSize) {
+      if (first / (data.size() / ranks()) != rank())
+        stream.copy(data.address_of(first), poison.data, poison.bytes());
     }
   };
   for (int step = 0; step < 2; ++step) {

@@ -44,6 +44,7 @@ class PyTorchParity : public testing::Test {
     settings.model = folder + "/start";
     settings.val_fraction = 0;
     settings.no_shuffle = true;
+    settings.zero = zero_under_test();
     settings.check_every = 3;
     settings.bucket_size = 1;
     settings.steps = expected["steps"];
@@ -105,14 +106,27 @@ TEST_F(PyTorchParity, WithTheDefaults) { check_closely(); }
 
 TEST_F(PyTorchParity, WithUnevenMicroBatchesAndAllReduce) {
   settings.micro_batch = 2;
-  settings.reduce = Reduction::allreduce;
+  settings.reduce = settings.zero < 2 ? Reduction::allreduce : Reduction::scatter;
   check_closely();
 }
 
 TEST_F(PyTorchParity, WithIdleRanksAndReplicatedState) {
   settings.micro_batch = 7;
-  settings.zero = false;
+  settings.zero = 0;
   check_closely();
+}
+
+TEST_F(PyTorchParity, WithIdleRanksAndLightRecomputation) {
+  settings.micro_batch = 7;
+  settings.recompute_light = true;
+  check_closely();
+}
+
+TEST_F(PyTorchParity, InGroups) {
+  settings.micro_batch = 1;
+  for (settings.shard_ranks = 1; settings.shard_ranks < ranks(); ++settings.shard_ranks) {
+    if (ranks() % settings.shard_ranks == 0 && ranks() <= 4) check_closely();
+  }
 }
 
 TEST_F(PyTorchParity, WithOrderedMicroBatches) {
@@ -293,6 +307,39 @@ TEST(Trainer, TheSameBitsWhereWholeBucketsHoldOnlyTheVocabularysPadding) {
     EXPECT_THAT(download(runtime().stream(), padding, Index{63} * 400), testing::Each(0));
   }
   EXPECT_EQ(hashes[0], hashes[1]);
+}
+
+TEST(Trainer, ValidatesAlikeAtEveryStageThoughRanksRunOutOfBatches) {
+  TrainSettings settings = short_run(fixture("parity/llama/start"));
+  settings.val_fraction = 0.1;
+  settings.micro_batch = 1;
+  settings.global_batch = 5;
+  settings.eval_every = 1;
+  Values losses;
+  for (settings.zero = 1; settings.zero <= 3; ++settings.zero) {
+    TrainingRun run(settings, shared_world());
+    losses.push_back(run.trainer.run([](const StepRecord& /*record*/) {}).val_loss.value_or(0));
+  }
+  EXPECT_GT(losses[0], 1);
+  EXPECT_TRUE(are_close(losses, Values(3, losses[0]), 1e-6));
+}
+
+TEST(Trainer, StateAtTheLaterStagesStaysWithinATenthOfTheFormula) {
+  constexpr double kParameters = 10'844'160;
+  constexpr double kBlock = 1'774'464;
+  TrainSettings settings = short_run("mini");
+  settings.seq_len = 8;
+  for (const auto& [stage, dtype, formula] : {std::tuple(2, DType::fp32, 4 + 12.0 / ranks()),
+                                              {3, DType::fp32, 16.0 / ranks()},
+                                              {3, DType::bf16, 16.0 / ranks()}}) {
+    settings.zero = stage;
+    settings.dtype = dtype;
+    const TrainPlan plan = plan_training(settings, runtime(), ignore);
+    const ParamLayout layout = plan_layout(runtime(), plan.parameters, plan.options);
+    EXPECT_LE(Storage::bytes(layout, plan.options), 1.1 * formula * kParameters);
+    EXPECT_LE(Storage::staging_bytes(layout, plan.options),
+              2.3 * kBlock * (stage == 2 ? 4 : 4 + size_of(dtype)));
+  }
 }
 
 TEST(Trainer, StateStaysWithinATenthOfTheFormulaOnMini) {

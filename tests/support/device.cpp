@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <string>
 #include <string_view>
 #include <thread>
 
@@ -16,6 +17,11 @@ namespace lockstep::test {
 bool on_gpu() {
   const char* device = std::getenv("LOCKSTEP_TEST_DEVICE");  // NOLINT(concurrency-mt-unsafe)
   return device != nullptr && std::string_view(device) == "cuda";
+}
+
+int zero_under_test() {
+  const char* stage = std::getenv("LOCKSTEP_TEST_ZERO");  // NOLINT(concurrency-mt-unsafe)
+  return stage != nullptr ? std::stoi(stage) : 1;
 }
 
 void delay(Stream& stream) {

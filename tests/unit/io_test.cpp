@@ -27,12 +27,16 @@ std::string safetensors_of(const std::string& header, const std::string& data) {
 
 TEST(Safetensors, WhatIsWrittenIsReadBack) {
   const TempFolder folder;
-  SafetensorsWriter writer(folder / "a", {{"matrix", {2, 2}}, {"empty", {0, 3}}, {"scalar", {}}});
-  writer.append(std::vector<float>{1, 2, 3, 4});
-  writer.append({});
-  writer.append(std::vector<float>{5});
+  const std::array<float, 5> values{1, 2, 3, 4, 5};
+  folder.write("a", safetensors_header({{"matrix", DType::fp32, {2, 2}},
+                                        {"empty", DType::fp32, {0, 3}},
+                                        {"scalar", DType::fp32, {}}}) +
+                        std::string(reinterpret_cast<const char*>(values.data()), sizeof values));
   const SafetensorsReader reader(folder / "a");
   EXPECT_THAT(reader.read("matrix"), ElementsAre(1, 2, 3, 4));
+  std::array<float, 2> part{};
+  reader.read("matrix", 1, part);
+  EXPECT_THAT(part, ElementsAre(2, 3));
   EXPECT_THAT(reader.read("empty"), ElementsAre());
   EXPECT_THAT(reader.read("scalar"), ElementsAre(5));
   EXPECT_EQ(reader.entries().at("matrix").bytes.begin % 8, 0);

@@ -1,9 +1,12 @@
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <random>
+#include <set>
 
 #include "optim/layout/param_layout.hpp"
 #include "optim/rules/adamw.hpp"
+#include "optim/verify/check_sample.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -88,6 +91,54 @@ void check(const std::vector<Index>& sizes, int ranks, Index bucket_elements, in
   check_shards(layout);
   check_blocks(layout, sizes);
   for (ParamId id = 0; id < layout.tensor_count(); ++id) check_pieces(layout, id);
+}
+
+TEST(Layout, UnitsAreBucketsAndKeepTheBlocksOfEqualBuckets) {
+  const std::vector<Index> sizes{5000, 3, 0, 9000, 70, 4096, 1, 20000, 130};
+  for (const int ranks : {1, 2, 3, 7}) {
+    for (const int formats : {1, 3}) {
+      std::vector<TensorPlan> tensors = tensors_of(sizes, formats);
+      for (Index id = 0; id < 6; ++id) tensors[id].unit = id / 2;
+      const ParamLayout by_unit(tensors, ranks, 100, {.replicas = 2, .pooled_units = 2});
+      check_shards(by_unit);
+      check_blocks(by_unit, sizes);
+      EXPECT_EQ(by_unit.units().size(), 5);
+      for (ParamId id = 0; id < by_unit.tensor_count(); ++id) {
+        check_pieces(by_unit, id);
+        EXPECT_EQ(by_unit.buckets_of(id).size(), sizes[id] > 0 ? 1 : 0);
+      }
+      const auto cut = [](const Block& block) {
+        return std::tuple(block.tensor, block.offset, block.length);
+      };
+      EXPECT_TRUE(
+          std::ranges::equal(by_unit.blocks(), ParamLayout(tensors, 5, 1).blocks(), {}, cut, cut));
+    }
+  }
+}
+
+TEST(Layout, EachSampleHasEveryOwnerAndARotationHasEveryElement) {
+  const std::vector<Index> sizes{40000, 3, 30000, 0, 17};
+  for (const Index budget : {2000, 100'000}) {
+    const ParamLayout layout(tensors_of(sizes), 3, 1);
+    const CheckSample sample(layout, {.check_bytes = budget});
+    std::vector<bool> seen(layout.segments().back().elements.end);
+    std::set<ParamId> tensors;
+    for (Index number = 0; number < sample.period(); ++number) {
+      Index size = 0;
+      std::set<int> owners;
+      for (const Piece& piece : sample.pieces(number)) {
+        std::fill_n(seen.begin() + piece.elements.begin, piece.elements.size(), true);
+        size += piece.elements.size();
+        owners.insert(piece.owner);
+        if (number < 4) tensors.insert(piece.tensor);
+      }
+      ASSERT_LE(size, sample.size());
+      ASSERT_TRUE(number > 0 || owners.size() == 3);
+    }
+    EXPECT_LE(sample.size() * 4 * (3 + 3), budget);
+    EXPECT_EQ(tensors.size(), 4);
+    EXPECT_EQ(std::count(seen.begin(), seen.end(), true), 70020);
+  }
 }
 
 TEST(Layout, S16EachElementHasOneOwnerAtEverySizeAndRankCount) {

@@ -185,8 +185,15 @@ std::string write_model(const TempFolder& folder,
   folder.write(kConfigFile, describe_gpt2(config).text);
   std::vector<ParamSpec> specs = build_model(config).params.specs();
   edit(specs);
-  SafetensorsWriter writer(folder / kWeightsFile, specs);
-  for (const ParamSpec& spec : specs) writer.append(std::vector<float>(spec.size(), first++));
+  std::vector<TensorHeading> headings;
+  std::vector<float> values;
+  for (const ParamSpec& spec : specs) {
+    headings.push_back({spec.name, DType::fp32, spec.shape});
+    values.resize(values.size() + spec.size(), first++);
+  }
+  folder.write(kWeightsFile, safetensors_header(headings) +
+                                 std::string(reinterpret_cast<const char*>(values.data()),
+                                             values.size() * sizeof(float)));
   return folder.path();
 }
 

@@ -15,7 +15,7 @@ lockstep_add_snippets(api_snippets docs/api.md)
 lockstep_add_snippets(checkpoints_snippets docs/checkpoints.md)
 lockstep_add_snippets(layers_snippets docs/layers.md)
 
-foreach(example own_buffers fp16_overflow fashion_mnist)
+foreach(example own_buffers fp16_overflow fashion_mnist zero3)
   if(TARGET ${example})
     lockstep_add_test(example_${example} usage ${example} RANKS 2 ENVIRONMENT CUDA_VISIBLE_DEVICES=)
     set_tests_properties(example_${example} PROPERTIES SKIP_REGULAR_EXPRESSION "install dataset-fashion-mnist")

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "api/nn/layer_core.hpp"
-#include "core/host.hpp"
 #include "core/random.hpp"
 #include "model/layers/layers.hpp"
 #include "model/layers/linear.hpp"
@@ -50,27 +49,31 @@ bool has_empty_bias(const std::variant<Kaiming, Zeros, Given>& init) {
   return given != nullptr && given->bias.empty();
 }
 
-std::vector<float> filled(const Shape& shape, float value = 0) {
-  const Index size = element_count(shape);
-  require<MemoryError>(bytes_of<float>(size) <= available_memory(),
-                       "a parameter of the shape {} is too large for the host's memory",
-                       format_shape(shape));
-  std::vector<float> values(size, value);
-  return values;
+Initializer constant(float value) {
+  return [value](Index /*first*/, std::span<float> values) { std::ranges::fill(values, value); };
 }
 
-std::vector<float> uniform_values(const Shape& shape, const Random& random, double bound) {
-  std::vector<float> values = filled(shape);
-  for (Index i = 0; i < std::ssize(values); ++i)
-    values[i] = static_cast<float>(bound * (2 * random.uniform(i) - 1));
-  return values;
+Initializer uniform(const Random& random, double bound) {
+  return [=](Index first, std::span<float> values) {
+    for (float& value : values)
+      value = static_cast<float>(bound * (2 * random.uniform(first++) - 1));
+  };
+}
+
+Initializer copy_of(std::span<const float> given, const Shape& shape) {
+  require<MismatchError>(std::ssize(given) == element_count(shape),
+                         "{} values do not have the shape {}", given.size(), format_shape(shape));
+  return [copy = std::vector(given.begin(), given.end())](Index first, std::span<float> values) {
+    std::copy_n(copy.begin() + first, values.size(), values.begin());
+  };
 }
 
 ParamId add_table(LayerCore& core, const std::string& name, const Shape& shape, Normal init,
                   DType dtype) {
-  std::vector<float> values = filled(shape);
-  Random(init.seed).fork(name).fill_normal(values, init.deviation);
-  return core.add_parameter(name, shape, dtype, values);
+  const Random random = Random(init.seed).fork(name);
+  return core.own().add(name, shape, dtype, [=](Index first, std::span<float> values) {
+    random.fill_normal(values, init.deviation, first);
+  });
 }
 
 InputRule exactly(Index width, DType dtype) {
@@ -86,7 +89,7 @@ BuiltInLayer::~BuiltInLayer() = default;
 
 Tensor BuiltInLayer::forward(const Tensor& input, Mode mode) { return core_->forward(input, mode); }
 Tensor BuiltInLayer::backward(const Tensor& output_grad) { return core_->backward(output_grad); }
-std::vector<Parameter> BuiltInLayer::parameters() const { return core_->parameters(); }
+std::vector<Parameter> BuiltInLayer::parameters() const { return core_->own().allocated(); }
 
 Linear::Linear(const Context& context, Index inputs, Index outputs,
                const std::variant<Kaiming, Zeros, Given>& init, DType dtype)
@@ -103,13 +106,14 @@ Linear::Linear(const Context& context, Index inputs, Index outputs,
                        "`bias` is none, and a bias is given");
   const auto add = [&](const std::string& name, const Shape& shape,
                        std::span<const float> Given::* field) {
-    if (given != nullptr) return core().add_parameter(name, shape, dtype, given->*field);
+    if (given != nullptr)
+      return core().own().add(name, shape, dtype, copy_of(given->*field, shape));
     const Kaiming* kaiming = std::get_if<Kaiming>(&init);
-    return core().add_parameter(name, shape, dtype,
-                                kaiming == nullptr
-                                    ? filled(shape)
-                                    : uniform_values(shape, Random(kaiming->seed).fork(name),
-                                                     1 / std::sqrt(static_cast<double>(inputs))));
+    return core().own().add(name, shape, dtype,
+                            kaiming == nullptr
+                                ? constant(0)
+                                : uniform(Random(kaiming->seed).fork(name),
+                                          1 / std::sqrt(static_cast<double>(inputs))));
   };
   const ParamId weight = add("weight", {outputs, inputs}, &Given::weight);
   Projection projection{weight};
@@ -132,7 +136,7 @@ Linear::Linear(const Context& context, const Parameter& tied) : BuiltInLayer(con
   Parameter weight = tied;
   weight.name = "weight";
   weight.uses = 1;
-  core().set_layer(std::make_unique<lockstep::Linear>(Projection{core().add_parameter(weight)}),
+  core().set_layer(std::make_unique<lockstep::Linear>(Projection{core().own().add(weight)}),
                    exactly(matrix.cols, matrix.dtype));
 }
 
@@ -148,8 +152,8 @@ LayerNorm::LayerNorm(const Context& context, Index width, float epsilon, DType d
     : BuiltInLayer(context) {
   require_size("width", width);
   require_positive("epsilon", epsilon);
-  const ParamId weight = core().add_parameter("weight", {width}, dtype, filled({width}, 1));
-  const ParamId bias = core().add_parameter("bias", {width}, dtype, filled({width}));
+  const ParamId weight = core().own().add("weight", {width}, dtype, constant(1));
+  const ParamId bias = core().own().add("bias", {width}, dtype, constant(0));
   core().set_layer(std::make_unique<lockstep::LayerNorm>(Norm::layer, weight, bias, epsilon),
                    exactly(width, dtype));
 }
@@ -158,7 +162,7 @@ RMSNorm::RMSNorm(const Context& context, Index width, float epsilon, DType dtype
     : BuiltInLayer(context) {
   require_size("width", width);
   require_positive("epsilon", epsilon);
-  const ParamId weight = core().add_parameter("weight", {width}, dtype, filled({width}, 1));
+  const ParamId weight = core().own().add("weight", {width}, dtype, constant(1));
   core().set_layer(std::make_unique<lockstep::LayerNorm>(Norm::rms, weight, std::nullopt, epsilon),
                    exactly(width, dtype));
 }
@@ -193,7 +197,7 @@ CausalAttention::CausalAttention(const Context& context, Index heads, Index kv_h
 
 Embedding::Embedding(const Context& context, Index vocabulary, Index positions, Index width,
                      std::uint64_t seed, DType dtype)
-    : BuiltInLayer(context) {
+    : BuiltInLayer(context), positions_(positions) {
   require_size("vocabulary", vocabulary);
   require_size("positions", positions);
   require_size("width", width);
@@ -219,9 +223,8 @@ Embedding::Embedding(const Context& context, Index vocabulary, Index width, Norm
 }
 
 Tensor Embedding::forward(const Tensor& ids, Mode mode) {
-  const Index vocabulary = core().shape(0).front();
-  const Index positions =
-      core().parameters().size() > 1 ? core().shape(1).front() : std::numeric_limits<Index>::max();
+  const Index vocabulary = core().parameters().shape(0).front();
+  const Index positions = positions_.value_or(std::numeric_limits<Index>::max());
   const std::vector<Token> tokens = read_ids(ids, "the input");
   for (const Token token : tokens) {
     require<TensorError>(token >= 0 && token < vocabulary,

@@ -127,9 +127,13 @@ class ContainerCore {
   lockstep::Residual residual_;
 };
 
+const std::vector<std::unique_ptr<Layer>>* Internals::layers_in(const Layer& layer) {
+  if (typeid(layer) != typeid(Sequential) && typeid(layer) != typeid(Residual)) return nullptr;
+  return &static_cast<const Sequential&>(layer).core_->layers();
+}
+
 Tensor Layer::backward_and_reduce(const Tensor& output_grad, ShardedAdamW& optimizer) {
-  // Any other class may go on to change its layers' gradients, or run one of them twice.
-  if (typeid(*this) == typeid(Sequential) || typeid(*this) == typeid(Residual)) {
+  if (Internals::layers_in(*this) != nullptr) {
     static_cast<Sequential&>(*this).core_->reduce_in_next_backward(optimizer);
     return backward(output_grad);
   }

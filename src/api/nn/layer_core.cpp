@@ -52,30 +52,6 @@ void reject_early_backward() {
   throw UsageError("backward needs a training forward pass before it");
 }
 
-LayerCore::~LayerCore() {
-  for (const Parameter& parameter : parameters_) {
-    if (const Tensor* value = std::get_if<Tensor>(&parameter.value))
-      internals_of(context_).layer_weights().extract(value->data);
-  }
-}
-
-ParamId LayerCore::add_parameter(std::string name, const Shape& shape, DType dtype,
-                                 std::span<const float> values) {
-  check_shape_and_dtype(shape, dtype, name);
-  const Tensor value = context_.zeros(shape, dtype);
-  context_.write(value, values);
-  return add_parameter({.name = std::move(name),
-                        .value = value,
-                        .grad = context_.zeros(shape),
-                        .decay = shape.size() >= 2});
-}
-
-ParamId LayerCore::add_parameter(Parameter parameter) {
-  internals_of(context_).layer_weights().insert(std::get<Tensor>(parameter.value).data);
-  parameters_.push_back(std::move(parameter));
-  return static_cast<ParamId>(parameters_.size() - 1);
-}
-
 void LayerCore::set_layer(std::unique_ptr<lockstep::Layer> layer, const InputRule& rule) {
   layer_ = std::move(layer);
   rule_ = rule;
@@ -85,7 +61,7 @@ ForwardContext LayerCore::forward_context(const SavedForward& saved, Mode mode) 
   ContextState& state = internals_of(context_);
   return {.stream = state.stream(),
           .ops = state.model_ops(),
-          .parameters = *this,
+          .parameters = parameters(),
           .pool = state.pool(),
           .dtype = saved.dtype,
           .batch = saved.batch,

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "api/nn/layer_parameters.hpp"
 #include "lockstep/layers.hpp"
 #include "model/layers/layer.hpp"
 #include "runtime/tensor_checker.hpp"
@@ -31,17 +32,19 @@ struct SavedForward {
 };
 
 /// Runs one of the trainer's own layers on a caller's tensors, and owns its parameters.
-class LayerCore final : public ParamAccess {
+class LayerCore {
  public:
-  explicit LayerCore(Context context) : context_(std::move(context)) {}
-  ~LayerCore() override;
+  explicit LayerCore(Context context) : context_(context), own_(std::move(context)) {}
 
-  /// With a gradient of zeros. Those of two or more dimensions decay.
-  ParamId add_parameter(std::string name, const Shape& shape, DType dtype,
-                        std::span<const float> values);
-  ParamId add_parameter(Parameter parameter);
   void set_layer(std::unique_ptr<lockstep::Layer> layer, const InputRule& rule);
-  const std::vector<Parameter>& parameters() const { return parameters_; }
+  OwnParameters& own() { return own_; }
+  ParamAccess& parameters() { return attached_ ? *attached_ : own_; }
+  /// In place of its own.
+  void attach(std::unique_ptr<ParamAccess> parameters) {
+    attached_ = std::move(parameters);
+    own_.clear();
+  }
+  bool is_attached() const { return attached_ != nullptr; }
 
   Tensor forward(const Tensor& input, Mode mode);
   /// For a layer that reads tokens in place of an input.
@@ -49,29 +52,27 @@ class LayerCore final : public ParamAccess {
   Tensor backward(const Tensor& output_grad);
   ForwardContext forward_context(const SavedForward& saved, Mode mode);
 
-  const Shape& shape(ParamId id) const override {
-    return std::get<Tensor>(parameters_[id].value).shape;
-  }
-  /// The caller freezes a parameter in a list of its own, which the layer never sees.
-  bool requires_grad(ParamId /*id*/) const override { return true; }
-  GradientSlot gradient(ParamId id) override {
-    return {matrix_view(std::get<Tensor>(parameters_[id].grad)), true};
-  }
-  /// Layer::backward_and_reduce() tells the optimizer, once the whole layer is done.
-  void gradient_ready(ParamId /*id*/) override {}
-
  private:
-  TensorView lend_weight(ParamId id) override {
-    return matrix_view(std::get<Tensor>(parameters_[id].value));
-  }
-
   Tensor run_forward(SavedForward saved, Activation input, Mode mode);
 
   Context context_;
-  std::vector<Parameter> parameters_;
+  OwnParameters own_;
+  std::unique_ptr<ParamAccess> attached_;
   std::unique_ptr<lockstep::Layer> layer_;
   InputRule rule_;
   std::optional<SavedForward> awaiting_backward_;
+};
+
+/// The library's way into its own layers.
+struct Internals {
+  /// Null but for a plain Sequential or Residual. A derived class may go on to change its layers'
+  /// gradients, or run one of them twice.
+  static const std::vector<std::unique_ptr<Layer>>* layers_in(const Layer& layer);
+  /// Null but for a built-in layer.
+  static LayerCore* core_of(const Layer& layer) {
+    const auto* built_in = dynamic_cast<const BuiltInLayer*>(&layer);
+    return built_in != nullptr ? built_in->core_.get() : nullptr;
+  }
 };
 
 /// Recycled memory that holds the ids.

@@ -82,7 +82,10 @@ void measure_together(const AnalyseArgs& args, Index first, Index gap, Index end
 #pragma GCC unroll 4
   for (Index s = 0; s < kStreams; ++s) {
     const BlockStats stats = meters[s].finish(blocks[s].subspan(done));
-    if (first + s * gap < end) args.stats[first + s * gap] = stats;
+    const Index block = first + s * gap;
+    if (block < end)
+      args.stats[block] = {stats.sum_squares, stats.largest,
+                           static_cast<double>(args.blocks[block].tensor)};
   }
 }
 

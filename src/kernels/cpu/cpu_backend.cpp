@@ -28,6 +28,12 @@ class CpuOptimizerOps final : public OptimizerOps {
   void analyse(const AnalyseArgs& args, Stream& stream) override {
     launch<cpu::analyse>(stream, args);
   }
+  void fold(const FoldArgs& args, Stream& stream) override {
+    CpuStream::launch(stream, [=] {
+      for (Index index = 0; index < ceil_div(args.count, kFoldWidth); ++index)
+        fold_stats<OneThread>(args, index);
+    });
+  }
   void decide(const DecideArgs& args, Stream& stream) override {
     CpuStream::launch(stream, [=] { decide_step<OneThread>(args); });
   }

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kAnalyseThreads) analyse_kernel(AnalyseArgs ar
   } else {
     for_each_pack<kPack>(threadIdx.x, kAnalyseThreads, length, is_aligned(gradients), measure);
   }
-  const BlockStats stats{across_block<Sum>(sum_squares), across_block<Greatest>(largest)};
+  const BlockStats stats{across_block<Sum>(sum_squares), across_block<Greatest>(largest),
+                         static_cast<double>(block.tensor)};
   if (threadIdx.x == 0) args.stats[blockIdx.x] = stats;
 }
 
@@ -57,6 +58,10 @@ struct ThreadBlock {
   __device__ static double sum(double value) { return across_block<Sum>(value); }
   __device__ static Index least(Index value) { return across_block<Least>(value); }
 };
+
+__global__ void __launch_bounds__(kDecideThreads, 1) fold_stats_kernel(FoldArgs args) {
+  fold_stats<ThreadBlock>(args, blockIdx.x);
+}
 
 __global__ void __launch_bounds__(kDecideThreads, 1) decide_kernel(DecideArgs args) {
   decide_step<ThreadBlock>(args);
@@ -139,6 +144,10 @@ void analyse(const AnalyseArgs& args, CudaStream& stream) {
 
 void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream) {
   launch<copy_blocks_kernel>(stream, args.blocks.count, kThreads, args);
+}
+
+void fold(const FoldArgs& args, CudaStream& stream) {
+  launch<fold_stats_kernel>(stream, ceil_div(args.count, kFoldWidth), kDecideThreads, args);
 }
 
 void decide(const DecideArgs& args, CudaStream& stream) {

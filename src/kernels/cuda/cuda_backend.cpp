@@ -19,6 +19,9 @@ class CudaOptimizerOps final : public OptimizerOps {
   void analyse(const AnalyseArgs& args, Stream& stream) override {
     cuda::analyse(args, CudaStream::of(stream));
   }
+  void fold(const FoldArgs& args, Stream& stream) override {
+    cuda::fold(args, CudaStream::of(stream));
+  }
   void decide(const DecideArgs& args, Stream& stream) override {
     cuda::decide(args, CudaStream::of(stream));
   }

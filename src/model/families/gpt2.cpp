@@ -67,6 +67,7 @@ void add_gpt2_layers(const ModelConfig& config, ParamList& params, ParamId token
       return Projection::declare(params, prefix + name,
                                  {inputs, outputs, start, true, Projection::Layout::inputs_first});
     };
+    params.begin_unit();
     Sequential& block = trunk.add<Recomputable>().layers();
 
     Sequential& attention = block.add<Residual>().branch();
@@ -80,6 +81,7 @@ void add_gpt2_layers(const ModelConfig& config, ParamList& params, ParamId token
     const Projection expand = project("mlp.c_fc", width, config.mlp_width, init);
     mlp.add<GeluMlp>(expand, project("mlp.c_proj", config.mlp_width, width, branch_end));
   }
+  params.begin_unit();
   trunk.add<LayerNorm>(params, "transformer.ln_f", width, epsilon);
 }
 

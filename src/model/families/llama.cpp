@@ -123,6 +123,7 @@ void add_llama_layers(const ModelConfig& config, ParamList& params, ParamId toke
     const auto project = [&](const auto&... parts) {
       return Projection::declare_packed(params, {parts...});
     };
+    params.begin_unit();
     Sequential& block = trunk.add<Recomputable>().layers();
 
     Sequential& attention = block.add<Residual>().branch();
@@ -142,6 +143,7 @@ void add_llama_layers(const ModelConfig& config, ParamList& params, ParamId toke
     mlp.add<SwiGlu>();
     mlp.add<Linear>(project(part("mlp.down_proj", config.mlp_width, width, config.mlp_bias)));
   }
+  params.begin_unit();
   trunk.add<LayerNorm>(params, "model.norm", width, epsilon, Norm::rms);
 }
 

@@ -112,10 +112,8 @@ void ModelSource::match_tensors(const WeightFiles& files) {
       require(shape == spec.shape, "{}: {} has shape {}, and {} calls for {}", file.path().string(),
               name, format_shape(shape), kConfigFile, format_shape(spec.shape));
       known.insert(name);
-      require(name == stored.front() ||
-                  file.read(name) == files.holder_of(stored.front()).read(stored.front()),
-              "{}: {} differs from {}, though they are one parameter{}", file.path().string(), name,
-              stored.front(), name == kHeadWeight ? "; set tie_word_embeddings to false" : "");
+      if (name != stored.front())
+        copies_.emplace_back(static_cast<ParamId>(stored_names_.size()), name);
     }
     stored_names_.push_back(stored.front());
   }
@@ -151,16 +149,31 @@ std::string ModelSource::fingerprint() const {
 }
 
 std::vector<float> ModelSource::values_of(ParamId id, const Random& random) const {
-  if (!weights_) return model_.params.fresh_values(id, random);
+  std::vector<float> values(model_.params.specs()[id].size());
+  fill(id, 0, values, random);
+  return values;
+}
+
+void ModelSource::fill(ParamId id, Index first, std::span<float> values,
+                       const Random& random) const {
+  if (!weights_) return model_.params.fill_fresh(id, first, values, random);
   const SafetensorsReader& file = weights_->holder_of(stored_names_[id]);
-  std::vector<float> values = file.read(stored_names_[id]);
+  file.read(stored_names_[id], first, values);
   const auto bad =
       std::ranges::find_if_not(values, [](float value) { return std::isfinite(value); });
   if (bad != values.end()) {
-    reject("{}: element {} of {} is {}", file.path().string(), bad - values.begin(),
+    reject("{}: element {} of {} is {}", file.path().string(), first + (bad - values.begin()),
            stored_names_[id], *bad);
   }
-  return values;
+  for (const auto& [original, name] : copies_) {
+    if (original != id) continue;
+    std::vector<float> copy(values.size());
+    weights_->holder_of(name).read(name, first, copy);
+    require(std::ranges::equal(copy, values),
+            "{}: {} differs from {}, though they are one parameter{}",
+            weights_->holder_of(name).path().string(), name, stored_names_[id],
+            name == kHeadWeight ? "; set tie_word_embeddings to false" : "");
+  }
 }
 
 }  // namespace lockstep

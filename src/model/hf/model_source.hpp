@@ -34,7 +34,10 @@ class ModelSource {
   /// What an export carries along, by file name: the tokenizer, and the settings for generation.
   const std::map<std::string, std::string>& companions() const { return companions_; }
 
-  /// Stored values, which must be finite, or else fresh ones from `random`.
+  /// Stored values, which must be finite, or else fresh ones from `random`; from element `first`
+  /// on.
+  void fill(ParamId id, Index first, std::span<float> values, const Random& random) const;
+  /// The same, for a whole tensor.
   std::vector<float> values_of(ParamId id, const Random& random) const;
   /// Tells stored weights apart, or is "none". Checkpoints hold it, so it must not change.
   std::string fingerprint() const;
@@ -49,6 +52,8 @@ class ModelSource {
   std::optional<WeightFiles> weights_;
   /// By parameter.
   std::vector<std::string> stored_names_;
+  /// Further names that parameters are stored under. They are compared as they are read.
+  std::vector<std::pair<ParamId, std::string>> copies_;
   std::map<std::string, std::string> companions_;
 };
 

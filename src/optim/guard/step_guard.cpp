@@ -14,12 +14,12 @@ std::vector<TensorOptions> tensor_options_of(const ParamLayout& layout) {
 }  // namespace
 
 StepGuard::StepGuard(const StepContext& context, const ParamLayout& layout,
-                     const GroupTable& groups, Blocks blocks)
+                     const GroupTable& groups)
     : context_(context),
       groups_(groups),
-      blocks_(blocks),
+
       largest_gradient_(layout.largest_gradient()),
-      ledger_(context, layout, groups.options().tallies),
+      ledger_(context, layout, groups.options()),
       counts_(context, layout.tensor_count(), groups.options().loss_scaling),
       tensors_(context.device, context.stream, tensor_options_of(layout)),
       update_numbers_(context.device, context.stream,
@@ -39,6 +39,7 @@ void StepGuard::enter(const StepOptions& step) {
 
 void StepGuard::decide(const StepOptions& step, Index terms) {
   const Options& options = groups_.options();
+  const std::span<const BlockStats> stats = ledger_.gradient_stats(context_.stream);
   const bool is_counted = step.count || options.tallies > 0;
   context_.ops.decide({.schedule = options.schedule,
                        .loss_scaling = counts_.loss_scaling(),
@@ -50,8 +51,8 @@ void StepGuard::decide(const StepOptions& step, Index terms) {
                        .lr = &groups_.on_device()->lr,
                        .ranks = context_.world.size(),
                        .entries = ledger_.rank_entries(),
-                       .blocks = blocks_,
-                       .stats = ledger_.block_stats(),
+                       .stats_count = std::ssize(stats),
+                       .stats = stats.data(),
                        .tally_count = options.tallies,
                        .tallies = ledger_.tallies(),
                        .tensor_count = tensors_.size(),

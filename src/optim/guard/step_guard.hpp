@@ -15,9 +15,7 @@ namespace lockstep {
 /// that unscale and clip. It decides on the device, and knows no update rule.
 class StepGuard {
  public:
-  /// `blocks` are the trained ones.
-  StepGuard(const StepContext& context, const ParamLayout& layout, const GroupTable& groups,
-            Blocks blocks);
+  StepGuard(const StepContext& context, const ParamLayout& layout, const GroupTable& groups);
 
   StepLedger& ledger() { return ledger_; }
   const StepLedger& ledger() const { return ledger_; }
@@ -38,7 +36,6 @@ class StepGuard {
  private:
   StepContext context_;
   const GroupTable& groups_;
-  Blocks blocks_;
   double largest_gradient_;
   StepLedger ledger_;
   StepCounts counts_;

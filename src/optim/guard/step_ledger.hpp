@@ -1,43 +1,41 @@
 #pragma once
 
+#include <vector>
+
+#include "lockstep/options.hpp"
 #include "optim/layout/param_layout.hpp"
 #include "optim/step_context.hpp"
 
 namespace lockstep {
 
 /// All that the ranks must agree on in a step, as one fp64 array that a single all-reduce sums.
-/// It starts as zeros, and each block, micro-batch and rank has one rank that writes its entry. So
-/// the sum is exact, under any algorithm.
+/// It starts as zeros, and each entry has one rank that writes it. So the sum is exact, under any
+/// algorithm.
+///
+/// Of the gradient, each rank enters one BlockStats. Only Reduction::ordered enters each block's,
+/// since its norm may not depend on who owns what.
 class StepLedger {
  public:
-  StepLedger(const StepContext& context, const ParamLayout& layout, Index tallies)
-      : context_(context),
-        tallies_at_(bytes_of<BlockStats>(layout.trained_block_count())),
-        ranks_at_(tallies_at_ + bytes_of<LossTally>(tallies)),
-        absences_at_(ranks_at_ + bytes_of<RankEntry>(layout.ranks())),
-        entries_(context.communicator.allocate(
-            round_up(absences_at_ + bytes_of<double>(layout.tensor_count()),
-                     bytes_of<double>(layout.ranks())))) {
-    clear();
-    context.stream.synchronize();
-  }
+  StepLedger(const StepContext& context, const ParamLayout& layout, const Options& options);
 
-  TensorView view() const { return entries_.view(DType::fp64); }
-  BlockStats* block_stats() const { return at<BlockStats>(0); }
+  /// Where this rank puts the statistics of the blocks of its shard.
+  BlockStats* stats_of(Index bucket) const { return own_stats_ + first_stats_[bucket]; }
   LossTally* tallies() const { return at<LossTally>(tallies_at_); }
   RankEntry* rank_entries() const { return at<RankEntry>(ranks_at_); }
   double* ranks_without_gradient() const { return at<double>(absences_at_); }
 
   /// The groups' fingerprint is read on the device, so that a replayed graph sees it change.
-  void enter(const RankEntry& entry, const double* groups_fingerprint) {
-    RankEntry* own = rank_entries() + context_.world.rank();
-    context_.ops.store({entry, own}, context_.stream);
-    context_.stream.copy(&own->groups_fingerprint, groups_fingerprint, sizeof(double));
-  }
+  void enter(const RankEntry& entry, const double* groups_fingerprint);
   void note_no_gradient(ParamId id) {
     context_.ops.store({1.0, ranks_without_gradient() + id}, context_.stream);
   }
 
+  /// Collective, once all shards have been measured.
+  void sum_over_ranks(Stream& stream);
+  /// After that: of the whole gradient, in at most kFoldWidth parts.
+  std::span<const BlockStats> gradient_stats(Stream& stream) {
+    return fold({at<BlockStats>(0), static_cast<std::size_t>(stats_count_)}, stream);
+  }
   void clear() { context_.stream.zero(entries_.data(), entries_.bytes()); }
 
  private:
@@ -45,12 +43,23 @@ class StepLedger {
   Doubles* at(Index offset) const {
     return reinterpret_cast<Doubles*>(entries_.as<std::byte>() + offset);
   }
+  std::span<const BlockStats> fold(std::span<const BlockStats> stats, Stream& stream);
 
   StepContext context_;
+  bool is_by_block_;
+  /// The other groups hold the same sums, which must count once.
+  bool is_in_first_group_;
+  Index stats_count_;
   Index tallies_at_;
   Index ranks_at_;
   Index absences_at_;
   Buffer entries_;
+  /// By bucket.
+  std::vector<Index> first_stats_;
+  Buffer unshared_stats_;
+  BlockStats* own_stats_ = nullptr;
+  /// The levels of the tree, end to end.
+  Buffer folds_;
 };
 
 }  // namespace lockstep

@@ -34,24 +34,62 @@ FormatKey key_of(const Format& format) {
 
 }  // namespace
 
-ParamLayout::ParamLayout(std::vector<TensorPlan> tensors, int ranks, Index bucket_elements)
-    : tensors_(std::move(tensors)), ranks_(ranks), places_(tensors_.size()) {
+ParamLayout::ParamLayout(std::vector<TensorPlan> tensors, int ranks, Index bucket_elements,
+                         Partition partition)
+    : tensors_(std::move(tensors)), ranks_(ranks), partition_(partition), places_(tensors_.size()) {
   require(ranks > 0 && bucket_elements > 0,
           "a layout needs ranks, and buckets that hold something");
-  bucket_size_ = round_up(std::min(bucket_elements, kMostPositions), ranks * kBlockSize);
+  bucket_size_ = round_up(std::min(bucket_elements, kMostPositions), bucket_step());
+  const std::vector<Index> unit_of_tensor =
+      pooled_units() > 0 ? make_units(bucket_elements) : std::vector<Index>();
   std::map<FormatKey, std::vector<ParamId>> members;
   for (ParamId id = 0; id < tensor_count(); ++id) {
     if (element_count(tensors_[id].shape) > 0) members[key_of(tensors_[id].format)].push_back(id);
   }
-  for (const auto& [key, ids] : members) add_segment(tensors_[ids.front()].format, ids);
+  for (const auto& [key, ids] : members) add_segment(ids, unit_of_tensor);
 }
 
-void ParamLayout::add_segment(const Format& format, const std::vector<ParamId>& members) {
+std::vector<Index> ParamLayout::make_units(Index bucket_elements) {
+  std::vector<Index> unit_of_tensor;
+  Index room = 0;
+  for (ParamId id = 0; id < tensor_count(); ++id) {
+    const TensorPlan& tensor = tensors_[id];
+    if (id == 0 || tensor.unit != tensors_[id - 1].unit || (!tensor.unit && room <= 0)) {
+      units_.emplace_back();
+      room = bucket_elements;
+    }
+    room = std::max<Index>(0, room - element_count(tensor.shape));
+    units_.back().is_pinned |= tensor.uses > 1;
+    unit_of_tensor.push_back(std::ssize(units_) - 1);
+  }
+  Index turns = 0;
+  Index pinned = 0;
+  for (Unit& unit : units_) {
+    unit.turn = turns;
+    unit.slot = unit.is_pinned ? pooled_units() + pinned++ : turns++ % pooled_units();
+  }
+  return unit_of_tensor;
+}
+
+Index ParamLayout::close_unit_bucket(Index end, Index unit) {
+  end = round_up(end, bucket_step());
+  units_[unit].buckets.push_back(std::ssize(unit_buckets_));
+  unit_buckets_.push_back(
+      {{unit_buckets_.empty() ? 0 : unit_buckets_.back().elements.end, end}, unit});
+  return end;
+}
+
+void ParamLayout::add_segment(const std::vector<ParamId>& members,
+                              const std::vector<Index>& unit_of_tensor) {
   const Index start = segments_.empty() ? 0 : segments_.back().elements.end;
   Index end = start;
   for (const ParamId id : members) {
     const Index size = element_count(tensors_[id].shape);
-    const Index begin = round_up(end, alignment_for(size));
+    Index begin = round_up(end, alignment_for(size));
+    if (!units_.empty() && end > start && unit_of_tensor[id] != unit_of_tensor[placed_.back()]) {
+      // It keeps its offset within a block, and so is cut into the blocks of any other stage.
+      begin = close_unit_bucket(end, unit_of_tensor[placed_.back()]) + begin % kBlockSize;
+    }
     const Range elements{begin, begin + size};
     end = elements.end + tensors_[id].padding;
     require<TensorError>(end <= kMostPositions, "the tensors up to {} are too large",
@@ -60,9 +98,12 @@ void ParamLayout::add_segment(const Format& format, const std::vector<ParamId>& 
     placed_.push_back(id);
     block_count_ += ceil_div(elements.end, kBlockSize) - begin / kBlockSize;
   }
-  end = round_up(end, ranks_ * kBlockSize);
-  const Range buckets{bucket_count(), bucket_count() + ceil_div(end - start, bucket_size_)};
-  segments_.push_back({format, {start, end}, buckets});
+  end = units_.empty() ? round_up(end, bucket_step())
+                       : close_unit_bucket(end, unit_of_tensor[members.back()]);
+  const Index buckets_end = units_.empty() ? bucket_count() + ceil_div(end - start, bucket_size_)
+                                           : std::ssize(unit_buckets_);
+  const Format& format = tensors_[members.front()].format;
+  segments_.push_back({format, {start, end}, {bucket_count(), buckets_end}});
   if (!format.frozen()) trained_blocks_ = block_count_;
 }
 
@@ -72,11 +113,18 @@ Index ParamLayout::segment_at(Index position) const {
 }
 
 Index ParamLayout::bucket_at(Index position) const {
+  if (!units_.empty()) {
+    const auto ends_before = [=](const UnitBucket& bucket) {
+      return bucket.elements.end <= position;
+    };
+    return std::ranges::partition_point(unit_buckets_, ends_before) - unit_buckets_.begin();
+  }
   const Segment& segment = segments_[segment_at(position)];
   return segment.buckets.begin + (position - segment.elements.begin) / bucket_size_;
 }
 
 Range ParamLayout::bucket(Index index) const {
+  if (!units_.empty()) return unit_buckets_[index].elements;
   const auto ends_before = [=](const Segment& segment) { return segment.buckets.end <= index; };
   const Segment& segment = *std::ranges::partition_point(segments_, ends_before);
   return piece_of(segment.elements, bucket_size_, index - segment.buckets.begin);
@@ -111,16 +159,33 @@ Range ParamLayout::buckets_of(ParamId id) const {
   return {bucket_at(elements.begin), bucket_at(padded_end(id) - 1) + 1};
 }
 
-std::vector<Piece> ParamLayout::pieces_of(ParamId id, Index longest) const {
+std::span<const ParamId> ParamLayout::tensors_in(Range elements) const {
+  const auto starts_inside = [&](ParamId id) { return elements_of(id).begin < elements.end; };
+  const auto first = tensor_from(elements.begin);
+  return {first, std::partition_point(first, placed_.end(), starts_inside)};
+}
+
+std::vector<Piece> ParamLayout::pieces_in(Range elements, Index longest) const {
+  std::vector<Piece> pieces;
+  for (const ParamId id : tensors_in(elements)) {
+    for (Range rest = intersect(elements, elements_of(id)); !rest.empty();
+         rest.begin = pieces.back().elements.end) {
+      const Index index = bucket_at(rest.begin);
+      const Range whole = bucket(index);
+      const auto owner = static_cast<int>((rest.begin - whole.begin) / (whole.size() / ranks_));
+      pieces.push_back({id, piece_of(intersect(rest, shard(index, owner)), longest, 0), owner});
+    }
+  }
+  return pieces;
+}
+
+std::vector<Piece> ParamLayout::pieces_of(ParamId id, Index longest, int owner) const {
   std::vector<Piece> pieces;
   const Range buckets = buckets_of(id);
   for (Index index = buckets.begin; index < buckets.end; ++index) {
-    for (int rank = 0; rank < ranks_; ++rank) {
-      const Range owned = intersect(elements_of(id), shard(index, rank));
-      for (Index part = 0; part < ceil_div(owned.size(), longest); ++part) {
-        pieces.push_back({id, piece_of(owned, longest, part), rank});
-      }
-    }
+    const Range owned = intersect(elements_of(id), shard(index, owner));
+    for (Index part = 0; part < ceil_div(owned.size(), longest); ++part)
+      pieces.push_back({id, piece_of(owned, longest, part), owner});
   }
   return pieces;
 }
@@ -133,17 +198,20 @@ Index ParamLayout::offset_in_shards(Index position) const {
 
 std::vector<Block> ParamLayout::blocks() const {
   std::vector<Block> table;
-  table.reserve(block_count_);
-  for (const ParamId id : placed_) {
-    const Range elements = elements_of(id);
+  append_blocks({0, kMostPositions}, table);
+  return table;
+}
+
+void ParamLayout::append_blocks(Range positions, std::vector<Block>& table) const {
+  for (const ParamId id : tensors_in(positions)) {
+    const Range elements = intersect(positions, elements_of(id));
     for (Index position = elements.begin; position < elements.end;) {
       const Index end = std::min(elements.end, round_up(position + 1, kBlockSize));
-      table.push_back(
-          {position, position - elements.begin, id, static_cast<std::int32_t>(end - position)});
+      table.push_back({position, position - elements_of(id).begin, id,
+                       static_cast<std::int32_t>(end - position)});
       position = end;
     }
   }
-  return table;
 }
 
 std::vector<ParamId>::const_iterator ParamLayout::tensor_from(Index position) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "kernels/step_types.hpp"
@@ -45,6 +46,7 @@ struct TensorPlan {
   void* gradients = nullptr;
   /// Spare positions behind it in the layout.
   Index padding = 0;
+  std::optional<Index> unit{};
 };
 
 }  // namespace lockstep

@@ -1,11 +1,13 @@
 #include "optim/store/bucket_reduction.hpp"
 
+#include "optim/option_checks.hpp"
+
 namespace lockstep {
 namespace {
 
 void sum_over_ranks(const StoreContext& context, Reduction reduction, TensorView bucket,
                     Stream& stream) {
-  if (context.sharded && reduction == Reduction::scatter) {
+  if (context.stage > 0 && reduction == Reduction::scatter) {
     context.communicator.reduce_scatter(bucket, stream);
   } else {
     context.communicator.all_reduce(bucket, stream);
@@ -16,8 +18,7 @@ void sum_over_ranks(const StoreContext& context, Reduction reduction, TensorView
 void measure_shard(const StoreContext& context, Index bucket, const BlockArray& sums,
                    BlockStats* stats, Stream& stream) {
   const Range shard = context.own_shard(bucket);
-  context.ops.analyse({context.blocks(shard), sums, stats + context.layout.blocks_in(shard).begin},
-                      stream);
+  context.ops.analyse({context.blocks(shard), sums, stats}, stream);
 }
 
 /// The sums replace the gradients.
@@ -80,6 +81,36 @@ class StagedReduction final : public BucketReduction {
   FlatArray sums_;
 };
 
+/// ZeRO-2 and ZeRO-3: each round is reduce-scattered, and the owner adds it to its sum.
+class AccumulatingReduction final : public BucketReduction {
+ public:
+  AccumulatingReduction(const StoreContext& context, const Segment& segment, GradStore& gradients)
+      : context_(context),
+        gradients_(gradients),
+        sums_(context.layout, segment, DType::fp32,
+              context.allocate(bytes_of<float>(context.held_size(segment)))) {}
+
+  const ElementArray& sums() const override { return sums_; }
+
+  void reduce(Index bucket, Round round, BlockStats* stats, Stream& stream) override {
+    const Range whole = context_.layout.bucket(bucket);
+    const Range shard = context_.own_shard(bucket);
+    const TensorView packed = gradients_.pack(whole, DType::fp32, stream);
+    context_.communicator.reduce_scatter(packed, stream);
+    context_.ops.accumulate(
+        {.terms = packed.elements({shard.begin - whole.begin, shard.end - whole.begin}),
+         .sum = sums_.flat(shard),
+         .is_first = round.is_first},
+        stream);
+    if (round.is_last) measure_shard(context_, bucket, sums_.blocks(shard), stats, stream);
+  }
+
+ private:
+  const StoreContext& context_;
+  GradStore& gradients_;
+  FlatArray sums_;
+};
+
 /// The owner adds each round's terms to its sum one at a time, so the transport only moves bytes.
 class OrderedReduction final : public BucketReduction {
  public:
@@ -103,13 +134,13 @@ class OrderedReduction final : public BucketReduction {
                             stream);
     if (!round.is_last) return;
     measure_shard(context_, bucket, sums_.blocks(shard), stats, stream);
-    if (!context_.sharded) context_.communicator.all_gather(sums_.flat(whole), stream);
+    if (context_.stage == 0) context_.communicator.all_gather(sums_.flat(whole), stream);
   }
 
  private:
   static Buffer allocate_sums(const StoreContext& context, const Segment& segment) {
     const Index bytes = bytes_of<float>(context.held_size(segment));
-    return context.sharded ? context.allocate(bytes) : context.allocate_for_collectives(bytes);
+    return context.stage > 0 ? context.allocate(bytes) : context.allocate_for_collectives(bytes);
   }
 
   const StoreContext& context_;
@@ -120,16 +151,19 @@ class OrderedReduction final : public BucketReduction {
 
 }  // namespace
 
-bool keeps_sums_apart(const Format& format, Reduction reduction, int ranks) {
-  return reduction == Reduction::ordered || (format.gradients != Owner::optimizer && ranks > 1);
+bool keeps_sums_apart(const Format& format, const Options& options, int ranks) {
+  return has_rounds(options) || (format.gradients != Owner::optimizer && ranks > 1);
 }
 
 std::unique_ptr<BucketReduction> make_bucket_reduction(const StoreContext& context,
                                                        const Segment& segment, GradStore& gradients,
-                                                       Reduction reduction) {
+                                                       const Options& options) {
+  const Reduction reduction = options.reduction;
   if (reduction == Reduction::ordered)
     return std::make_unique<OrderedReduction>(context, segment, gradients);
-  if (keeps_sums_apart(segment.format, reduction, context.world.size()))
+  if (has_rounds(options))
+    return std::make_unique<AccumulatingReduction>(context, segment, gradients);
+  if (keeps_sums_apart(segment.format, options, context.world.size()))
     return std::make_unique<StagedReduction>(context, segment, gradients, reduction);
   return std::make_unique<InPlaceReduction>(context, gradients, segment.format, reduction);
 }

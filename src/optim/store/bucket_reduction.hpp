@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-/// One exchange of a step's gradients. Only Reduction::ordered has more than one.
+/// One exchange of a step's gradients. With has_rounds(), there may be several.
 struct Round {
   /// How many ranks, counted from 0, have a term in it.
   Index terms;
@@ -20,16 +20,16 @@ class BucketReduction : public Interface {
  public:
   /// At least of the elements that this rank updates.
   virtual const ElementArray& sums() const = 0;
-  /// After the last round, it measures this rank's shard into `stats`, which is by block.
+  /// After the last round, it measures the blocks of this rank's shard into `stats`.
   virtual void reduce(Index bucket, Round round, BlockStats* stats, Stream& stream) = 0;
 };
 
 /// Whether the sums need an fp32 array of their own, or else replace the gradients.
-bool keeps_sums_apart(const Format& format, Reduction reduction, int ranks);
+bool keeps_sums_apart(const Format& format, const Options& options, int ranks);
 
 /// Collective.
 std::unique_ptr<BucketReduction> make_bucket_reduction(const StoreContext& context,
                                                        const Segment& segment, GradStore& gradients,
-                                                       Reduction reduction);
+                                                       const Options& options);
 
 }  // namespace lockstep

@@ -1,5 +1,7 @@
 #include "optim/store/element_array.hpp"
 
+#include <algorithm>
+
 namespace lockstep {
 namespace {
 
@@ -9,26 +11,36 @@ std::vector<void*> addresses_of(const ParamLayout& layout, void* TensorPlan::* f
   return addresses;
 }
 
-Buffer zeroed(Buffer buffer, Stream& stream) {
-  stream.zero(buffer.data(), buffer.bytes());
-  return buffer;
-}
-
 }  // namespace
-
-Buffer StoreContext::allocate(Index bytes) const {
-  if (bytes == 0) return {};
-  return zeroed(world.run_and_sync_errors([&] { return device.allocate(bytes); }), stream);
-}
-
-Buffer StoreContext::allocate_for_collectives(Index bytes) const {
-  return bytes == 0 ? Buffer() : zeroed(communicator.allocate(bytes), stream);
-}
 
 TensorView FlatArray::flat(Range elements) const {
   const Index first =
       is_whole_ ? elements.begin - origin_ : layout_.offset_in_shards(elements.begin);
   return all_.elements({first, first + elements.size()});
+}
+
+std::map<Index, Index> PooledArray::slot_sizes(const ParamLayout& layout, const Segment& segment) {
+  std::map<Index, Index> sizes;
+  for (Index bucket = segment.buckets.begin; bucket < segment.buckets.end; ++bucket) {
+    Index& size = sizes[layout.unit_of(bucket).slot];
+    size = std::max(size, layout.bucket(bucket).size());
+  }
+  return sizes;
+}
+
+PooledArray::PooledArray(const StoreContext& context, const Segment& segment, DType dtype)
+    : layout_(context.layout), dtype_(dtype) {
+  for (const auto& [slot, size] : slot_sizes(layout_, segment))
+    slots_[slot] = {context.allocate_for_collectives(size * size_of(dtype)),
+                    context.device.create_event()};
+}
+
+TensorView PooledArray::flat(Range elements) const {
+  const Index bucket = layout_.bucket_at(elements.begin);
+  const Index first = elements.begin - layout_.bucket(bucket).begin;
+  return slots_.at(layout_.unit_of(bucket).slot)
+      .buffer.view(dtype_)
+      .elements({first, first + elements.size()});
 }
 
 ExternalArray::ExternalArray(const StoreContext& context, DType dtype, void* TensorPlan::* address)

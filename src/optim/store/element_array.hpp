@@ -1,43 +1,12 @@
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
+#include <map>
 #include <utility>
 #include <vector>
 
-#include "core/device_array.hpp"
-#include "optim/layout/param_layout.hpp"
-#include "optim/step_context.hpp"
+#include "optim/store/store_context.hpp"
 
 namespace lockstep {
-
-/// What the stores of all segments work with.
-struct StoreContext : StepContext {
-  const ParamLayout& layout;
-  /// ZeRO-1.
-  bool sharded;
-  DeviceArray<Block> block_table{device, stream, layout.blocks()};
-  /// Room for one bucket of the caller's memory on its way between ranks.
-  Buffer staging{};
-  /// Room for every rank's term of this rank's shard of one bucket.
-  Buffer terms{};
-
-  Blocks blocks(Range elements) const {
-    const Range numbers = layout.blocks_in(elements);
-    return {block_table.data() + numbers.begin, numbers.size()};
-  }
-  Range own_shard(Index bucket) const { return layout.shard(bucket, world.rank()); }
-  /// The elements of a bucket that this rank updates.
-  Range held(Index bucket) const { return sharded ? own_shard(bucket) : layout.bucket(bucket); }
-  /// How many those are in a segment.
-  Index held_size(const Segment& segment) const {
-    return segment.elements.size() / (sharded ? world.size() : 1);
-  }
-
-  // Both are collective, and give zeros.
-  Buffer allocate(Index bytes) const;
-  Buffer allocate_for_collectives(Index bytes) const;
-};
 
 /// Where one quantity of a segment's elements lies. A range that it is asked for is of positions in
 /// the layout, and lies within what this rank has of one bucket, or else the rank has all.
@@ -76,6 +45,41 @@ class FlatArray final : public ElementArray {
   Buffer buffer_;
   TensorView all_;
   bool is_whole_;
+};
+
+/// In a few buffers, in which whole units take turns. A unit always has the same one, since every
+/// rank must give a collective the same part of the same allocation.
+class PooledArray final : public ElementArray {
+ public:
+  /// Collective.
+  PooledArray(const StoreContext& context, const Segment& segment, DType dtype);
+
+  /// By slot, the elements of its largest unit.
+  static std::map<Index, Index> slot_sizes(const ParamLayout& layout, const Segment& segment);
+
+  struct Slot {
+    Buffer buffer;
+    /// The end of the last collective on it.
+    std::unique_ptr<Event> done;
+    /// The bucket that has it, or -1.
+    Index occupant = -1;
+  };
+
+  Slot& slot_of(Index bucket) { return slots_.at(layout_.unit_of(bucket).slot); }
+  std::map<Index, Slot>& slots() { return slots_; }
+  TensorView flat(Range elements) const;
+
+  TensorView view(ParamId /*id*/, Range elements) const override { return flat(elements); }
+  BlockArray blocks(Range elements) const override {
+    return {flat(elements).data, dtype_, elements.begin};
+  }
+  /// The pool counts as staging.
+  Index bytes() const override { return 0; }
+
+ private:
+  const ParamLayout& layout_;
+  DType dtype_;
+  std::map<Index, Slot> slots_;
 };
 
 /// In the caller's memory, tensor by tensor. Kernels find it through a table on the device.

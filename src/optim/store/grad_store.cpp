@@ -28,6 +28,53 @@ class OwnedGrads final : public GradStore {
   FlatArray array_;
 };
 
+/// ZeRO-2 and ZeRO-3: a unit has a buffer from its first gradient until it has been reduced.
+class PooledGrads final : public GradStore {
+ public:
+  PooledGrads(const StoreContext& context, const Segment& segment, DType dtype)
+      : context_(context), pool_(context, segment, dtype) {}
+
+  const ElementArray& array() const override { return pool_; }
+  TensorView pack(Range bucket, DType /*dtype*/, Stream& /*stream*/) override {
+    return pool_.flat(bucket);
+  }
+  void unpack(TensorView /*packed*/, Range /*bucket*/, Stream& /*stream*/) override {}
+
+  void claim(Index bucket) override {
+    PooledArray::Slot& slot = pool_.slot_of(bucket);
+    if (std::exchange(slot.occupant, bucket) == bucket) return;
+    const Phase phase(context_.device, Work::communication);
+    // Otherwise backward would overwrite the unit before, which is still being reduced.
+    context_.stream.wait(*slot.done);
+    if (starts_as_zeros_) clear(context_.layout.bucket(bucket));
+  }
+  void release(Index bucket, Stream& reducing) override {
+    PooledArray::Slot& slot = pool_.slot_of(bucket);
+    reducing.record(*slot.done);
+    slot.occupant = -1;
+  }
+
+  void mark_missing(ParamId id) override { clear(context_.layout.elements_of(id)); }
+  void clear_missing() override { starts_as_zeros_ = false; }
+  void zero() override {
+    starts_as_zeros_ = true;
+    for (const auto& [number, slot] : pool_.slots()) {
+      if (slot.occupant >= 0) clear(context_.layout.bucket(slot.occupant));
+    }
+  }
+
+ private:
+  void clear(Range elements) const {
+    const TensorView stale = pool_.flat(elements);
+    context_.stream.zero(stale.data, stale.bytes());
+  }
+
+  const StoreContext& context_;
+  PooledArray pool_;
+  /// In this round.
+  bool starts_as_zeros_ = false;
+};
+
 /// In the caller's tensors, which never move.
 class CallersGrads final : public GradStore {
  public:
@@ -98,6 +145,8 @@ std::unique_ptr<GradStore> make_grad_store(const StoreContext& context, const Se
     case Owner::caller_per_step: return std::make_unique<LentGrads>(context, dtype);
     case Owner::optimizer: break;
   }
+  if (has_pooled_gradients(segment.format, context.stage))
+    return std::make_unique<PooledGrads>(context, segment, dtype);
   return std::make_unique<OwnedGrads>(context, segment, dtype);
 }
 

@@ -17,6 +17,10 @@ class GradStore : public Interface {
   /// The way back, for what pack() returned.
   virtual void unpack(TensorView packed, Range bucket, Stream& stream) = 0;
 
+  // A bucket's gradients are there between these two, and in a store with no pool always.
+  virtual void claim(Index /*bucket*/) {}
+  virtual void release(Index /*bucket*/, Stream& /*reducing*/) {}
+
   /// Where a gradient of Owner::caller_per_step lies from now on.
   virtual void lend(ParamId /*id*/, void* /*address*/) {}
   /// Makes a gradient count as zeros, without writing the caller's memory.
@@ -25,6 +29,10 @@ class GradStore : public Interface {
   virtual void clear_missing() {}
   virtual void zero() = 0;
 };
+
+inline bool has_pooled_gradients(const Format& format, int stage) {
+  return stage >= 2 && !format.frozen() && format.gradients == Owner::optimizer;
+}
 
 /// Collective.
 std::unique_ptr<GradStore> make_grad_store(const StoreContext& context, const Segment& segment);

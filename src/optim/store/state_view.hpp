@@ -30,18 +30,30 @@ class StateView {
   const ParamLayout& layout() const { return storage_.context().layout; }
   StepCounts& counts() const { return counts_; }
 
-  /// Whether `rank` updates the piece, and so holds all of its state.
-  bool holds(int rank, const Piece& piece) const { return !is_sharded() || rank == piece.owner; }
-  /// Whether every rank has all of it.
-  bool is_replicated(const NamedState& state) const { return !is_sharded() || is_weights(state); }
-  bool is_weights(const NamedState& state) const {
-    return state.is_master() && !layout().tensors()[state.id].format.master;
+  /// Whether that rank of the job updates the piece, and so holds all of its state.
+  bool holds(int rank, const Piece& piece) const {
+    return stage() == 0 || layout().owner_for(rank) == piece.owner;
   }
+  /// Of a tensor, all that this rank holds.
+  std::vector<Piece> held_pieces(ParamId id, Index longest) const;
+  /// The same, but that rank 0 alone loads whole frozen weights, and then broadcasts them.
+  std::vector<Piece> pieces_to_load(ParamId id, Index longest) const;
+  bool has_whole_weights(ParamId id) const {
+    return !has_sharded_weights(layout().tensors()[id].format, stage());
+  }
+  /// Whether it is no array apart from those.
+  bool is_weights(const NamedState& state) const {
+    return state.is_master() && !layout().tensors()[state.id].format.master &&
+           has_whole_weights(state.id);
+  }
+  /// Whether every rank has all of it.
+  bool is_replicated(const NamedState& state) const { return stage() == 0 || is_weights(state); }
 
   /// Of elements that this rank has.
   TensorView view(const NamedState& state, Range elements) const;
+  /// With has_whole_weights().
   TensorView weights(ParamId id, Range elements) const { return storage_.weights(id, elements); }
-  /// Converts `values` into view(). A master is rounded into this rank's weights too.
+  /// Converts `values` into view(). A master is rounded into this rank's whole weights too.
   void assign(const NamedState& state, Range elements, TensorView values) const;
 
   /// To before the first step, but for weights and masters.
@@ -51,7 +63,7 @@ class StateView {
   void meet_if_weights_are_shared() const;
 
  private:
-  bool is_sharded() const { return storage_.context().sharded; }
+  int stage() const { return storage_.context().stage; }
 
   const Storage& storage_;
   StepCounts& counts_;

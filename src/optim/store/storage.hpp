@@ -12,6 +12,8 @@ namespace lockstep {
 /// All that is kept for the tensors of one format. A frozen segment has only weights.
 struct SegmentStores {
   std::unique_ptr<WeightStore> weights;
+  /// The same, under ZeRO-3.
+  ShardedWeights* sharded_weights = nullptr;
   std::unique_ptr<GradStore> gradients;
   std::unique_ptr<BucketReduction> reduction;
   /// Null where the weights are their own masters.
@@ -41,7 +43,8 @@ class Storage {
   const SegmentStores& of_tensor(ParamId id) const;
   bool shares_weights() const { return shares_weights_; }
 
-  // Of part of a tensor. The view is not given if there is no such array.
+  // Of part of a tensor. The view is not given if there is no such array. In a pool, it is where
+  // the values are when their unit is there.
   TensorView weights(ParamId id, Range elements) const;
   TensorView gradients(ParamId id, Range elements) const;
   TensorView sums(ParamId id, Range elements) const;

@@ -59,13 +59,40 @@ class CallersWeights final : public WeightStore {
 
 }  // namespace
 
+ShardedWeights::ShardedWeights(const StoreContext& context, const Segment& segment)
+    : context_(context),
+      shards_(context.layout, segment, master_dtype(segment.format),
+              context.allocate(context.held_size(segment) * size_of(master_dtype(segment.format)))),
+      pool_(context, segment, segment.format.weight_dtype) {}
+
+void ShardedWeights::all_gather(Index bucket, Stream& stream) {
+  const Range own = context_.own_shard(bucket);
+  context_.ops.convert(shards_.flat(own), pool_.flat(own), stream);
+  context_.communicator.all_gather(pool_.flat(context_.layout.bucket(bucket)), stream);
+  PooledArray::Slot& slot = pool_.slot_of(bucket);
+  stream.record(*slot.done);
+  slot.occupant = bucket;
+  if (awaited_ == bucket) awaited_ = -1;
+}
+
+void ShardedWeights::await(Index bucket) {
+  // Otherwise a layer would read the weights of the unit that was there before.
+  if (std::exchange(awaited_, bucket) != bucket) context_.stream.wait(*pool_.slot_of(bucket).done);
+}
+
+void ShardedWeights::empty_pool() {
+  for (auto& [number, slot] : pool_.slots()) slot.occupant = -1;
+}
+
 std::unique_ptr<WeightStore> make_weight_store(const StoreContext& context, const Segment& segment,
                                                bool share) {
   const Format& format = segment.format;
   if (format.weights != Owner::optimizer)
     return std::make_unique<CallersWeights>(context, format.weight_dtype);
+  if (has_sharded_weights(format, context.stage))
+    return std::make_unique<ShardedWeights>(context, segment);
   const Index bytes = segment.elements.size() * size_of(format.weight_dtype);
-  const bool is_all_gathered = context.sharded && !format.frozen();
+  const bool is_all_gathered = context.stage > 0 && !format.frozen();
   Buffer buffer = share && is_all_gathered ? context.communicator.allocate_common(bytes) : Buffer();
   const bool is_shared = buffer.bytes() > 0;
   if (!is_shared)

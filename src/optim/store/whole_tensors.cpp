@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
+#include "comm/activity.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {
 namespace {
 
-constexpr Index kLongestPiece = Index{1} << 22;
+constexpr Index kLongestPiece = Index{1} << 20;
 
 NamedState state_named(const ParamLayout& layout, std::string_view name, ParamId id) {
   for (const NamedState& state : state_of(layout, id)) {
@@ -17,16 +18,6 @@ NamedState state_named(const ParamLayout& layout, std::string_view name, ParamId
   require<StateError>(!tensor.format.frozen(), "{} is frozen, and has no moments", tensor.name);
   reject<StateError>("{} has no {}, since its update rule is {}", tensor.name, name,
                      tensor.format.rule->name());
-}
-
-std::vector<float> download_floats(const StepContext& context, TensorView from) {
-  const Buffer space =
-      context.device.allocate(from.dtype == DType::fp32 ? 0 : bytes_of<float>(from.size()));
-  if (from.dtype != DType::fp32) {
-    context.ops.convert(from, space.view(DType::fp32), context.stream);
-    from = space.view(DType::fp32);
-  }
-  return download(context.stream, from.as<float>(), from.size());
 }
 
 void take_changed(const StepContext& context, TensorView weights, TensorView masters) {
@@ -44,25 +35,73 @@ void take_changed(const StepContext& context, TensorView weights, TensorView mas
 
 }  // namespace
 
-std::vector<float> read_whole(const StateView& view, std::string_view name, ParamId id) {
-  const NamedState state = state_named(view.layout(), name, id);
+std::vector<float> download_floats(const StepContext& context, TensorView from) {
+  const Buffer space =
+      context.device.allocate(from.dtype == DType::fp32 ? 0 : bytes_of<float>(from.size()));
+  if (from.dtype != DType::fp32) {
+    context.ops.convert(from, space.view(DType::fp32), context.stream);
+    from = space.view(DType::fp32);
+  }
+  return download(context.stream, from.as<float>(), from.size());
+}
+
+void read_in_pieces(const StateView& view, const NamedState& state,
+                    const std::function<void(std::span<const float>)>& use) {
   const HostGroup& world = view.context().world;
-  const Range whole = view.layout().elements_of(id);
-  std::vector<float> values(world.is_root() ? whole.size() : 0);
-  for (const Piece& piece : view.layout().pieces_of(id, kLongestPiece)) {
-    const int source = view.holds(0, piece) ? 0 : piece.owner;
-    const Index bytes = bytes_of<float>(piece.elements.size());
-    float* to = world.is_root() ? &values[piece.elements.begin - whole.begin] : nullptr;
-    if (world.rank() == source) {
+  // A rank's own pieces are cut as rank 0 cuts them.
+  const bool is_local = view.is_replicated(state);
+  if (!world.is_root()) {
+    if (is_local || world.rank() >= view.layout().ranks()) return;
+    for (const Piece& piece : view.held_pieces(state.id, kLongestPiece)) {
       const std::vector<float> part =
           download_floats(view.context(), view.view(state, piece.elements));
-      world.is_root() ? static_cast<void>(std::ranges::copy(part, to))
-                      : world.send(0, part.data(), bytes);
-    } else if (world.is_root()) {
-      world.receive(source, to, bytes);
+      world.send(0, part.data(), bytes_of<float>(std::ssize(part)));
+    }
+    return;
+  }
+  std::vector<float> part;
+  for (const Piece& piece : view.layout().pieces_of(state.id, kLongestPiece)) {
+    if (is_local || piece.owner == 0) {
+      part = download_floats(view.context(), view.view(state, piece.elements));
+    } else {
+      part.resize(piece.elements.size());
+      world.receive(piece.owner, part.data(), bytes_of<float>(std::ssize(part)));
+    }
+    use(part);
+    note_progress();
+  }
+}
+
+std::vector<float> read_whole(const StateView& view, std::string_view name, ParamId id) {
+  const NamedState state = state_named(view.layout(), name, id);
+  std::vector<float> values;
+  if (view.context().world.is_root()) values.reserve(view.layout().elements_of(id).size());
+  read_in_pieces(view, state, [&](std::span<const float> part) {
+    values.insert(values.end(), part.begin(), part.end());
+  });
+  return values;
+}
+
+void fill_masters(const StateView& view, const ShardFiller& fill) {
+  const StepContext& context = view.context();
+  const ParamLayout& layout = view.layout();
+  Index longest = 0;
+  for (ParamId id = 0; id < layout.tensor_count(); ++id)
+    longest = std::max(longest, layout.elements_of(id).size());
+  const Buffer space = context.device.allocate(bytes_of<float>(std::min(longest, kLongestPiece)));
+  const StreamGuard guard(context.stream);
+  std::vector<float> part;
+  for (ParamId id = 0; id < layout.tensor_count(); ++id) {
+    const NamedState master = state_of(layout, id).front();
+    for (const Piece& piece : view.pieces_to_load(id, kLongestPiece)) {
+      const TensorView floats = flat_view(space.data(), DType::fp32, piece.elements.size());
+      part.assign(floats.size(), 0);
+      fill(id, piece.elements.begin - layout.elements_of(id).begin, part);
+      context.stream.copy_now(floats.data, part.data(), floats.bytes());
+      view.assign(master, piece.elements, floats);
+      note_progress();
     }
   }
-  return values;
 }
 
 void write_whole(const StateView& view, std::string_view name, ParamId id,
@@ -95,7 +134,7 @@ void write_whole(const StateView& view, std::string_view name, ParamId id,
     context.stream.copy_now(floats.data, part.data(), floats.bytes());
     if (view.holds(world.rank(), piece)) {
       view.assign(state, piece.elements, floats);
-    } else if (state.is_master()) {
+    } else if (state.is_master() && view.has_whole_weights(id)) {
       context.ops.convert(floats, view.weights(id, piece.elements), context.stream);
     }
   }
@@ -104,11 +143,10 @@ void write_whole(const StateView& view, std::string_view name, ParamId id,
 
 void take_masters_from_weight(const StateView& view, ParamId id) {
   const NamedState master = state_of(view.layout(), id).front();
-  if (view.is_weights(master)) return;
-  for (const Piece& piece : view.layout().pieces_of(id, kLongestPiece)) {
-    if (view.holds(view.context().world.rank(), piece))
-      take_changed(view.context(), view.weights(id, piece.elements),
-                   view.view(master, piece.elements));
+  if (view.is_weights(master) || !view.has_whole_weights(id)) return;
+  for (const Piece& piece : view.held_pieces(id, kLongestPiece)) {
+    take_changed(view.context(), view.weights(id, piece.elements),
+                 view.view(master, piece.elements));
   }
 }
 

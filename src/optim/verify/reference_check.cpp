@@ -3,16 +3,17 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "comm/activity.hpp"
 #include "core/error.hpp"
-#include "optim/verify/ordered_reference.hpp"
-#include "optim/verify/sample_sender.hpp"
+#include "core/hasher.hpp"
+#include "optim/option_checks.hpp"
+#include "optim/verify/sample_gradients.hpp"
 #include "optim/verify/step_snapshot.hpp"
 
 namespace lockstep {
@@ -32,98 +33,145 @@ Expected within(double value, double relative) { return {value, relative * std::
 /// each of rank 0's requests. Only rank 0 receives values, and only its findings count.
 class ReferenceCheck::Audit {
  public:
-  Audit(const StepContext& context, const Subject& subject, const StepOptions& step,
-        std::unique_ptr<OrderedReference> ordered)
-      : world_(context.world),
+  Audit(const StepContext& context, const Subject& subject, std::vector<Piece> pieces)
+      : context_(context),
+        world_(context.world),
         subject_(subject),
         layout_(subject.layout),
-        samples_(context),
-        ordered_(std::move(ordered)),
-        before_(context, subject, step) {
-    for (const StepSnapshot::Request& request : before_.requests) {
+        pieces_(std::move(pieces)),
+        sender_(context),
+        gradients_(context, subject, pieces_) {}
+
+  void copy_gradients(Index bucket) { gradients_.copy(bucket); }
+  void add_round(Index terms) { gradients_.add_round(terms, sender_); }
+
+  void take_snapshot(const StepOptions& step) {
+    before_ = std::make_unique<StepSnapshot>(context_, subject_, pieces_, step);
+    for (const StepSnapshot::Request& request : before_->requests)
       tally_ = {tally_.loss + request.tally.loss, tally_.count + request.tally.count};
-    }
   }
 
   /// The first mismatch, or nothing.
   std::string find_mismatch(const StepResult& result) {
-    for (const Part& part : before_.parts) check_sum(part);
+    if (!has_rounds(options())) add_round(world_.size());
+    count_gradients();
+    for_each_piece([&](int rank, std::size_t index) { check_sum(index, rank); });
+    if (options().reduction == Reduction::allreduce) check_returned_gradients();
+    measure_sums();
     const std::vector<StepResult> results = world_.all_gather(result);
     const std::optional<SkipReason> veto = find_veto();
-    for (int rank = 0; rank < world_.size(); ++rank) {
+    for (int rank = 0; world_.is_root() && rank < world_.size(); ++rank)
       expect_decision(results[rank], rank, veto ? *veto : check_figures(results[rank], rank));
-    }
     check_counters(result);
     // Stage two starts from what stage one has vouched for: where the ranks' gradients nearly
     // cancel, a correctly rounded sum can send an update the other way than the exact one.
-    for (const Part& part : before_.parts) check_update(part, result);
+    for_each_piece([&](int rank, std::size_t index) {
+      if (subject_.state.holds(rank, pieces_[index])) check_state(index, rank, result);
+    });
+    check_weights();
     return world_.is_root() ? mismatch_ : std::string();
   }
 
  private:
-  using Part = StepSnapshot::Part;
-
-  Values fetch(int source, const Piece& piece, DType dtype, const void* data) {
-    return samples_.fetch(source, data, dtype, piece.elements.size());
+  template <class Visit>
+  void for_each_piece(const Visit& visit) {
+    sender_.for_each_rank(world_.size(), [&](int rank) {
+      for (std::size_t index = 0; index < pieces_.size(); ++index) visit(rank, index);
+    });
   }
 
-  Values fetch(int source, const Piece& piece, TensorView view) {
-    return fetch(source, piece, view.dtype, view.data);
+  Values fetch(const Piece& piece, TensorView view) {
+    return sender_.fetch(view, piece.elements.size());
   }
-
   TensorView sums_of(const Piece& piece) const {
     return subject_.storage.sums(piece.tensor, piece.elements);
   }
-
-  std::vector<reference::RankSum> sum_over_ranks(const Part& part) {
-    const Piece& piece = part.piece;
-    std::vector<reference::RankSum> sums(world_.is_root() ? piece.elements.size() : 0);
-    for (int rank = 0; rank < world_.size(); ++rank) {
-      if (before_.has_gradient[rank][piece.tensor] != 'y') continue;
-      const Values terms = fetch(rank, piece, part.gradient);
-      for (std::size_t i = 0; i < sums.size(); ++i) sums[i].add(terms[i]);
-    }
-    return sums;
+  bool is_callers(ParamId id) const {
+    return layout_.tensors()[id].format.gradients != Owner::optimizer;
   }
 
-  void check_sum(const Part& part) {
-    const Piece& piece = part.piece;
-    const DType dtype = sums_of(piece).dtype;
-    const int ranks = world_.size();
-    const auto sums = ordered_ ? std::vector<reference::RankSum>() : sum_over_ranks(part);
-    // A lone rank has no sum apart from the caller's buffer, which may then hold anything.
-    const bool callers = layout_.tensors()[piece.tensor].format.gradients != Owner::optimizer;
-    if (callers && ranks == 1 && !has_gradient(piece.tensor)) return;
+  void count_gradients() {
+    ranks_with_gradient_.resize(layout_.tensor_count());
+    const TensorView own =
+        flat_view(before_->has_gradient.data(), DType::fp32, layout_.tensor_count());
+    sender_.for_each_rank(world_.size(), [&](int /*rank*/) {
+      const Values flags = sender_.fetch(own, own.size());
+      for (std::size_t id = 0; id < flags.size(); ++id) ranks_with_gradient_[id] += flags[id];
+    });
+  }
 
-    for (int rank = 0; rank < ranks; ++rank) {
-      const bool has_all = options().reduction == Reduction::allreduce && !callers;
-      if (!subject_.state.holds(rank, piece) && !has_all) continue;
-      const Values reduced = fetch(rank, piece, sums_of(piece));
-      compare("the reduced gradient", piece, rank, reduced, [&](std::size_t i) {
-        // Exactly, unless the processor flushes subnormal numbers to zero.
-        if (ordered_) return Expected{ordered_->sums(piece)[i], terms() * FLT_MIN};
-        const bool overflowed = !std::isfinite(reduced[i]) && sums[i].may_overflow(dtype, ranks);
-        return overflowed ? Expected{reduced[i]} : sums[i].expected(dtype, ranks);
-      });
-      if (rank != piece.owner) continue;
-      for (const double value : reduced) {
-        sum_squares_ += value * value;
-        largest_ = std::max(largest_, std::abs(value));
-      }
-      if (options().reduction == Reduction::allreduce && callers)
-        expect_on_all_ranks("the returned gradient",
-                            subject_.storage.gradients(piece.tensor, piece.elements), piece,
-                            reduced);
-    }
+  /// Known on rank 0 only.
+  bool has_gradient(ParamId id) const { return ranks_with_gradient_[id] > 0; }
+
+  /// A lone rank has no sum apart from the caller's buffer, which may then hold anything.
+  bool has_sum(ParamId id) const {
+    return world_.size() > 1 || !is_callers(id) || has_gradient(id);
+  }
+
+  void check_sum(std::size_t index, int rank) {
+    const Piece& piece = pieces_[index];
+    const bool has_all = options().reduction == Reduction::allreduce && !is_callers(piece.tensor);
+    if (!has_sum(piece.tensor) || (!subject_.state.holds(rank, piece) && !has_all)) return;
+    const Values reduced = fetch(piece, sums_of(piece));
+    compare("the reduced gradient", piece, rank, reduced, [&](std::size_t i) {
+      return gradients_.expected(index, static_cast<Index>(i), reduced[i]);
+    });
+    if (rank == piece.owner && options().reduction == Reduction::allreduce)
+      vouch_for(index, reduced);
+  }
+
+  void vouch_for(std::size_t index, const Values& values) {
+    vouched_.resize(pieces_.size());
+    vouched_[index].assign(values.begin(), values.end());
   }
 
   /// Once they have been rounded to the view's type.
-  void expect_on_all_ranks(std::string_view quantity, TensorView view, const Piece& piece,
-                           Values values) {
-    for (double& value : values) value = reference::round_to(view.dtype, value);
-    for (int rank = 0; rank < world_.size(); ++rank) {
-      compare(quantity, piece, rank, fetch(rank, piece, view),
-              [&](std::size_t i) { return Expected{values[i]}; });
+  void expect_vouched_values(std::string_view quantity, std::size_t index, int rank,
+                             TensorView view) {
+    compare(quantity, pieces_[index], rank, fetch(pieces_[index], view), [&](std::size_t i) {
+      return Expected{reference::round_to(view.dtype, vouched_[index][i])};
+    });
+  }
+
+  void check_returned_gradients() {
+    for_each_piece([&](int rank, std::size_t index) {
+      const Piece& piece = pieces_[index];
+      if (!is_callers(piece.tensor) || !has_sum(piece.tensor)) return;
+      expect_vouched_values("the returned gradient", index, rank,
+                            subject_.storage.gradients(piece.tensor, piece.elements));
+    });
+  }
+
+  void check_weights() {
+    SampleCopy weights(pieces_, context_.stream);
+    for (std::size_t index = 0; index < pieces_.size(); ++index) {
+      const Piece& piece = pieces_[index];
+      subject_.schedule.fetch(layout_.bucket_at(piece.elements.begin));
+      weights.take(index, subject_.storage.weights(piece.tensor, piece.elements));
+    }
+    for_each_piece([&](int rank, std::size_t index) {
+      expect_vouched_values("the gathered weight", index, rank, weights[index]);
+    });
+  }
+
+  /// Each owner measures all of its shards, by the reference's own arithmetic.
+  void measure_sums() {
+    BlockStats own;
+    for (ParamId id = 0; world_.rank() < layout_.ranks() && id < layout_.tensor_count(); ++id) {
+      if (layout_.tensors()[id].format.frozen() || !has_sum(id)) continue;
+      for (const Piece& piece : layout_.pieces_of(id, kLongestCheckedPiece, world_.rank())) {
+        const TensorView sums = sums_of(piece);
+        for (const double value : reference::decode(
+                 download(context_.stream, sums.as<std::byte>(), sums.bytes()), sums.dtype)) {
+          own.sum_squares += value * value;
+          own.largest = std::max(own.largest, std::abs(value));
+        }
+        note_progress();
+      }
+    }
+    for (const BlockStats& part : world_.all_gather(own)) {
+      sum_squares_ += part.sum_squares;
+      largest_ = std::max(largest_, part.largest);
     }
   }
 
@@ -133,29 +181,28 @@ class ReferenceCheck::Audit {
       return fmt::format(
           "{} ", fmt::join(std::vector<float>{(static_cast<float>(values) + 0.0F)...}, " "));
     };
-    const StepSnapshot::Request& own = before_.requests[world_.rank()];
+    const StepSnapshot::Request& own = before_->requests[world_.rank()];
     std::string settings = in_fp32(own.gradient_scale, own.has_count);
     for (std::int32_t group = 0; group <= std::ssize(options().groups); ++group) {
       const GroupSettings& s = subject_.groups[group];
       settings +=
           in_fp32(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
     }
+    settings = hash_of(settings);
     const std::vector<std::string> all = world_.all_gather(settings);
-    if (std::ranges::any_of(before_.requests, &StepSnapshot::Request::skip))
+    if (std::ranges::any_of(before_->requests, &StepSnapshot::Request::skip))
       return SkipReason::requested;
     if (std::ranges::count(all, settings) != world_.size()) return SkipReason::ranks_disagree;
     return std::nullopt;
   }
 
-  double terms() const {
-    return static_cast<double>(ordered_ ? options().micro_batches : world_.size());
-  }
+  double terms() const { return static_cast<double>(term_count(options(), world_.size())); }
 
-  bool is_counted() const { return before_.requests.front().has_count || options().tallies > 0; }
+  bool is_counted() const { return before_->requests.front().has_count || options().tallies > 0; }
 
   double scale() const {
-    const double given = before_.requests.front().gradient_scale;
-    return given > 0 ? given : before_.counters.loss_scale;
+    const double given = before_->requests.front().gradient_scale;
+    return given > 0 ? given : before_->counters.loss_scale;
   }
 
   /// Multiplies the summed gradient to give that of the mean loss.
@@ -166,7 +213,7 @@ class ReferenceCheck::Audit {
   GroupSettings settings_of(const TensorOptions& tensor) const {
     GroupSettings settings = subject_.groups[tensor.group];
     settings.lr =
-        reference::scheduled_rate(options().schedule, settings.lr, before_.counters.updates);
+        reference::scheduled_rate(options().schedule, settings.lr, before_->counters.updates);
     settings.weight_decay *= tensor.decays ? 1 : 0;
     return settings;
   }
@@ -202,16 +249,11 @@ class ReferenceCheck::Audit {
                      describe(result.skip), describe(right)));
   }
 
-  bool has_gradient(ParamId id) const {
-    return std::ranges::any_of(before_.has_gradient,
-                               [id](const std::string& flags) { return flags[id] == 'y'; });
-  }
-
   void check_counters(const StepResult& result) {
-    const bool has_own_scale = before_.requests.front().gradient_scale > 0;
+    const bool has_own_scale = before_->requests.front().gradient_scale > 0;
     StepCounters right =
-        reference::counters_after(before_.counters, result.skip, options().loss_scaling);
-    if (has_own_scale) right.loss_scale = before_.counters.loss_scale;
+        reference::counters_after(before_->counters, result.skip, options().loss_scaling);
+    if (has_own_scale) right.loss_scale = before_->counters.loss_scale;
     const auto counters = world_.all_gather(subject_.state.counts().counters());
     for (int rank = 0; rank < world_.size(); ++rank) {
       expect("the next loss scale", rank, counters[rank].loss_scale, {right.loss_scale});
@@ -222,38 +264,25 @@ class ReferenceCheck::Audit {
     const std::vector<std::uint64_t> counts = subject_.state.counts().update_counts();
     for (ParamId id = 0; id < layout_.tensor_count(); ++id) {
       expect_count("the count of updates of " + layout_.tensors()[id].name, 0, counts[id],
-                   before_.update_counts[id] + (!result.skipped() && has_gradient(id) ? 1 : 0));
+                   before_->update_counts[id] + (!result.skipped() && has_gradient(id) ? 1 : 0));
     }
   }
 
-  void check_update(const Part& part, const StepResult& result) {
-    const Piece& piece = part.piece;
-    Values weights;
-    for (int rank = 0; rank < world_.size(); ++rank) {
-      if (!subject_.state.holds(rank, piece)) continue;
-      Values masters = check_state(part, rank, result);
-      if (rank == piece.owner) weights = std::move(masters);
-    }
-    expect_on_all_ranks("the gathered weight", subject_.state.weights(piece.tensor, piece.elements),
-                        piece, std::move(weights));
-  }
-
-  /// Checks the state that `rank` holds, slot by slot and then the masters, which it returns.
-  Values check_state(const Part& part, int rank, const StepResult& result) {
-    const Piece& piece = part.piece;
+  /// Checks the state that `rank` holds, slot by slot and then the masters.
+  void check_state(std::size_t index, int rank, const StepResult& result) {
+    const Piece& piece = pieces_[index];
     const TensorPlan& tensor = layout_.tensors()[piece.tensor];
     const UpdateRule& rule = *tensor.format.rule;
     const bool updated = !result.skipped() && has_gradient(piece.tensor);
     ReferenceUpdate update{
-        settings_of(tensor.options), before_.update_counts[piece.tensor] + 1, {}, {}};
-    // A lent gradient that no rank has lies nowhere.
-    if (has_gradient(piece.tensor)) update.gradient = fetch(rank, piece, sums_of(piece));
+        settings_of(tensor.options), before_->update_counts[piece.tensor] + 1, {}, {}};
+    update.gradient = fetch(piece, sums_of(piece));
     const double factor = updated ? unscale() * result.clip_factor : 0;
     for (double& value : update.gradient) value *= factor;
 
     const auto check = [&](const NamedState& state) {
-      const Values old = fetch(rank, piece, state.dtype, part.state[state.index].data);
-      Values now = fetch(rank, piece, subject_.state.view(state, piece.elements));
+      const Values old = fetch(piece, before_->state[index][state.index]);
+      Values now = fetch(piece, subject_.state.view(state, piece.elements));
       std::vector<Expected> right;
       if (updated)
         right = state.is_master() ? rule.expect_master(old, update)
@@ -269,7 +298,8 @@ class ReferenceCheck::Audit {
     const std::vector<NamedState> states = state_of(layout_, piece.tensor);
     for (const NamedState& slot : std::span(states).subspan(1))
       update.new_slots.push_back(check(slot));
-    return check(states.front());
+    const Values masters = check(states.front());
+    if (rank == piece.owner) vouch_for(index, masters);
   }
 
   template <class ExpectedAt>
@@ -304,12 +334,17 @@ class ReferenceCheck::Audit {
 
   const Options& options() const { return subject_.options; }
 
+  const StepContext& context_;
   const HostGroup& world_;
-  Subject subject_;
+  const Subject& subject_;
   const ParamLayout& layout_;
-  SampleSender samples_;
-  std::unique_ptr<OrderedReference> ordered_;
-  StepSnapshot before_;
+  std::vector<Piece> pieces_;
+  SampleSender sender_;
+  SampleGradients gradients_;
+  std::unique_ptr<StepSnapshot> before_;
+  Values ranks_with_gradient_;
+  /// By piece, its owner's sums, and later its masters, which all ranks must then have a copy of.
+  std::vector<std::vector<float>> vouched_;
   LossTally tally_;
 
   // The findings.
@@ -321,32 +356,47 @@ class ReferenceCheck::Audit {
 ReferenceCheck::ReferenceCheck(const StepContext& context, const Subject& subject)
     : context_(context),
       subject_(subject),
+      sample_(subject.layout, subject.options),
       period_(subject.options.check_every.value_or(context.sizes.check_period)) {}
 
 ReferenceCheck::~ReferenceCheck() = default;
 
 Index ReferenceCheck::snapshot_bytes(const ParamLayout& layout, const Options& options) {
   if (options.check_every == 0) return 0;
-  return StepSnapshot::bytes(layout, options) +
-         (options.reduction == Reduction::ordered ? OrderedReference::bytes(layout) : 0);
+  // The sum, and copies of the gradient, the master and the weight; and where it is held, the
+  // state.
+  const Index size = CheckSample(layout, options).size();
+  const Index held = zero_stage(options) > 0 ? size / layout.ranks() : size;
+  return bytes_of<reference::RankSum>(size) + bytes_of<float>(3 * size + 3 * held);
 }
 
 bool ReferenceCheck::is_due(Index step) const {
   return period_ > 0 && (is_forced_ || step % period_ == 0);
 }
 
-void ReferenceCheck::add_round() {
+ReferenceCheck::Audit& ReferenceCheck::audit_of(Index step) {
+  // By the step, so that a resumed run goes on with the rotation.
+  if (!audit_) audit_ = std::make_unique<Audit>(context_, subject_, sample_.pieces(step / period_));
+  return *audit_;
+}
+
+void ReferenceCheck::copy_gradients(Index step, Index bucket) {
+  const Phase phase(context_.device, Work::check);
+  audit_of(step).copy_gradients(bucket);
+}
+
+void ReferenceCheck::add_round(Index step, Index terms) {
   const SlowWork slow("a reference check");
   const Phase phase(context_.device, Work::check);
-  if (!ordered_) ordered_ = std::make_unique<OrderedReference>(context_, subject_.layout);
-  ordered_->add_round(subject_.storage, subject_.reducer);
+  audit_of(step).add_round(terms);
   context_.world.barrier();  // So that no rank waits for rank 0 outside the slow work.
 }
 
-void ReferenceCheck::take_snapshot(const StepOptions& step) {
+void ReferenceCheck::take_snapshot(Index step, const StepOptions& options) {
   const SlowWork slow("a reference check");
   const Phase phase(context_.device, Work::check);
-  audit_ = std::make_unique<Audit>(context_, subject_, step, std::move(ordered_));
+  context_.world.run_and_sync_errors([&] { audit_of(step); });
+  audit_->take_snapshot(options);
 }
 
 void ReferenceCheck::verify(Index step, const StepResult& result) {

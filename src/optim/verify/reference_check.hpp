@@ -2,16 +2,16 @@
 
 #include <memory>
 
-#include "optim/gradient_reducer.hpp"
+#include "optim/collective_schedule.hpp"
 #include "optim/group_table.hpp"
 #include "optim/store/state_view.hpp"
+#include "optim/verify/check_sample.hpp"
 
 namespace lockstep {
 
-class OrderedReference;
-
-/// Has rank 0 work a step out again, in fp64, from each rank's gradients before reduction. Data
-/// reaches it piece by piece through the HostGroup, never through the communicator under test.
+/// Has rank 0 work a step out again, in fp64, from each rank's gradients before reduction: the sum
+/// and the update on a CheckSample, and the norm and the decision in full. Data reaches it through
+/// the HostGroup, never through the communicator under test.
 class ReferenceCheck {
  public:
   /// What it reads.
@@ -21,6 +21,7 @@ class ReferenceCheck {
     const GroupTable& groups;
     const Storage& storage;
     const GradientReducer& reducer;
+    CollectiveSchedule& schedule;
     const StepLedger& ledger;
     const StateView& state;
   };
@@ -28,15 +29,17 @@ class ReferenceCheck {
   ReferenceCheck(const StepContext& context, const Subject& subject);
   ~ReferenceCheck();
 
-  /// The host memory that a rank needs during a checked step, and only then.
+  /// The host memory that rank 0 needs during a checked step, and only then.
   static Index snapshot_bytes(const ParamLayout& layout, const Options& options);
 
   /// Whether the coming step, counted from 1, is to be checked. A skipped one leaves the check due.
   bool is_due(Index step) const;
-  /// With Reduction::ordered, before each round is exchanged.
-  void add_round();
-  /// Before the step, and before any other reduction.
-  void take_snapshot(const StepOptions& step);
+  /// Just before a bucket is reduced. It is not collective.
+  void copy_gradients(Index step, Index bucket);
+  /// With has_rounds(), after each round.
+  void add_round(Index step, Index terms);
+  /// Before the decision.
+  void take_snapshot(Index step, const StepOptions& options);
   /// After the all-gather. Collective: on a mismatch all ranks throw, naming the quantity, the
   /// tensor, the element and the rank.
   void verify(Index step, const StepResult& result);
@@ -47,9 +50,11 @@ class ReferenceCheck {
  private:
   class Audit;
 
+  Audit& audit_of(Index step);
+
   StepContext context_;
   Subject subject_;
-  std::unique_ptr<OrderedReference> ordered_;
+  CheckSample sample_;
   std::unique_ptr<Audit> audit_;
   Index period_;
   Index passed_ = 0;

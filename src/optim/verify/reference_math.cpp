@@ -101,17 +101,22 @@ void RankSum::add(double term) {
   magnitudes += std::abs(term);
 }
 
-Expected RankSum::expected(DType dtype, int ranks) const {
-  // A transport adds in fp32, in any order, and then rounds once to a narrower type.
-  const double additions = (ranks - 1) * kRounding * magnitudes;
-  const Encoding format = format_of(dtype);
-  const double size = std::max(std::abs(sum) + additions, std::ldexp(1.0, format.min_exponent()));
-  const double narrowing = dtype == DType::fp32 || ranks == 1 ? 0 : format.rounding() * size;
-  return {sum, 1.01 * (additions + narrowing) + ranks * kUnderflow};
+Expected RankSum::expected(const SumPlan& plan) const {
+  const auto terms = static_cast<double>(plan.terms);
+  const double additions = (terms - 1) * kRounding * magnitudes;
+  const Encoding format = format_of(plan.dtype);
+  const double least = std::ldexp(1.0, format.min_exponent());
+  // A term is in at most two partial sums that are rounded: its group's, and its round's.
+  const double rounded = plan.roundings == 1
+                             ? std::max(std::abs(sum) + additions, least)
+                             : 2 * magnitudes + static_cast<double>(plan.roundings) * least;
+  const double narrowing =
+      plan.dtype == DType::fp32 || plan.terms == 1 ? 0 : format.rounding() * rounded;
+  return {sum, 1.01 * (additions + narrowing) + terms * kUnderflow};
 }
 
-bool RankSum::may_overflow(DType dtype, int ranks) const {
-  return magnitudes + expected(dtype, ranks).tolerance > format_of(dtype).largest();
+bool RankSum::may_overflow(const SumPlan& plan) const {
+  return magnitudes + expected(plan).tolerance > format_of(plan.dtype).largest();
 }
 
 double scheduled_rate(const Schedule& schedule, double lr, std::uint64_t updates) {

@@ -42,15 +42,24 @@ std::vector<Expected> expect_each(std::size_t count, const ExpectedAt& expected_
   return expected;
 }
 
+/// How a transport comes to a sum. It adds in fp32, in any order.
+struct SumPlan {
+  /// Of what it delivers.
+  DType dtype;
+  Index terms;
+  /// How many sums it rounds to that type: one, unless there are several rounds or groups.
+  Index roundings = 1;
+};
+
 /// One element's sum over the ranks.
 struct RankSum {
   double sum = 0;
   double magnitudes = 0;
 
   void add(double term);
-  Expected expected(DType dtype, int ranks) const;
+  Expected expected(const SumPlan& plan) const;
   /// Whether, in some order, a partial sum overflows.
-  bool may_overflow(DType dtype, int ranks) const;
+  bool may_overflow(const SumPlan& plan) const;
 };
 
 double scheduled_rate(const Schedule& schedule, double lr, std::uint64_t updates);

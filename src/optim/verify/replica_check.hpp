@@ -5,7 +5,8 @@
 namespace lockstep {
 
 /// Compares, by hash, all that every rank has a copy of: weights, counts, and the state too if it
-/// is not sharded. Collective: on a difference all ranks throw, naming the tensor and the ranks.
+/// is not sharded, or is replicated across groups. Collective: on a difference all ranks throw,
+/// naming the tensor and the ranks.
 void compare_replicas(const StateView& view);
 
 }  // namespace lockstep

@@ -1,41 +1,43 @@
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
-#include "comm/activity.hpp"
 #include "optim/step_context.hpp"
-#include "optim/verify/reference_math.hpp"
 
 namespace lockstep {
 
-/// Brings values to rank 0 for the reference check, by plain messages from the host.
+/// Brings values to rank 0 for the reference check, by plain messages from the host: one rank after
+/// the other, and many pieces to a message.
 class SampleSender {
  public:
-  /// Small enough for the values, in fp64, to stay in the cache.
-  static constexpr Index kLongestPiece = Index{1} << 16;
-
   explicit SampleSender(const StepContext& context)
       : world_(context.world), stream_(context.stream) {}
 
-  /// The values that rank `source` has at `data`. Empty on any rank but 0.
-  std::vector<double> fetch(int source, const void* data, DType dtype, Index count) {
-    if (!world_.is_root() && world_.rank() != source) return {};
-    const Index bytes = count * size_of(dtype);
-    bytes_.resize(bytes);
-    if (world_.rank() == source) stream_.copy_now(bytes_.data(), data, bytes);
-    note_progress();
-    if (!world_.is_root()) {
-      world_.send(0, bytes_.data(), bytes);
-      return {};
-    }
-    if (source != 0) world_.receive(source, bytes_.data(), bytes);
-    return reference::decode(bytes_, dtype);
+  /// Collective. Rank 0 calls `turn` for each of the first `count` ranks, and each of those for
+  /// itself. Both must then make the same calls of fetch(), whatever the data says.
+  template <class Turn>
+  void for_each_rank(Index count, const Turn& turn) {
+    for (source_ = 0; world_.is_root() && source_ < count; ++source_) turn(source_);
+    if (world_.is_root() || world_.rank() >= count) return;
+    source_ = world_.rank();
+    turn(source_);
+    flush();
   }
 
+  /// So many values that the rank whose turn it is has there; zeros, if it has no such array.
+  /// Empty on any rank but 0.
+  std::vector<double> fetch(TensorView view, Index count);
+
  private:
+  void flush();
+
   const HostGroup& world_;
   Stream& stream_;
-  std::vector<std::byte> bytes_;
+  int source_ = 0;
+  std::vector<std::byte> message_;
+  /// On rank 0, how much of it has been used.
+  Index used_ = 0;
 };
 
 }  // namespace lockstep

@@ -1,25 +1,16 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 #include <vector>
 
 #include "optim/verify/reference_check.hpp"
 
 namespace lockstep {
 
-/// All that goes into a step, copied to the host before any of it is reduced or changed.
+/// The counters, the requests and the sample's state, copied to the host before the step changes
+/// them.
 class StepSnapshot {
  public:
-  /// This rank's data for a piece. The state is given only where the rank holds it, and the
-  /// gradient only if the reduction is not ordered.
-  struct Part {
-    Piece piece;
-    TensorView gradient{};
-    /// As state_of() lists it.
-    std::vector<TensorView> state{};
-  };
-
   /// What one rank asked of the step.
   struct Request {
     LossTally tally;
@@ -31,18 +22,16 @@ class StepSnapshot {
 
   /// Collective.
   StepSnapshot(const StepContext& context, const ReferenceCheck::Subject& subject,
-               const StepOptions& step);
+               const std::vector<Piece>& pieces, const StepOptions& step);
 
-  static Index bytes(const ParamLayout& layout, const Options& options);
-
-  /// Of all tensors that are not frozen.
-  std::vector<Part> parts;
+  /// By piece, as state_of() lists it. Views are given only where this rank holds the piece.
+  std::vector<std::vector<TensorView>> state;
   StepCounters counters;
   std::vector<std::uint64_t> update_counts;
-  // By rank.
+  /// By rank.
   std::vector<Request> requests;
-  /// By tensor, 'y' where there is a gradient.
-  std::vector<std::string> has_gradient;
+  /// By tensor, 1 where this rank has a gradient.
+  std::vector<float> has_gradient;
 
  private:
   Buffer memory_;

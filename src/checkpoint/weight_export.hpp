@@ -1,0 +1,21 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/catalog.hpp"
+
+namespace lockstep::checkpoint {
+
+/// The masters, in that order, as `transformers` cuts them into files of at most `shard_bytes`. A
+/// larger tensor has a file of its own.
+std::vector<FilePlan> plan_export(const ParamLayout& layout, std::span<const ParamId> order,
+                                  Index shard_bytes);
+
+/// What is behind ShardedAdamW::export_weights().
+void export_weights(const StateView& view, const std::filesystem::path& folder,
+                    std::span<const ParamId> order, Index shard_bytes);
+
+}  // namespace lockstep::checkpoint

@@ -1,0 +1,59 @@
+#include "optim/guard/step_ledger.hpp"
+
+namespace lockstep {
+
+StepLedger::StepLedger(const StepContext& context, const ParamLayout& layout,
+                       const Options& options)
+    : context_(context),
+      is_by_block_(options.reduction == Reduction::ordered),
+      is_in_first_group_(context.world.rank() < layout.ranks()),
+      stats_count_(is_by_block_ ? layout.trained_block_count() : layout.ranks()),
+      tallies_at_(bytes_of<BlockStats>(stats_count_)),
+      ranks_at_(tallies_at_ + bytes_of<LossTally>(options.tallies)),
+      absences_at_(ranks_at_ + bytes_of<RankEntry>(layout.all_ranks())),
+      entries_(context.communicator.allocate(
+          round_up(absences_at_ + bytes_of<double>(layout.tensor_count()),
+                   bytes_of<double>(layout.all_ranks())))),
+      first_stats_(layout.bucket_count()) {
+  Index own_blocks = 0;
+  for (const Index bucket : layout.trained_buckets()) {
+    const Range blocks =
+        layout.blocks_in(layout.shard(bucket, layout.owner_for(context.world.rank())));
+    first_stats_[bucket] = is_by_block_ ? blocks.begin : own_blocks;
+    own_blocks += blocks.size();
+  }
+  context.world.run_and_sync_errors([&] {
+    if (!is_by_block_) unshared_stats_ = context.device.allocate(bytes_of<BlockStats>(own_blocks));
+    folds_ = context.device.allocate(
+        bytes_of<BlockStats>(2 * ceil_div(own_blocks + stats_count_, kFoldWidth)));
+  });
+  own_stats_ = is_by_block_ ? at<BlockStats>(0) : unshared_stats_.as<BlockStats>();
+  clear();
+  context.stream.synchronize();
+}
+
+void StepLedger::enter(const RankEntry& entry, const double* groups_fingerprint) {
+  RankEntry* own = rank_entries() + context_.world.rank();
+  context_.ops.store({entry, own}, context_.stream);
+  context_.stream.copy(&own->groups_fingerprint, groups_fingerprint, sizeof(double));
+}
+
+std::span<const BlockStats> StepLedger::fold(std::span<const BlockStats> stats, Stream& stream) {
+  for (auto* level = folds_.as<BlockStats>(); std::ssize(stats) > kFoldWidth;
+       level += stats.size()) {
+    context_.ops.fold({stats.data(), std::ssize(stats), level}, stream);
+    stats = {level, static_cast<std::size_t>(ceil_div(std::ssize(stats), kFoldWidth))};
+  }
+  return stats;
+}
+
+void StepLedger::sum_over_ranks(Stream& stream) {
+  if (unshared_stats_.bytes() > 0 && is_in_first_group_) {
+    const auto own = fold({own_stats_, unshared_stats_.bytes() / sizeof(BlockStats)}, stream);
+    context_.ops.fold({own.data(), std::ssize(own), at<BlockStats>(0) + context_.world.rank()},
+                      stream);
+  }
+  context_.communicator.all_reduce(entries_.view(DType::fp64), stream);
+}
+
+}  // namespace lockstep

@@ -141,7 +141,7 @@ TEST(Zero, R9AShardThatDiffersBetweenGroupsIsNamedAndNeverSaved) {
   const SharedFolder folder;
   const int group = ranks() == 4 ? 2 : 1;
   Chain chain({.zero = 3, .shard_ranks = group});
-  chain.optimizer.initialize([](ParamId id, Index /*first*/, std::span<float> values) {
+  chain.optimizer.initialize([group](ParamId id, Index /*first*/, std::span<float> values) {
     std::ranges::fill(values, id == 7 && rank() == group ? 2.0F : 1.0F);
   });
   EXPECT_THAT([&] { chain.optimizer.save(folder / "a"); },

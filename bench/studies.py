@@ -64,7 +64,7 @@ def llama_config(folder: Path, layers: int, width: int) -> Path:
 
 
 def sharded_memory(program: Path) -> None:
-    """A Llama of 50M on 8 ranks, from first weights through a check, a checkpoint and the export."""
+    """A Llama of 50M on 8 ranks, from first weights through a check, a save and the export."""
     with tempfile.TemporaryDirectory() as scratch:
         model = ("--model", llama_config(Path(scratch), 16, 512), "--global-batch", 8)
         work = (*model, "--steps", 2, "--checkpoint-every", 2, "--transport", "messages")

@@ -14,7 +14,9 @@ def git(*arguments: str) -> list[str]:
 
 def tracked(*patterns: str) -> list[Path]:
     """With those that are new, and not ignored. Released programs must stay as they are."""
-    names = git("ls-files", "--cached", "--others", "--exclude-standard", *patterns, ":!tests/released")
+    names = git(
+        "ls-files", "--cached", "--others", "--exclude-standard", *patterns, ":!tests/released"
+    )
     return [ROOT / name for name in names if (ROOT / name).exists()]
 
 

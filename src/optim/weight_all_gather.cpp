@@ -10,17 +10,16 @@ WeightAllGather::WeightAllGather(const Storage& storage, Stream& comm_stream)
       comm_stream_(comm_stream),
       order_(context_.layout.trained_buckets()),
       turn_of_(context_.layout.bucket_count()),
-      has_collective_(turn_of_.size()),
-      updated_(context_.device.create_event()),
-      awaited_turns_(std::ssize(order_)) {
+      updated_(context_.device.create_event()) {
   for (const Index bucket : order_) {
-    gathered_.push_back(context_.device.create_event());
-    turn_of_[bucket] = std::ssize(gathered_);
     // Of a shared copy there is nothing to move, and the last all-gather finds all ranks done with
     // it.
     const bool moves = !storage.of_bucket(bucket).weights->is_shared() || bucket == order_.back();
-    has_collective_[bucket] = context_.stage > 0 && context_.layout.ranks() > 1 && moves &&
-                              storage.of_bucket(bucket).sharded_weights == nullptr;
+    const bool has_collective = context_.stage > 0 && context_.layout.ranks() > 1 && moves &&
+                                storage.of_bucket(bucket).sharded_weights == nullptr;
+    if (!has_collective) continue;
+    gathered_.push_back(context_.device.create_event());
+    turn_of_[bucket] = awaited_turns_ = std::ssize(gathered_);
   }
 }
 
@@ -32,7 +31,7 @@ void WeightAllGather::wait_for_compute_stream() {
 }
 
 void WeightAllGather::start(Index bucket) {
-  if (!has_collective_[bucket]) return;
+  if (turn_of_[bucket] == 0) return;
   const Phase phase(context_.device, Work::gather);
   wait_for_compute_stream();
   storage_.of_bucket(bucket).weights->all_gather(bucket, comm_stream_);

@@ -19,7 +19,7 @@ class WeightAllGather {
 
   /// Makes the compute stream wait for the tensor's all-gather, and no later one.
   void await(ParamId id);
-  void await_all() { await_turns(std::ssize(order_)); }
+  void await_all() { await_turns(std::ssize(gathered_)); }
 
   /// Gives all ranks rank 0's weights, the frozen ones too, in the compute stream's order.
   void broadcast();
@@ -32,14 +32,12 @@ class WeightAllGather {
   const StoreContext& context_;
   Stream& comm_stream_;
   std::vector<Index> order_;
-  /// By bucket, its place in that order, counted from 1; or 0 if it is frozen.
+  /// By bucket, its place among the all-gathers, counted from 1; or 0 if it has none.
   std::vector<Index> turn_of_;
-  /// By bucket.
-  std::vector<bool> has_collective_;
   std::unique_ptr<Event> updated_;
   /// By turn: all shards of the bucket hold their new values.
   std::vector<std::unique_ptr<Event>> gathered_;
-  Index awaited_turns_;
+  Index awaited_turns_ = 0;
 };
 
 }  // namespace lockstep

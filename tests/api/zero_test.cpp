@@ -120,6 +120,18 @@ TEST(Zero, S17IdleRanksAndGroupsChangeOnlyTheRounding) {
   }
 }
 
+TEST(Zero, TheCallersWeightsAreUpToDateAfterAStepThoughShardedOnesFollowThem) {
+  Chain chain({.zero = 3});
+  const Tensor callers = chain.optimizer.weight(Chain::kCallers);
+  chain.optimizer.end_inference();
+  for (int step = 0; step < 3; ++step) {
+    chain.micro_batch(0);
+    chain.optimizer.step();
+    const Values seen = values_in(callers);
+    EXPECT_EQ(seen, state_of(chain.optimizer, Quantity::master, Chain::kCallers)) << step;
+  }
+}
+
 TEST(Zero, R1ACheckpointLoadsAtAnyStage) {
   const SharedFolder folder;
   Chain saved(ordered_at(3, 2));

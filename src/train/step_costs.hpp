@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "lockstep/options.hpp"
 #include "model/model_config.hpp"
 #include "optim/layout/param_layout.hpp"
 #include "runtime/runtime.hpp"

@@ -54,7 +54,7 @@ class Layer {
   std::vector<Parameter> sharded_parameters() const;
   /// Collective, with an optimizer that was made from those, to which it gives their first values.
   /// The optimizer must then neither move nor end while the layers are in use. Each backward()
-  /// finishes its gradients, and is one micro-batch.
+  /// finishes its gradients, and is one micro-batch; call zero_gradients() before each.
   void attach(ShardedAdamW& optimizer) const;
 
   void zero_gradients() const;

@@ -56,6 +56,9 @@ Index StepEngine::step(const StepOptions& step) {
   require<UsageError>(!context_.stream.is_capturing(), "during a capture, call capture_step()");
   if (!step.skip) require_micro_batches_ended();
   schedule_.require_no_lease();
+  require<UsageError>(
+      !has_rounds(options_) || reducer_.terms_in_round() > 0 || !schedule_.has_begun(),
+      "a weight was acquired after the last micro-batch, so end_inference() must come first");
   context_.device.throw_if_failed();
   guard_.counts().reserve_update();
   note_step(current_step());

@@ -147,7 +147,7 @@ class ShardedAdamW {
 
   /// Collective, between steps. Writes the masters into a folder that all ranks see, as
   /// `transformers` reads them: model.safetensors or, beyond `shard_bytes`, shards with their
-  /// index, by many ranks.
+  /// index, by many ranks. They replace any weights that were there, once all are written.
   void export_weights(const std::filesystem::path& folder, std::span<const ParamId> order = {},
                       Index shard_bytes = 5'000'000'000) const;
   /// Collective, between steps. Of all masters and moments, whatever the ranks and the stage.

@@ -9,7 +9,6 @@
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
 #include "checkpoint/checkpoint.hpp"
-#include "checkpoint/shared_folder.hpp"
 #include "checkpoint/state_hash.hpp"
 #include "checkpoint/weight_export.hpp"
 #include "comm/activity.hpp"
@@ -411,9 +410,7 @@ void ShardedAdamW::export_weights(const std::filesystem::path& folder,
   if (shard_bytes <= 0)
     throw OptionError(fmt::format("`shard_bytes` must be positive, not {}", shard_bytes),
                       Reach::all_ranks);
-  const StateView& state = impl_->engine.state_to_read();
-  checkpoint::make_shared_folder(impl_->ranks(), folder);
-  checkpoint::export_weights(state, folder, ids, shard_bytes);
+  checkpoint::export_weights(impl_->engine.state_to_read(), folder, ids, shard_bytes);
 }
 
 std::string ShardedAdamW::state_hash(std::span<const ParamId> order) const {

@@ -14,6 +14,10 @@ namespace lockstep::checkpoint {
 std::vector<FilePlan> plan_export(const ParamLayout& layout, std::span<const ParamId> order,
                                   Index shard_bytes);
 
+/// Moves the draft's weights in place of any in `folder`, which at no moment loads as a mix of
+/// both.
+void replace_weights(const std::filesystem::path& draft, const std::filesystem::path& folder);
+
 /// What is behind ShardedAdamW::export_weights().
 void export_weights(const StateView& view, const std::filesystem::path& folder,
                     std::span<const ParamId> order, Index shard_bytes);

@@ -179,6 +179,31 @@ TEST(Zero, AnExportIsShardedWithItsIndexBeyondTheGivenSize) {
               throws<MismatchError>("t1 twice"));
 }
 
+TEST(Zero, AnExportReplacesAllOfAnEarlierOne) {
+  const SharedFolder folder;
+  Chain chain({.zero = 3});
+  for (const auto& [shard_bytes, file_count] :
+       {std::pair{1'000'000, 1}, {60'000, 7}, {1, 9}, {1'000'000, 1}}) {
+    chain.train(ranks(), 1);
+    chain.optimizer.export_weights(folder / "model", {}, shard_bytes);
+    EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(folder / "model")),
+              file_count);
+    const std::vector<float> exported = WeightFiles(folder / "model").holder_of("t1").read("t1");
+    EXPECT_EQ(exported, floats(state_of(chain.optimizer, Quantity::master, 1)));
+  }
+}
+
+TEST(Zero, AWeightThatIsReadJustBeforeTheStepNeedsItsInferenceEnded) {
+  Chain chain({.zero = 3});
+  chain.micro_batch(rank());
+  chain.weight_of(0);
+  EXPECT_THAT([&] { chain.optimizer.step(); }, throws<UsageError>("end_inference()"));
+  chain.optimizer.end_inference();
+  chain.optimizer.step();
+  Chain undisturbed({.zero = 3});
+  EXPECT_EQ(chain.train(ranks(), 1), undisturbed.train(ranks(), 2));
+}
+
 TEST(Zero, CombinationsThatAreNotBuiltAreRefusedByName) {
   const auto make = [](const Options& options) { return [=] { Chain{options}; }; };
   EXPECT_THAT(make({.zero = 4}), throws<OptionError>("`zero`"));

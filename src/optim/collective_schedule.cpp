@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "core/error.hpp"
@@ -48,16 +49,16 @@ void CollectiveSchedule::plan_units() {
   turns_ = std::ssize(by_turn);
 
   std::map<std::pair<Index, Index>, Index> last_in_slot;
-  for (auto unit = units.rbegin(); unit != units.rend(); ++unit) {
-    for (const Index bucket : unit->buckets) {
+  for (const Unit& unit : std::views::reverse(units)) {
+    for (const Index bucket : unit.buckets) {
       const Index segment = layout_.segment_at(layout_.bucket(bucket).begin);
       if (!has_pooled_gradients(layout_.segments()[segment].format, context_.stage)) continue;
-      Index& last = last_in_slot.try_emplace({segment, unit->slot}, -1).first->second;
+      Index& last = last_in_slot.try_emplace({segment, unit.slot}, -1).first->second;
       places_[bucket].slot_freed = std::exchange(last, std::ssize(entries_));
       entries_.push_back({Entry::Kind::reduce, bucket});
     }
-    if (!unit->is_pinned && unit->turn >= depth)
-      add_gathers(*by_turn[unit->turn - depth], backward_visit(unit->turn - 1),
+    if (!unit.is_pinned && unit.turn >= depth)
+      add_gathers(*by_turn[unit.turn - depth], backward_visit(unit.turn - 1),
                   &Places::backward_gather);
   }
 }

@@ -36,8 +36,8 @@ Values rows_of(const Names& names, const Read& read) {
   return values;
 }
 
-Values minus(Values values, const Values& others) {
-  std::ranges::transform(values, others, values.begin(), std::minus{});
+Values minus(Values values, const Values& start) {
+  std::ranges::transform(values, start, values.begin(), std::minus{});
   return values;
 }
 

@@ -110,7 +110,7 @@ TEST(Zero, S17IdleRanksAndGroupsChangeOnlyTheRounding) {
     for (const int stage : {2, 3}) {
       Chain chain({.micro_batches = micro_batches,
                    .zero = stage,
-                   .shard_ranks = stage == 3 && micro_batches > 1 ? 1 + (ranks() == 4) : 0});
+                   .shard_ranks = stage == 3 && micro_batches > 1 ? std::max(1, ranks() / 2) : 0});
       chain.train(micro_batches, 2);
       for (const ParamId id : {0, 4, 5, 6, 7})
         EXPECT_LT(relative_distance(state_of(chain.optimizer, Quantity::m, id),

@@ -111,7 +111,7 @@ class Sgd final : public UpdateRule {
   float fault_;
 };
 
-const std::vector<ParamSpec> kSgdTensors{{"w", {2 * kBlockSize + 5}}, {"b", {3}}};
+std::vector<ParamSpec> sgd_tensors() { return {{"w", {2 * kBlockSize + 5}}, {"b", {3}}}; }
 
 Options sgd_options(bool sharded = true) {
   Options options = test_options();
@@ -121,13 +121,13 @@ Options sgd_options(bool sharded = true) {
 }
 
 StepResult step_on(Rig& rig, double gradient) {
-  return rig.step({Values(kSgdTensors[0].size(), gradient), Values(3, gradient)});
+  return rig.step({Values(sgd_tensors()[0].size(), gradient), Values(3, gradient)});
 }
 
 TEST(UpdateRule, SgdTrainsUnderTheGuardAndTheReferenceCheck) {
   const Sgd sgd;
   for (const int variant : {0, 1, 2}) {
-    Rig rig(kSgdTensors, sgd_options(variant != 1),
+    Rig rig(sgd_tensors(), sgd_options(variant != 1),
             {.weight_dtype = variant == 0 ? DType::bf16 : DType::fp32,
              .callers = variant == 2,
              .first_weight = 1,
@@ -137,7 +137,7 @@ TEST(UpdateRule, SgdTrainsUnderTheGuardAndTheReferenceCheck) {
     EXPECT_EQ(step_on(rig, 0x1p101).skip, SkipReason::too_large);
     step_on(rig, 3);
     EXPECT_TRUE(
-        are_close(rig.state("momentum", 0), Values(kSgdTensors[0].size(), 0.5 * 2 + 3), 1e-6));
+        are_close(rig.state("momentum", 0), Values(sgd_tensors()[0].size(), 0.5 * 2 + 3), 1e-6));
     EXPECT_TRUE(are_close(rig.weights(1), Values(3, 1 - 0.25 * 2 - 0.25 * 4), 1e-6));
     EXPECT_FALSE(step_on(rig, 0x1p70).skipped()) << "only AdamW squares it";
     EXPECT_EQ(rig.optimizer.reference_checks(), 5);
@@ -148,7 +148,7 @@ TEST(UpdateRule, SgdTrainsUnderTheGuardAndTheReferenceCheck) {
 
 TEST(UpdateRule, TheReferenceCheckNamesAFaultInSgd) {
   const Sgd faulty(1.001F);
-  Rig rig(kSgdTensors, sgd_options(), {.rule = &faulty});
+  Rig rig(sgd_tensors(), sgd_options(), {.rule = &faulty});
   EXPECT_THAT([&] { step_on(rig, 2); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("the momentum of w, element 0")));
 }
@@ -156,12 +156,12 @@ TEST(UpdateRule, TheReferenceCheckNamesAFaultInSgd) {
 TEST(UpdateRule, SgdResumesFromItsCheckpointWhichAdamWRefuses) {
   const Sgd sgd;
   const SharedFolder folder;
-  Rig unbroken(kSgdTensors, sgd_options(), {.weight_dtype = DType::bf16, .rule = &sgd});
+  Rig unbroken(sgd_tensors(), sgd_options(), {.weight_dtype = DType::bf16, .rule = &sgd});
   step_on(unbroken, 2);
   checkpoint::save(unbroken.optimizer.state_to_save(), folder / "sgd", {}, "");
   step_on(unbroken, -3);
 
-  Rig resumed(kSgdTensors, sgd_options(false),
+  Rig resumed(sgd_tensors(), sgd_options(false),
               {.weight_dtype = DType::bf16, .first_weight = 0, .rule = &sgd});
   checkpoint::load(resumed.optimizer.state_to_load(), folder / "sgd", {});
   resumed.optimizer.resume();
@@ -172,7 +172,7 @@ TEST(UpdateRule, SgdResumesFromItsCheckpointWhichAdamWRefuses) {
       EXPECT_EQ(resumed.state(name, id), unbroken.state(name, id));
   }
 
-  Rig adamw(kSgdTensors, sgd_options());
+  Rig adamw(sgd_tensors(), sgd_options());
   EXPECT_THAT([&] { checkpoint::load(adamw.optimizer.state_to_load(), folder / "sgd", {}); },
               testing::ThrowsMessage<StateError>(testing::HasSubstr("it has no m/w")));
 }

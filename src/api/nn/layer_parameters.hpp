@@ -73,6 +73,7 @@ class AttachedParameters final : public ParamAccess {
   TensorView lend_weight(ParamId id) override {
     return matrix_view(optimizer_.acquire_weight(entries_[id].id));
   }
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a weight that was acquired is released.
   void release_weight(ParamId id) noexcept override { optimizer_.release_weight(entries_[id].id); }
 
   ShardedAdamW& optimizer_;

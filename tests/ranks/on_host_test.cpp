@@ -122,7 +122,7 @@ TEST(Nccl, AnAbortThatBlocksIsReportedWithItsCause) {
     reported = cause;
     emulation::abort_is_stuck = false;
   };
-  Runtime own(make_mpi_group(), options);
+  Runtime own(make_mpi_group(MPI_COMM_WORLD, stall_policy_of(options)), options);
   auto communicator = own.make_communicator();
   own.world().set_timeout(0.1);
   emulation::abort_is_stuck = true;

@@ -82,6 +82,11 @@ struct Options {
   /// About the most that a reference check sends to rank 0. A model that needs more is checked on a
   /// sample, which rotates. With 0, all of any model is checked.
   Index check_bytes = Index{128} << 20;
+
+  /// Of m, v and Muon's momentum: fp32 or bf16, which is rounded stochastically.
+  DType moment_dtype = DType::fp32;
+  /// Of that rounding.
+  std::uint64_t seed = 0;
 };
 
 /// Of one step, on one rank.

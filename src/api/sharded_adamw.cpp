@@ -101,7 +101,8 @@ class ShardedAdamW::Impl {
     if (number >= kNames.size())
       throw StateError(fmt::format("there is no quantity number {}", number), Reach::all_ranks);
     const Format& format = engine.layout().tensors()[id].format;
-    if (quantity == Quantity::v_max && format.rule == &adamw_rule())
+    if (quantity == Quantity::v_max &&
+        format.rule == &adamw_rule(false, engine.options().moment_dtype))
       throw StateError(parameters[id].name + " has no v_max, which is for AMSGrad",
                        Reach::all_ranks);
     return kNames[number];

@@ -126,7 +126,7 @@ void run_bench_step(const Invocation& call) {
               "Whose memory holds the weights and gradients");
   options.add_flag("--no-check", no_check, "Leave out the reference check of the first step");
   options.add_flag("--json", json, "Print the result as JSON");
-  add_precision_options(options, settings.dtype, settings.grad_dtype);
+  add_precision_options(options, settings.dtype, settings.grad_dtype, step.moment_dtype);
   // The later stages reduce during backward, and so have no step of their own to time.
   constexpr Choices<bool, 2> kStages{{{"0", false}, {"1", true}}};
   add_sharding_options(options, step.reduction, step.sharded, kStages, step.bucket_size);
@@ -166,6 +166,7 @@ void run_bench_step(const Invocation& call) {
                                      {"device", runtime.ranks().front().device},
                                      {"dtype", spelling_of(settings.dtype, kDTypes)},
                                      {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
+                                     {"moment_dtype", spelling_of(step.moment_dtype, kDTypes)},
                                      {"reduce", spelling_of(step.reduction, kReductions)},
                                      {"zero", step.sharded ? 1 : 0},
                                      {"transport", optimizer.diagnostics().transport}}));

@@ -141,7 +141,7 @@ void run_plan(const LoneInvocation& call) {
   options.add_flag("--recompute-light", settings.recompute_light, "As for train");
   options.add_flag("--no-overlap", settings.no_overlap, "As for train");
   options.add_flag("--json", json, "Print the prediction as JSON");
-  add_precision_options(options, settings.dtype, settings.grad_dtype);
+  add_precision_options(options, settings.dtype, settings.grad_dtype, settings.moment_dtype);
   add_zero_options(options, settings);
   add_machine_options(options, given);
   if (!call.parse(options)) return;

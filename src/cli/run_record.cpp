@@ -107,6 +107,7 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"clip", settings.clip},
           {"dtype", spelling_of(settings.dtype, kDTypes)},
           {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
+          {"moment_dtype", spelling_of(settings.moment_dtype, kDTypes)},
           {"loss_scale", first_scale(plan.options.loss_scaling)},
           {"max_skips", settings.max_skips},
           {"reduce", spelling_of(settings.reduce, kReductions)},

@@ -12,6 +12,7 @@ namespace lockstep {
 
 inline constexpr Choices<DType, 3> kDTypes{
     {{"fp32", DType::fp32}, {"bf16", DType::bf16}, {"fp16", DType::fp16}}};
+inline constexpr Choices<DType, 2> kMomentDTypes{{{"fp32", DType::fp32}, {"bf16", DType::bf16}}};
 inline constexpr Choices<Reduction, 3> kReductions{{{"scatter", Reduction::scatter},
                                                     {"allreduce", Reduction::allreduce},
                                                     {"ordered", Reduction::ordered}}};
@@ -56,10 +57,13 @@ inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {
   options.add_flag("--share-gpu", runtime.share_gpu, "Let ranks share a GPU: slow, and for tests");
 }
 
-inline void add_precision_options(CommandLine& options, DType& weights, DType& gradients) {
+inline void add_precision_options(CommandLine& options, DType& weights, DType& gradients,
+                                  DType& moments) {
   options.section("Precision");
   options.add("--dtype", weights, kDTypes, "Of weights and activations");
   options.add("--grad-dtype", gradients, kDTypes, "In which gradients are kept and sent");
+  options.add("--moment-dtype", moments, kMomentDTypes,
+              "Of the optimizer's moments; bf16 rounds stochastically");
 }
 
 template <class Stage, std::size_t kCount>

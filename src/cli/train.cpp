@@ -44,7 +44,7 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add("--weight-decay", s.weight_decay, "For tensors of two or more dimensions");
   options.add("--clip", s.clip, "Largest global L2 norm; 0 for none");
 
-  add_precision_options(options, s.dtype, s.grad_dtype);
+  add_precision_options(options, s.dtype, s.grad_dtype, s.moment_dtype);
   options.add("--loss-scale", s.loss_scale,
               "The first (default: 65536 and dynamic in fp16, else 1)");
   options.add_count("--max-skips", s.max_skips, "Fail after so many skipped steps in a row");

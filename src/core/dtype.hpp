@@ -51,4 +51,12 @@ void with_type(DType dtype, const Visitor& visitor) {
   reject_dtype(dtype);
 }
 
+/// The same for a type that an optimizer's moments may have.
+template <class Visitor>
+void with_moment_type(DType dtype, const Visitor& visitor) {
+  if (dtype == DType::fp32) return visitor(float{});
+  if (dtype == DType::bf16) return visitor(BFloat16{});
+  reject_dtype(dtype);
+}
+
 }  // namespace lockstep

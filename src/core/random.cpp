@@ -7,13 +7,6 @@
 
 namespace lockstep {
 
-// The constants here and in bits() are SplitMix64's (Steele, Lea and Flood, 2014).
-std::uint64_t Random::scramble(std::uint64_t value) {
-  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
-  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
-  return value ^ (value >> 31);
-}
-
 std::uint64_t Random::bits(Index counter) const {
   return scramble(key_ + (static_cast<std::uint64_t>(counter) + 1) * 0x9e3779b97f4a7c15);
 }

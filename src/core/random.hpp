@@ -26,9 +26,14 @@ class Random {
   /// Where a shuffle of [0, size) sends `index`. It needs no table.
   Index permute(Index index, Index size) const;
 
- private:
-  static std::uint64_t scramble(std::uint64_t value);
+  /// One to one. The constants here and in bits() are SplitMix64's (Steele, Lea and Flood, 2014).
+  static constexpr std::uint64_t scramble(std::uint64_t value) {
+    value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
+    value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
+    return value ^ (value >> 31);
+  }
 
+ private:
   std::uint64_t key_;
 };
 

@@ -75,6 +75,8 @@ struct UpdatePlan {
   const TensorOptions* tensors = nullptr;
   /// By tensor, from 1. At 0, the tensor and its state must be left untouched.
   const std::uint64_t* update_numbers = nullptr;
+  /// Of stochastic rounding.
+  std::uint64_t seed = 0;
 };
 
 struct AdamWArgs {
@@ -89,6 +91,9 @@ struct AdamWArgs {
   BlockArray v_max{};
   /// If given, the weights are not read, and become these rounded.
   BlockArray master{};
+  // For moments in bf16, as in UpdatePlan. The weights move by the moments as they are stored.
+  const std::uint64_t* update_numbers = nullptr;
+  std::uint64_t seed = 0;
 };
 
 struct CopyBlocksArgs {
@@ -124,7 +129,7 @@ struct StoreArgs {
 };
 
 /// The kernels of the step. Each gives the same bits however its work is split among threads, and
-/// rounds to nearest even.
+/// rounds to nearest even; but moments in bf16 are rounded stochastically.
 class OptimizerOps : public Interface {
  public:
   /// Measures each block, and writes nothing to the gradients.

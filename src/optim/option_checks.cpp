@@ -112,6 +112,8 @@ void validate(const Options& options) {
                  options.tallies, "from 0 to 2^32");
   require_choice(options.reduction, Reduction::ordered, "reduction");
   validate_sharding(options);
+  require_option(options.moment_dtype == DType::fp32 || options.moment_dtype == DType::bf16,
+                 "moment_dtype", name_of(options.moment_dtype), "fp32 or bf16");
   require_option(options.check_bytes >= 0, "check_bytes", options.check_bytes, "0 or more");
   require_option(options.compare_every >= 0, "compare_every", options.compare_every,
                  "a count that is not negative");

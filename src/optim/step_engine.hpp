@@ -63,6 +63,7 @@ class StepEngine {
   GroupTable& groups() { return groups_; }
 
   const StepContext& context() const { return context_; }
+  const Options& options() const { return options_; }
   const ParamLayout& layout() const { return layout_; }
   const Storage& storage() const { return storage_; }
   Index reference_checks() const { return check_.passed(); }

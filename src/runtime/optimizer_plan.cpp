@@ -84,7 +84,8 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
   plan.format.gradients = grad.owner;
   plan.format.master = parameter.master && value.dtype != DType::fp32;
   plan.format.rule = &adamw_rule(
-      (*group == 0 ? options.adamw : resolve(options.groups[*group - 1], options.adamw)).amsgrad);
+      (*group == 0 ? options.adamw : resolve(options.groups[*group - 1], options.adamw)).amsgrad,
+      options.moment_dtype);
   return plan;
 }
 

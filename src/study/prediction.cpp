@@ -47,8 +47,8 @@ double seconds_per_token(const TrainSettings& settings, const ModelConfig& confi
 double update_seconds(const TrainSettings& settings, double parameters, int ranks,
                       const Machine& machine) {
   // Two reads of the gradient; m, v and the master read and written; and a 16-bit weight written.
-  const Index bytes =
-      2 * size_of(settings.grad_dtype) + 24 + (settings.dtype == DType::fp32 ? 0 : 2);
+  const Index bytes = 2 * size_of(settings.grad_dtype) + 8 + 4 * size_of(settings.moment_dtype) +
+                      (settings.dtype == DType::fp32 ? 0 : 2);
   return parameters / (settings.zero > 0 ? ranks : 1) * static_cast<double>(bytes) /
          machine.memory_rate;
 }
@@ -102,7 +102,7 @@ ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, 
     tensor.format.weight_dtype = settings.dtype;
     tensor.format.gradient_dtype = settings.grad_dtype;
     tensor.format.master = settings.dtype != DType::fp32;
-    tensor.format.rule = &adamw_rule();
+    tensor.format.rule = &adamw_rule(false, settings.moment_dtype);
   }
   return lay_out(std::move(tensors), options, ranks, sizes);
 }

@@ -81,7 +81,6 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                   .nominal_count = static_cast<double>(settings.global_batch * seq_len),
                   .tallies = micro_batches,
                   .reduction = settings.reduce,
-
                   .bucket_size = settings.bucket_size,
                   .overlap = !settings.no_overlap,
                   .defer_gather = true,
@@ -89,7 +88,9 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                   .compare_every = settings.compare_every,
                   .share_weights = true,
                   .zero = settings.zero,
-                  .shard_ranks = static_cast<int>(settings.shard_ranks)};
+                  .shard_ranks = static_cast<int>(settings.shard_ranks),
+                  .moment_dtype = settings.moment_dtype,
+                  .seed = static_cast<std::uint64_t>(settings.seed)};
   if (settings.check_all) options.check_bytes = 0;
   if (has_rounds(options)) options.micro_batches = micro_batches;
   validate(options);

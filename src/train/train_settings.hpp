@@ -41,6 +41,7 @@ struct TrainSettings {
 
   DType dtype = DType::fp32;
   DType grad_dtype = DType::fp32;
+  DType moment_dtype = DType::fp32;
   std::optional<double> loss_scale;
   Index max_skips = 50;
 

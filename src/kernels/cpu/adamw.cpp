@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
+#include "kernels/cpu/stochastic_rounding-inl.hpp"
 #include "kernels/cpu/threads.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -97,14 +98,18 @@ void analyse_simd(const AnalyseArgs& args, int threads) {
   });
 }
 
-template <class Gradient, class Weight>
+template <class Gradient, class Weight, class Moment>
 void adamw_block(const AdamWArgs& args, const Block& block, const UpdateCoefficients c) {
   const auto* gradients = args.gradients.find<Gradient>(block);
   auto* weights = args.weights.find<Weight>(block);
-  auto* ms = args.m.find<float>(block);
-  auto* vs = args.v.find<float>(block);
-  auto* maxima = args.v_max.find<float>(block);
+  auto* ms = args.m.find<Moment>(block);
+  auto* vs = args.v.find<Moment>(block);
+  auto* maxima = args.v_max.find<Moment>(block);
   auto* masters = args.master.find<float>(block);
+  const std::uint32_t key =
+      std::is_same_v<Moment, float>
+          ? 0
+          : rounding_key(args.seed, args.update_numbers[block.tensor], block.tensor);
   const auto read = [](const auto* from, auto lanes) HWY_ATTR {
     prefetch_ahead(from);
     return lanes.get(from);
@@ -113,10 +118,11 @@ void adamw_block(const AdamWArgs& args, const Block& block, const UpdateCoeffici
     // Two multiplications, since the product of the two factors can underflow.
     const Vec g = read(gradients + i, lanes) * splat(c.unscale) * splat(c.clip);
     const Vec old = masters != nullptr ? read(masters + i, lanes) : read(weights + i, lanes);
-    const Vec m = hn::MulAdd(splat(c.beta1), read(ms + i, lanes), splat(c.rest1) * g);
+    Vec m = hn::MulAdd(splat(c.beta1), read(ms + i, lanes), splat(c.rest1) * g);
     Vec v = hn::MulAdd(splat(c.beta2), read(vs + i, lanes), splat(c.rest2) * g * g);
-    lanes.put(m, ms + i);
-    lanes.put(v, vs + i);
+    const WordVec noise = rounding_noises(key, block.offset + i);
+    m = put_moment(lanes, m, noise, ms + i);
+    v = put_moment(lanes, v, hn::ShiftRight<16>(noise), vs + i);
     if (maxima != nullptr) {
       const Vec highest = read(maxima + i, lanes);
       v = hn::IfThenElse(highest > v, highest, v);
@@ -133,8 +139,11 @@ void adamw_block(const AdamWArgs& args, const Block& block, const UpdateCoeffici
 void adamw_simd(const AdamWArgs& args, int threads) {
   void (*kernel)(const AdamWArgs&, const Block&, UpdateCoefficients) = nullptr;
   with_type(args.gradients.dtype, [&]<class Gradient>(Gradient) {
-    with_type(args.weights.dtype,
-              [&]<class Weight>(Weight) { kernel = adamw_block<Gradient, Weight>; });
+    with_type(args.weights.dtype, [&]<class Weight>(Weight) {
+      with_moment_type(args.m.dtype, [&]<class Moment>(Moment) {
+        kernel = adamw_block<Gradient, Weight, Moment>;
+      });
+    });
   });
   parallel_ranges(threads, args.blocks.count, kBlocksPerTask, [&](Range blocks) {
     for (Index index = blocks.begin; index < blocks.end; ++index) {

@@ -1,10 +1,14 @@
 // The step. A block of threads takes one block of the layout. Both passes are bound by memory.
 
+#include <algorithm>
+#include <type_traits>
+
 #include "kernels/adamw_coefficients.hpp"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/pack.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/step_decision.hpp"
+#include "kernels/stochastic_rounding.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -72,19 +76,22 @@ __global__ void __launch_bounds__(kDecideThreads, 1)
   lockstep::prepare_adamw<ThreadBlock>(plan, coefficients);
 }
 
-template <class Gradient, class Weight>
+template <class Gradient, class Weight, class Moment>
 __global__ void __launch_bounds__(kThreads, 3) adamw_kernel(AdamWArgs args) {
-  constexpr int kPack = kPackOf<Gradient> > kPackOf<Weight> ? kPackOf<Gradient> : kPackOf<Weight>;
+  constexpr int kPack = std::max({kPackOf<Gradient>, kPackOf<Weight>, kPackOf<Moment>});
+  constexpr bool kRounds = std::is_same_v<Moment, BFloat16>;
   const Block block = args.blocks[blockIdx.x];
   const UpdateCoefficients c = args.coefficients[block.tensor];
   if (!c.active) return;
 
   const auto* gradients = in_global_memory(args.gradients.find<Gradient>(block));
   auto* weights = in_global_memory(args.weights.find<Weight>(block));
-  auto* ms = in_global_memory(args.m.find<float>(block));
-  auto* vs = in_global_memory(args.v.find<float>(block));
-  auto* maxima = args.v_max.find<float>(block);
+  auto* ms = in_global_memory(args.m.find<Moment>(block));
+  auto* vs = in_global_memory(args.v.find<Moment>(block));
+  auto* maxima = args.v_max.find<Moment>(block);
   auto* masters = args.master.find<float>(block);
+  const std::uint32_t key =
+      kRounds ? rounding_key(args.seed, args.update_numbers[block.tensor], block.tensor) : 0;
   const bool aligned = are_aligned(gradients, weights, ms, vs, maxima, masters);
   for_each_pack<kPack>(threadIdx.x, kThreads, block.length, aligned, [&](Index at, auto lanes) {
     const Pack<kPack> gradient = lanes.get(gradients + at);
@@ -98,6 +105,11 @@ __global__ void __launch_bounds__(kThreads, 3) adamw_kernel(AdamWArgs args) {
       const float g = gradient[i] * c.unscale * c.clip;
       m[i] = fmaf(c.beta1, m[i], c.rest1 * g);
       v[i] = fmaf(c.beta2, v[i], c.rest2 * g * g);
+      if constexpr (kRounds) {
+        const std::uint32_t noise = rounding_noise(key, block.offset + at + i);
+        m[i] = round_stochastically(m[i], noise);
+        v[i] = round_stochastically(v[i], noise >> 16);
+      }
     }
     lanes.put(m, ms + at);
     lanes.put(v, vs + at);
@@ -161,7 +173,9 @@ void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients, Cud
 void adamw(const AdamWArgs& args, CudaStream& stream) {
   with_type(args.gradients.dtype, [&]<class Gradient>(Gradient) {
     with_type(args.weights.dtype, [&]<class Weight>(Weight) {
-      launch<adamw_kernel<Gradient, Weight>>(stream, args.blocks.count, kThreads, args);
+      with_moment_type(args.m.dtype, [&]<class Moment>(Moment) {
+        launch<adamw_kernel<Gradient, Weight, Moment>>(stream, args.blocks.count, kThreads, args);
+      });
     });
   });
 }

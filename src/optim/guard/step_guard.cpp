@@ -17,7 +17,6 @@ StepGuard::StepGuard(const StepContext& context, const ParamLayout& layout,
                      const GroupTable& groups)
     : context_(context),
       groups_(groups),
-
       largest_gradient_(layout.largest_gradient()),
       ledger_(context, layout, groups.options()),
       counts_(context, layout.tensor_count(), groups.options().loss_scaling),
@@ -68,8 +67,8 @@ void StepGuard::decide(const StepOptions& step, Index terms) {
 }
 
 UpdatePlan StepGuard::update_plan() const {
-  return {factors_.data(), groups_.on_device(), tensors_.size(), tensors_.data(),
-          update_numbers_.data()};
+  return {factors_.data(), groups_.on_device(),    tensors_.size(),
+          tensors_.data(), update_numbers_.data(), groups_.options().seed};
 }
 
 }  // namespace lockstep

@@ -1,6 +1,9 @@
 #include "optim/rules/adamw.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <string>
 
 #include "core/device_array.hpp"
 #include "optim/rules/adamw_reference.hpp"
@@ -9,10 +12,6 @@ namespace lockstep {
 namespace {
 
 enum AdamWSlot : std::uint8_t { kFirstMoment, kSecondMoment, kLargestSecondMoment };
-
-constexpr std::array kAdamWSlots{StateSlot{"m", "the first moment m"},
-                                 StateSlot{"v", "the second moment v", DType::fp32, false},
-                                 StateSlot{"v_max", "the largest v", DType::fp32, false}};
 
 class AdamWUpdater final : public Updater {
  public:
@@ -34,7 +33,9 @@ class AdamWUpdater final : public Updater {
                         .m = arrays.slots[kFirstMoment],
                         .v = arrays.slots[kSecondMoment],
                         .v_max = arrays.slots[kLargestSecondMoment],
-                        .master = arrays.master},
+                        .master = arrays.master,
+                        .update_numbers = plan_.update_numbers,
+                        .seed = plan_.seed},
                        context_.stream);
   }
 
@@ -46,11 +47,17 @@ class AdamWUpdater final : public Updater {
 
 class AdamWRule final : public UpdateRule {
  public:
-  explicit AdamWRule(bool amsgrad) : amsgrad_(amsgrad) {}
+  AdamWRule(bool amsgrad, DType moments)
+      : amsgrad_(amsgrad),
+        name_(fmt::format("AdamW{}{}", amsgrad ? " with AMSGrad" : "",
+                          moments == DType::fp32 ? "" : ", on bf16 moments")),
+        slots_{{{"m", "the first moment m", moments},
+                {"v", "the second moment v", moments, false},
+                {"v_max", "the largest v", moments, false}}} {}
 
-  std::string_view name() const override { return amsgrad_ ? "AdamW with AMSGrad" : "AdamW"; }
+  std::string_view name() const override { return name_; }
   std::span<const StateSlot> slots() const override {
-    return std::span(kAdamWSlots).first(amsgrad_ ? 3 : 2);
+    return std::span(slots_).first(amsgrad_ ? 3 : 2);
   }
   /// v averages squares, so it stays finite as long as every square does, with room to round.
   double largest_gradient() const override { return 0x1p63; }
@@ -82,14 +89,16 @@ class AdamWRule final : public UpdateRule {
 
  private:
   bool amsgrad_;
+  std::string name_;
+  std::array<StateSlot, 3> slots_;
 };
 
 }  // namespace
 
-const UpdateRule& adamw_rule(bool amsgrad) {
-  static const AdamWRule plain(false);
-  static const AdamWRule with_maximum(true);
-  return amsgrad ? with_maximum : plain;
+const UpdateRule& adamw_rule(bool amsgrad, DType moments) {
+  static const std::array rules{AdamWRule(false, DType::fp32), AdamWRule(true, DType::fp32),
+                                AdamWRule(false, DType::bf16), AdamWRule(true, DType::bf16)};
+  return rules[(amsgrad ? 1 : 0) + (moments == DType::fp32 ? 0 : 2)];
 }
 
 }  // namespace lockstep

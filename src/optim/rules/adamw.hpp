@@ -4,6 +4,6 @@
 
 namespace lockstep {
 
-const UpdateRule& adamw_rule(bool amsgrad = false);
+const UpdateRule& adamw_rule(bool amsgrad = false, DType moments = DType::fp32);
 
 }  // namespace lockstep

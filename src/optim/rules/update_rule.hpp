@@ -18,6 +18,7 @@ struct StateSlot {
   std::string_view name;
   /// In errors, such as "the first moment m".
   std::string_view description;
+  /// In bf16, the rule must round stochastically.
   DType dtype = DType::fp32;
   bool may_be_negative = true;
 };

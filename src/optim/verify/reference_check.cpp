@@ -289,8 +289,9 @@ class ReferenceCheck::Audit {
                                   : rule.expect_slot(state.index - 1, old, update);
       compare(state.description, piece, rank, now, [&](std::size_t i) {
         const Expected exact = updated ? right[i] : Expected{old[i]};
-        const bool is_rounded =
-            state.dtype != DType::fp32 && exact.admits_rounded(now[i], state.dtype);
+        const bool is_rounded = state.dtype != DType::fp32 &&
+                                (state.is_master() ? exact.admits_rounded(now[i], state.dtype)
+                                                   : exact.admits_neighbour(now[i], state.dtype));
         return is_rounded ? Expected{now[i]} : exact;
       });
       return now;

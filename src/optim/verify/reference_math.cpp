@@ -63,6 +63,10 @@ std::vector<double> decode_each(std::span<const std::byte> bytes, const Decode& 
   return values;
 }
 
+double spacing_at(double value, Encoding format) {
+  return std::ldexp(1.0, std::max(std::ilogb(value), format.min_exponent()) - format.fraction_bits);
+}
+
 }  // namespace
 
 std::vector<double> decode(std::span<const std::byte> bytes, DType dtype) {
@@ -79,8 +83,7 @@ double round_to(DType dtype, double value) {
   if (dtype == DType::fp32) return static_cast<float>(value);
   if (value == 0 || !std::isfinite(value)) return value;
   const Encoding format = format_of(dtype);
-  const int exponent = std::max(std::ilogb(value), format.min_exponent());
-  const double spacing = std::ldexp(1.0, exponent - format.fraction_bits);
+  const double spacing = spacing_at(value, format);
   const double rounded = std::nearbyint(value / spacing) * spacing;
   return std::abs(rounded) > format.largest() ? std::copysign(kInfinity, value) : rounded;
 }
@@ -94,6 +97,15 @@ bool Expected::admits_rounded(double actual, DType dtype) const {
   if (!std::isfinite(value)) return !std::isfinite(actual);
   return round_to(dtype, value - tolerance) <= actual &&
          actual <= round_to(dtype, value + tolerance);
+}
+
+bool Expected::admits_neighbour(double actual, DType dtype) const {
+  if (!std::isfinite(value)) return !std::isfinite(actual);
+  const auto round_down = [&](double exact) {
+    const double spacing = spacing_at(exact, format_of(dtype));
+    return std::floor(exact / spacing) * spacing;
+  };
+  return round_down(value - tolerance) <= actual && actual <= -round_down(-value - tolerance);
 }
 
 void RankSum::add(double term) {

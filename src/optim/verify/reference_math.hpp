@@ -33,6 +33,8 @@ struct Expected {
   bool admits(double actual) const;
   /// Whether some value that it admits rounds to `actual` in `dtype`.
   bool admits_rounded(double actual, DType dtype) const;
+  /// The same, where it may be rounded up or down.
+  bool admits_neighbour(double actual, DType dtype) const;
 };
 
 template <class ExpectedAt>

@@ -23,6 +23,10 @@ class LoneCommunicator final : public Communicator {
   void broadcast(TensorView /*data*/, int root, Stream& /*stream*/) override {
     require_root(root, 1);
   }
+  void send_recv(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                 Stream& /*stream*/) override {
+    require(sends.empty() && receives.empty(), "a lone rank has no peer");
+  }
 
   std::string transport() const override { return "none"; }
   Index staging_bytes() const override { return 0; }

@@ -1,12 +1,19 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 
 #include "core/device.hpp"
 #include "core/tensor_view.hpp"
 
 namespace lockstep {
+
+/// An array that goes to another rank, or comes from it. It has at most 1 GiB.
+struct Transfer {
+  int peer;
+  TensorView data;
+};
 
 /// Collectives on device memory, in the order of a stream. All ranks make the same calls
 /// in the same order, on one stream at a time. Once a stream has passed a collective, its rank may
@@ -33,6 +40,15 @@ class Communicator : public Interface {
   virtual void all_to_all(TensorView data, TensorView received, Stream& stream) = 0;
   /// Copies all of rank `root`'s data, of any size, to the other ranks.
   virtual void broadcast(TensorView data, int root, Stream& stream) = 0;
+  /// Involves only the peers that it names. Two ranks must list what passes between them in the
+  /// same order, and the lists must last until the stream has passed.
+  virtual void send_recv(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                         Stream& stream) = 0;
+
+  // Where the ranks shard in groups, only these two parts have send_recv(): the ranks of this one's
+  // group, and those that have its place in each group.
+  virtual Communicator& within_group() { return *this; }
+  virtual Communicator& across_groups() { return *this; }
 
   /// How the data of the allocations so far will travel.
   virtual std::string transport() const = 0;

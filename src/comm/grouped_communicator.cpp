@@ -38,6 +38,13 @@ class GroupedCommunicator final : public Communicator {
     within_->broadcast(data, root % group_->size(), stream);
   }
 
+  void send_recv(std::span<const Transfer> /*sends*/, std::span<const Transfer> /*receives*/,
+                 Stream& /*stream*/) override {
+    reject("ranks exchange either within a group, or across groups");
+  }
+  Communicator& within_group() override { return *within_; }
+  Communicator& across_groups() override { return *across_; }
+
   std::string transport() const override {
     return fmt::format("{} within groups, {} across them", within_->transport(),
                        across_->transport());

@@ -90,6 +90,12 @@ class HostCommunicator final : public Communicator {
     launch(operand_of(data, 1, stream), stream, &HostCommunicator::broadcast_piece, root);
   }
 
+  void send_recv(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                 Stream& stream) override {
+    if (sends.empty() && receives.empty()) return;
+    CpuStream::launch(stream, [=, this] { messages_.send_recv(sends, receives); });
+  }
+
   std::string transport() const override {
     if (world_.size() == 1) return "none";
     if (!barrier_ || fell_back_) return "messages";
@@ -210,7 +216,7 @@ class HostCommunicator final : public Communicator {
                              [&](int peer) { return operand.piece_at(peer, owner); });
       add_terms(operand, group_.size(), operand.piece(owner), operand.piece_bytes);
     }
-    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Ends {
       return {operand.piece(peer) + chunk.begin, messages_.staging(peer, chunk)};
     };
     messages_.run(far_counterparts_, operand.piece_bytes, kOperation, route, [&](Range chunk) {
@@ -242,7 +248,7 @@ class HostCommunicator final : public Communicator {
     // A host's sum of 16-bit values would be rounded on its way.
     if (has_two_levels(operand) && size_of(operand.dtype) > 2) return reduce_in_two_levels(operand);
     const int self = world_.rank();
-    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Ends {
       return {operand.piece(peer) + chunk.begin, messages_.staging(peer, chunk)};
     };
     const auto add_up = [&](Range chunk) {
@@ -257,7 +263,7 @@ class HostCommunicator final : public Communicator {
   }
 
   void all_gather_pieces(const Operand& operand) {
-    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Ends {
       return {operand.piece(world_.rank()) + chunk.begin, operand.piece(peer) + chunk.begin};
     };
     if (has_two_levels(operand)) return all_gather_in_two_levels(operand, route);
@@ -272,7 +278,7 @@ class HostCommunicator final : public Communicator {
 
   void all_to_all_pieces(const Operand& operand, std::byte* received) {
     const auto from = [&](int peer) { return received + peer * operand.piece_bytes; };
-    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Ends {
       return {operand.piece(peer) + chunk.begin, from(peer) + chunk.begin};
     };
     const auto copy_from_group = [&](Range chunk) {
@@ -285,7 +291,7 @@ class HostCommunicator final : public Communicator {
   }
 
   void broadcast_piece(const Operand& operand, int root) {
-    const auto route = [&](int peer, Range chunk) -> MessageExchange::Transfer {
+    const auto route = [&](int peer, Range chunk) -> MessageExchange::Ends {
       std::byte* data = operand.data + chunk.begin;
       return {world_.rank() == root ? data : nullptr, peer == root ? data : nullptr};
     };

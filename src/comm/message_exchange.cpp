@@ -23,17 +23,26 @@ MessageExchange::MessageExchange(const HostGroup& world)
   for (auto& batch : batches_) batch = group_->make_batch(Index{2} * world.size());
 }
 
+void MessageExchange::send_recv(std::span<const Transfer> sends,
+                                std::span<const Transfer> receives) {
+  constexpr const char* kOperation = "a send and receive";
+  MessageBatch& batch = *batches_.front();
+  for (const auto& [peer, data] : receives)
+    batch.start_receive(peer, data.data, data.bytes(), kOperation);
+  for (const auto& [peer, data] : sends)
+    batch.start_send(peer, data.data, data.bytes(), kOperation);
+  batch.finish(kOperation);
+}
+
 std::byte* MessageExchange::staging(int peer, Range chunk) const {
   const Index among_peers = peer < group_->rank() ? peer : peer - 1;
   return staging_.as<std::byte>() + (among_peers * kChunksInFlight + slot_of(chunk)) * chunk_bytes_;
 }
 
-void MessageExchange::post(int peer, Transfer transfer, Range chunk, const char* operation) {
+void MessageExchange::post(int peer, Ends ends, Range chunk, const char* operation) {
   MessageBatch& batch = *batches_[slot_of(chunk)];
-  if (transfer.incoming != nullptr)
-    batch.start_receive(peer, transfer.incoming, chunk.size(), operation);
-  if (transfer.outgoing != nullptr)
-    batch.start_send(peer, transfer.outgoing, chunk.size(), operation);
+  if (ends.incoming != nullptr) batch.start_receive(peer, ends.incoming, chunk.size(), operation);
+  if (ends.outgoing != nullptr) batch.start_send(peer, ends.outgoing, chunk.size(), operation);
 }
 
 }  // namespace lockstep

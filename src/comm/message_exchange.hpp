@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "comm/communicator.hpp"
 #include "comm/host_group.hpp"
 #include "core/device.hpp"
 
@@ -15,7 +16,7 @@ namespace lockstep {
 class MessageExchange {
  public:
   /// Either may be null.
-  struct Transfer {
+  struct Ends {
     const std::byte* outgoing;
     std::byte* incoming;
   };
@@ -41,6 +42,9 @@ class MessageExchange {
     }
   }
 
+  /// Whole arrays, all at once.
+  void send_recv(std::span<const Transfer> sends, std::span<const Transfer> receives);
+
   /// Room for what `peer` sends in `chunk`, good until that chunk has been used.
   std::byte* staging(int peer, Range chunk) const;
   Index staging_bytes() const { return staging_.bytes(); }
@@ -49,7 +53,7 @@ class MessageExchange {
   static constexpr Index kChunksInFlight = 2;
 
   Index slot_of(Range chunk) const { return chunk.begin / chunk_bytes_ % kChunksInFlight; }
-  void post(int peer, Transfer transfer, Range chunk, const char* operation);
+  void post(int peer, Ends ends, Range chunk, const char* operation);
 
   /// Of its own, since it runs on another thread than the caller's messages do.
   std::unique_ptr<HostGroup> group_;

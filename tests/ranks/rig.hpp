@@ -69,6 +69,10 @@ class TappedCommunicator final : public Communicator {
   void broadcast(TensorView data, int root, Stream& stream) override {
     real->broadcast(data, root, stream);
   }
+  void send_recv(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                 Stream& stream) override {
+    real->send_recv(sends, receives, stream);
+  }
   std::string transport() const override { return real->transport(); }
   Index staging_bytes() const override { return real->staging_bytes(); }
 

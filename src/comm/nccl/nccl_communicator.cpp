@@ -40,6 +40,31 @@ ncclDataType_t sum_type(DType dtype) {
   reject_dtype(dtype);
 }
 
+/// Sends and receives that NCCL runs together. After a failure it queues no more.
+class SendRecvGroup {
+ public:
+  SendRecvGroup(ncclComm_t comm, cudaStream_t stream) : comm_(comm), stream_(stream) {}
+
+  void send(int peer, const void* data, Index bytes) {
+    if (!is_failure(result_))
+      result_ = nccl().ncclSend(data, bytes, ncclUint8, peer, comm_, stream_);
+  }
+  void receive(int peer, void* data, Index bytes) {
+    if (!is_failure(result_))
+      result_ = nccl().ncclRecv(data, bytes, ncclUint8, peer, comm_, stream_);
+  }
+  ncclResult_t end() const {
+    const ncclResult_t ended = is_open_ ? nccl().ncclGroupEnd() : result_;
+    return is_failure(result_) ? result_ : ended;
+  }
+
+ private:
+  ncclComm_t comm_;
+  cudaStream_t stream_;
+  ncclResult_t result_ = nccl().ncclGroupStart();
+  bool is_open_ = !is_failure(result_);
+};
+
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(const HostGroup& world, CudaDevice& device, bool shares_gpus)
@@ -80,13 +105,25 @@ class NcclCommunicator final : public Communicator {
   void all_to_all(TensorView data, TensorView received, Stream& stream) override {
     require_pieces(data, world_.size());
     require_apart(data, received);
-    send_recv(NcclOperation::all_to_all, data, received.data, stream);
+    exchange_pieces(NcclOperation::all_to_all, data, received.data, stream);
   }
 
   void broadcast(TensorView data, int root, Stream& stream) override {
     require_root(root, world_.size());
     run(NcclOperation::broadcast, data, stream, [&](ncclComm_t comm, cudaStream_t on) {
       return nccl().ncclBroadcast(data.data, data.data, data.bytes(), ncclUint8, root, comm, on);
+    });
+  }
+
+  void send_recv(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                 Stream& stream) override {
+    if (sends.empty() && receives.empty()) return;
+    CudaStream& on = CudaStream::of(stream);
+    session_.run(NcclOperation::send_recv, on, [&](ncclComm_t comm) {
+      SendRecvGroup group(comm, on.handle());
+      for (const auto& [peer, data] : sends) group.send(peer, data.data, data.bytes());
+      for (const auto& [peer, data] : receives) group.receive(peer, data.data, data.bytes());
+      return group.end();
     });
   }
 
@@ -112,20 +149,15 @@ class NcclCommunicator final : public Communicator {
   }
 
   /// ncclAlltoAll would do, but exists only from NCCL 2.28.
-  void send_recv(NcclOperation operation, TensorView data, void* received, Stream& stream) {
+  void exchange_pieces(NcclOperation operation, TensorView data, void* received, Stream& stream) {
     const Index bytes = data.bytes() / world_.size();
     run(operation, data, stream, [&](ncclComm_t comm, cudaStream_t on) {
-      ncclResult_t result = nccl().ncclGroupStart();
-      if (is_failure(result)) return result;
-      for (int peer = 0; peer < world_.size() && !is_failure(result); ++peer) {
-        result =
-            nccl().ncclSend(data.as<std::byte>() + peer * bytes, bytes, ncclUint8, peer, comm, on);
-        if (is_failure(result)) break;
-        result = nccl().ncclRecv(static_cast<std::byte*>(received) + peer * bytes, bytes, ncclUint8,
-                                 peer, comm, on);
+      SendRecvGroup group(comm, on);
+      for (int peer = 0; peer < world_.size(); ++peer) {
+        group.send(peer, data.as<std::byte>() + peer * bytes, bytes);
+        group.receive(peer, static_cast<std::byte*>(received) + peer * bytes, bytes);
       }
-      const ncclResult_t ended = nccl().ncclGroupEnd();
-      return is_failure(result) ? result : ended;
+      return group.end();
     });
   }
 
@@ -135,7 +167,7 @@ class NcclCommunicator final : public Communicator {
     const TensorView terms{stream.scratch<std::byte>(data.bytes()), data.dtype, world_.size(),
                            own.size()};
     staging_bytes_ = std::max(staging_bytes_, data.bytes());
-    send_recv(NcclOperation::reduce_scatter, data, terms.data, stream);
+    exchange_pieces(NcclOperation::reduce_scatter, data, terms.data, stream);
     sum_in_order(terms, own, stream);
   }
 

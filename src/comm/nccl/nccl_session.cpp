@@ -19,6 +19,7 @@ const char* describe(NcclOperation operation) {
     case NcclOperation::all_reduce: return "an all-reduce";
     case NcclOperation::all_to_all: return "an all-to-all";
     case NcclOperation::broadcast: return "a broadcast";
+    case NcclOperation::send_recv: return "a send and receive";
     case NcclOperation::shutdown: return "the shutdown of NCCL";
     default: return "the background";
   }

@@ -23,6 +23,7 @@ enum class NcclOperation : std::uint8_t {
   all_reduce,
   all_to_all,
   broadcast,
+  send_recv,
   shutdown
 };
 

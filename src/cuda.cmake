@@ -14,6 +14,7 @@ add_library(lockstep_cuda_host OBJECT
   core/cuda/cuda_device.cpp
   kernels/cuda/fast_path_probes.cpp
   kernels/cuda/matmul.cpp
+  kernels/cuda/newton_schulz.cpp
   kernels/cuda/plain_attention.cpp
   core/cuda/shared_library.cpp)
 target_include_directories(lockstep_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})

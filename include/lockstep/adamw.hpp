@@ -32,6 +32,22 @@ struct AdamW {
   bool operator==(const AdamW&) const = default;
 };
 
+/// How a group's parameters are updated.
+enum class Rule : std::uint8_t {
+  adamw,
+  /// For matrices, as torch.optim.Muon with five iterations. These run in fp32 for fp32 weights,
+  /// and else in bf16. Of AdamW's settings it reads `lr`, `weight_decay` and `maximize`.
+  muon,
+};
+
+/// What multiplies Muon's orthogonalized update: PyTorch's `adjust_lr_fn`.
+enum class MuonScaling : std::uint8_t {
+  /// 0.2 sqrt(max(rows, columns)), with which AdamW's rate and decay carry over.
+  match_rms_adamw,
+  /// sqrt(max(1, rows / columns)), which is PyTorch's default.
+  original,
+};
+
 /// wsd stays at the peak, and falls linearly over the last fifth of the steps after the warm-up.
 enum class ScheduleKind : std::uint8_t { constant, cosine, linear, wsd };
 

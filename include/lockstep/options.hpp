@@ -20,6 +20,13 @@ struct Group {
   std::optional<bool> amsgrad{};
   std::optional<bool> maximize{};
   std::optional<EpsilonForm> eps_form{};
+
+  /// By default AdamW.
+  std::optional<Rule> rule{};
+  // For Muon. By default 0.95, on, and match_rms_adamw.
+  std::optional<double> momentum{};
+  std::optional<bool> nesterov{};
+  std::optional<MuonScaling> muon_scaling{};
 };
 
 enum class Reduction : std::uint8_t {
@@ -105,7 +112,7 @@ struct StepOptions {
   double busy_seconds = 0;
 };
 
-/// The fp32 state of a parameter. The master of one that has no separate copy is its value.
-enum class Quantity : std::uint8_t { master, m, v, v_max };
+/// The state of a parameter. The master of one that has no separate copy is its value.
+enum class Quantity : std::uint8_t { master, m, v, v_max, momentum };
 
 }  // namespace lockstep

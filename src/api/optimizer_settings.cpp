@@ -45,20 +45,25 @@ Statements deciding_options(const Options& options) {
   return list;
 }
 
-void add_group(Statements& list, const AdamW& adamw, const std::string& name) {
+void add_group(Statements& list, const GroupSettings& settings, const std::string& name) {
   const std::string scope = name.empty() ? "" : " of group " + name;
-  list.add("lr", adamw.lr, scope);
-  list.add("beta1", adamw.beta1, scope);
-  list.add("beta2", adamw.beta2, scope);
-  list.add("eps", adamw.eps, scope);
-  list.add("weight_decay", adamw.weight_decay, scope);
-  list.add("amsgrad", adamw.amsgrad, scope);
-  list.add("maximize", adamw.maximize, scope);
-  list.add("eps_form", named(adamw.eps_form, "corrected", "folded"), scope);
+  list.add("lr", settings.lr, scope);
+  list.add("beta1", settings.beta1, scope);
+  list.add("beta2", settings.beta2, scope);
+  list.add("eps", settings.eps, scope);
+  list.add("weight_decay", settings.weight_decay, scope);
+  list.add("amsgrad", settings.amsgrad, scope);
+  list.add("maximize", settings.maximize, scope);
+  list.add("eps_form", named(settings.eps_form, "corrected", "folded"), scope);
+  list.add("rule", named(settings.rule, "adamw", "muon"), scope);
+  if (settings.rule != Rule::muon) return;
+  list.add("momentum", settings.momentum, scope);
+  list.add("nesterov", settings.nesterov, scope);
+  list.add("muon_scaling", named(settings.muon_scaling, "match_rms_adamw", "original"), scope);
 }
 
 void add_groups(Statements& list, const Options& options) {
-  add_group(list, options.adamw, "");
+  add_group(list, resolve({}, options.adamw), "");
   for (const Group& group : options.groups)
     add_group(list, resolve(group, options.adamw), group.name);
 }

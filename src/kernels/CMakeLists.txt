@@ -7,6 +7,7 @@ add_library(lockstep_kernels STATIC
   cpu/layer_norm.cpp
   cpu/losses.cpp
   cpu/matmul.cpp
+  cpu/muon.cpp
   cpu/nonlinearity.cpp
   cpu/sums.cpp
   cpu/threads.cpp

@@ -10,19 +10,32 @@
 
 namespace lockstep {
 
+/// Only their product has a meaning.
+struct GradientFactors {
+  float unscale;
+  float clip;
+};
+
+LOCKSTEP_HOST_DEVICE inline GradientFactors gradient_factors(double unscale, double clip,
+                                                             bool maximize) {
+  // Either factor can be too small for fp32, as the clip is near a norm of 1e38. Moving a power of
+  // two from one to the other evens them out, and changes no bit of the product.
+  const double shift = std::ldexp(1.0, (std::ilogb(unscale) - std::ilogb(clip)) / 2);
+  return {static_cast<float>((maximize ? -unscale : unscale) / shift),
+          static_cast<float>(clip * shift)};
+}
+
 /// `update` counts from 1.
 LOCKSTEP_HOST_DEVICE inline UpdateCoefficients update_coefficients(const AdamW& adamw,
                                                                    std::uint64_t update,
                                                                    double unscale, double clip) {
-  // Either factor can be too small for fp32, as the clip is near a norm of 1e38. Moving a power of
-  // two from one to the other evens them out, and changes no bit of the product.
-  const double shift = std::ldexp(1.0, (std::ilogb(unscale) - std::ilogb(clip)) / 2);
+  const GradientFactors factors = gradient_factors(unscale, clip, adamw.maximize);
   const double correction1 = 1 - std::pow(adamw.beta1, static_cast<double>(update));
   const double root2 = std::sqrt(1 - std::pow(adamw.beta2, static_cast<double>(update)));
   const bool folded = adamw.eps_form == EpsilonForm::folded;
   return {.active = true,
-          .unscale = static_cast<float>((adamw.maximize ? -unscale : unscale) / shift),
-          .clip = static_cast<float>(clip * shift),
+          .unscale = factors.unscale,
+          .clip = factors.clip,
           .beta1 = static_cast<float>(adamw.beta1),
           .rest1 = static_cast<float>(1 - adamw.beta1),
           .beta2 = static_cast<float>(adamw.beta2),

@@ -12,6 +12,8 @@ namespace lockstep {
 /// The sizes of work at which a back end reaches its speed. The defaults suit a CPU.
 struct WorkSizes {
   Index bucket_elements = Index{1} << 20;
+  /// Of the matrices that Muon orthogonalizes together.
+  Index matrix_batch_elements = Index{1} << 16;
   /// Of a micro-batch.
   Index micro_batch_tokens = 1024;
   /// The same, where it is known that memory allows it.
@@ -33,6 +35,7 @@ struct WorkSizes {
 /// Large enough that launching a kernel takes a small part of the time that it runs.
 constexpr WorkSizes gpu_work_sizes(bool deterministic_attention = true) {
   return {.bucket_elements = Index{1} << 24,
+          .matrix_batch_elements = Index{1} << 23,
           .micro_batch_tokens = 16384,
           .most_micro_batch_tokens = 65536,
           .logit_elements = Index{1} << 30,

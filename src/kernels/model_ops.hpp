@@ -50,6 +50,8 @@ struct MatmulArgs {
   bool accumulate = false;
   Epilogue epilogue{};
   BiasGradient bias_grad{};
+  /// What lies below the diagonal of c may be left undefined.
+  bool upper_only = false;
 
   constexpr Index depth() const { return transpose_a ? a.rows : a.cols; }
   constexpr TensorView bias_grad_source() const {

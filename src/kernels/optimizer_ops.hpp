@@ -96,6 +96,63 @@ struct AdamWArgs {
   std::uint64_t seed = 0;
 };
 
+/// Of a run of one matrix's elements.
+struct MuonMomentumArgs {
+  UpdatePlan plan;
+  std::int32_t tensor;
+  /// Of the first element, in the matrix.
+  Index offset;
+  TensorView gradient;
+  TensorView momentum;
+  /// Receives what is to be orthogonalized: zeros, for a tensor that gets no update.
+  TensorView direction;
+};
+
+/// Dense matrices of one shape, end to end, in fp32 or bf16.
+struct MatrixBatch {
+  TensorView first;
+  Index count = 1;
+
+  TensorView operator[](Index index) const {
+    return {first.address_of(index * first.size()), first.dtype, first.rows, first.cols};
+  }
+};
+
+struct NormalizeArgs {
+  MatrixBatch from;
+  MatrixBatch to;
+};
+
+/// With G = X X', and P = kLinear + kCubic G + kQuintic G G, next = P X. A matrix with more rows
+/// than columns takes G = X' X and next = X P, which is the same with a smaller G.
+struct NewtonSchulzArgs {
+  MatrixBatch x;
+  MatrixBatch next;
+  // These two are written on the way.
+  MatrixBatch gram;
+  MatrixBatch polynomial;
+  /// Work space of their shape, in fp32.
+  MatrixBatch sums;
+  /// A GPU finds the upper half of a symmetric matrix in panels of at least so many rows.
+  Index panel_rows = 1024;
+
+  bool is_tall() const { return x.first.rows > x.first.cols; }
+};
+
+/// Of a run of one matrix's elements.
+struct MuonUpdateArgs {
+  UpdatePlan plan;
+  std::int32_t tensor;
+  // Of the whole matrix.
+  Index rows;
+  Index cols;
+  /// Orthogonalized.
+  TensorView direction;
+  TensorView weights;
+  /// As in AdamWArgs.
+  TensorView master;
+};
+
 struct CopyBlocksArgs {
   Blocks blocks;
   /// Where it is absent, zeros are written.
@@ -144,6 +201,13 @@ class OptimizerOps : public Interface {
                              Stream& stream) = 0;
   /// In one pass and in place.
   virtual void adamw(const AdamWArgs& args, Stream& stream) = 0;
+
+  virtual void muon_momentum(const MuonMomentumArgs& args, Stream& stream) = 0;
+  /// Divides each matrix by its Frobenius norm, or by 1e-7 if that is more.
+  virtual void normalize(const NormalizeArgs& args, Stream& stream) = 0;
+  /// One iteration. On a GPU, its bits may depend on how many matrices the batch has.
+  virtual void newton_schulz(const NewtonSchulzArgs& args, Stream& stream) = 0;
+  virtual void muon_update(const MuonUpdateArgs& args, Stream& stream) = 0;
 
   // These two copy between any two dtypes of a model.
   virtual void convert(TensorView from, TensorView to, Stream& stream) = 0;

@@ -94,7 +94,14 @@ struct RankEntry {
 };
 
 /// A parameter group's settings, of which each update rule reads those that it has a use for.
-using GroupSettings = AdamW;
+struct GroupSettings : AdamW {
+  Rule rule = Rule::adamw;
+  bool nesterov = true;
+  MuonScaling muon_scaling = MuonScaling::match_rms_adamw;
+  double momentum = 0.95;
+
+  bool operator==(const GroupSettings&) const = default;
+};
 
 /// What a parameter asks of the step.
 struct TensorOptions {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 #include <utility>
 
 #include "core/error.hpp"
@@ -11,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-/// Copies each field that `changes` gives, to a Group or an GroupSettings.
+/// Copies each field that `changes` gives, to a Group, a GroupSettings or an AdamW.
 template <class Settings>
 void overwrite(Settings& settings, const Group& changes) {
   const auto take = [](auto& field, const auto& change) {
@@ -25,6 +26,12 @@ void overwrite(Settings& settings, const Group& changes) {
   take(settings.amsgrad, changes.amsgrad);
   take(settings.maximize, changes.maximize);
   take(settings.eps_form, changes.eps_form);
+  if constexpr (!std::is_same_v<Settings, AdamW>) {
+    take(settings.rule, changes.rule);
+    take(settings.momentum, changes.momentum);
+    take(settings.nesterov, changes.nesterov);
+    take(settings.muon_scaling, changes.muon_scaling);
+  }
 }
 
 /// In fp32, since two hosts' libraries may compute one rate a last place apart.
@@ -39,7 +46,8 @@ double whole_number_from(const Random& hash) { return static_cast<double>(hash.b
 double fingerprint_of(const std::vector<GroupSettings>& settings) {
   Random hash(0);
   for (const GroupSettings& s : settings)
-    hash = mix(hash, s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
+    hash = mix(hash, s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form,
+               1 - s.momentum, s.nesterov, s.muon_scaling);
   return whole_number_from(hash);
 }
 
@@ -49,14 +57,14 @@ double fingerprint_of(const StepOptions& step) {
   return whole_number_from(mix(Random(0), step.count.has_value(), step.gradient_scale.value_or(0)));
 }
 
-GroupSettings resolve(const Group& group, const GroupSettings& defaults) {
-  GroupSettings settings = defaults;
+GroupSettings resolve(const Group& group, const AdamW& defaults) {
+  GroupSettings settings{defaults};
   overwrite(settings, group);
   return settings;
 }
 
 std::vector<GroupSettings> resolve_groups(const Options& options) {
-  std::vector<GroupSettings> settings{options.adamw};
+  std::vector<GroupSettings> settings{resolve({}, options.adamw)};
   for (const Group& group : options.groups) settings.push_back(resolve(group, options.adamw));
   return settings;
 }
@@ -78,6 +86,10 @@ GroupTable::GroupTable(const StepContext& context, const Options& options)
 void GroupTable::set(const Group& changes) {
   const std::optional<std::int32_t> number = find_group(options_, changes.name);
   if (!number) reject<OptionError>("`groups` has none named {}", changes.name);
+  require<OptionError>(changes.rule.value_or(settings_[*number].rule) == settings_[*number].rule,
+                       "`rule` cannot change once the optimizer has been made");
+  require<OptionError>(*number > 0 || !has_muon_settings(changes),
+                       "Muon's settings need the name of a group");
   Options changed = options_;
   *number == 0 ? overwrite(changed.adamw, changes)
                : overwrite(changed.groups[*number - 1], changes);

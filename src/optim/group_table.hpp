@@ -12,7 +12,7 @@
 namespace lockstep {
 
 /// `defaults`, but for what the group gives.
-GroupSettings resolve(const Group& group, const GroupSettings& defaults);
+GroupSettings resolve(const Group& group, const AdamW& defaults);
 /// The settings by group number: 0 is for the parameters in no group, and `options.groups` follow.
 std::vector<GroupSettings> resolve_groups(const Options& options);
 std::optional<std::int32_t> find_group(const Options& options, std::string_view name);

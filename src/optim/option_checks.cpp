@@ -56,6 +56,15 @@ void validate(const LossScaling& scaling) {
                  scaling.growth_interval, "positive");
 }
 
+void validate_rule(const Group& group) {
+  const GroupSettings settings = resolve(group, {});
+  require_choice(settings.rule, Rule::muon, "rule");
+  require_choice(settings.muon_scaling, MuonScaling::original, "muon_scaling");
+  require_option(is_beta(settings.momentum), "momentum", settings.momentum, kBeta, group.name);
+  require<OptionError>(settings.rule == Rule::muon || !has_muon_settings(group),
+                       "group {} has settings of Muon, which is not its `rule`", group.name);
+}
+
 void validate_sharding(const Options& options) {
   const int stage = zero_stage(options);
   const bool is_ordered = options.reduction == Reduction::ordered;
@@ -101,6 +110,7 @@ void validate(const Options& options) {
     require<OptionError>(names.insert(group.name).second,
                          "each of `groups` needs a name of its own, not '{}'", group.name);
     validate(resolve(group, options.adamw), group.name);
+    validate_rule(group);
   }
   validate(options.schedule);
   validate(options.loss_scaling);

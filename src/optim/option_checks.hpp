@@ -21,6 +21,10 @@ inline bool has_rounds(const Options& options) {
   return options.reduction == Reduction::ordered || zero_stage(options) >= 2;
 }
 
+inline bool has_muon_settings(const Group& group) {
+  return group.momentum || group.nesterov || group.muon_scaling;
+}
+
 /// Of a step's summed gradient.
 inline Index term_count(const Options& options, int ranks) {
   return options.micro_batches > 0 ? options.micro_batches : ranks;

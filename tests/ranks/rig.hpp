@@ -95,6 +95,18 @@ class TappedOps final : public OptimizerOps {
                      : real.prepare_adamw(plan, coefficients, stream);
   }
   void adamw(const AdamWArgs& args, Stream& stream) override;
+  void muon_momentum(const MuonMomentumArgs& args, Stream& stream) override {
+    on_muon_momentum ? on_muon_momentum(args, stream) : real.muon_momentum(args, stream);
+  }
+  void normalize(const NormalizeArgs& args, Stream& stream) override {
+    on_normalize ? on_normalize(args, stream) : real.normalize(args, stream);
+  }
+  void newton_schulz(const NewtonSchulzArgs& args, Stream& stream) override {
+    on_newton_schulz ? on_newton_schulz(args, stream) : real.newton_schulz(args, stream);
+  }
+  void muon_update(const MuonUpdateArgs& args, Stream& stream) override {
+    on_muon_update ? on_muon_update(args, stream) : real.muon_update(args, stream);
+  }
   void convert(TensorView from, TensorView to, Stream& stream) override {
     real.convert(from, to, stream);
   }
@@ -113,6 +125,10 @@ class TappedOps final : public OptimizerOps {
   std::function<void(DecideArgs, Stream&)> on_decide;
   std::function<void(UpdatePlan, UpdateCoefficients*, Stream&)> on_prepare_adamw;
   std::function<void(AdamWArgs, Stream&)> on_adamw;
+  std::function<void(MuonMomentumArgs, Stream&)> on_muon_momentum;
+  std::function<void(NormalizeArgs, Stream&)> on_normalize;
+  std::function<void(NewtonSchulzArgs, Stream&)> on_newton_schulz;
+  std::function<void(MuonUpdateArgs, Stream&)> on_muon_update;
   std::function<void(CopyBlocksArgs, Stream&)> on_copy_blocks;
   std::function<void(AccumulateArgs, Stream&)> on_accumulate;
 };

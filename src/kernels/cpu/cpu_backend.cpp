@@ -25,6 +25,8 @@ struct OneThread {
 
 class CpuOptimizerOps final : public OptimizerOps {
  public:
+  explicit CpuOptimizerOps(cpu::Arithmetic for_bf16) : for_bf16_(for_bf16) {}
+
   void analyse(const AnalyseArgs& args, Stream& stream) override {
     launch<cpu::analyse>(stream, args);
   }
@@ -42,6 +44,19 @@ class CpuOptimizerOps final : public OptimizerOps {
     CpuStream::launch(stream, [=] { lockstep::prepare_adamw<OneThread>(plan, coefficients); });
   }
   void adamw(const AdamWArgs& args, Stream& stream) override { launch<cpu::adamw>(stream, args); }
+  void muon_momentum(const MuonMomentumArgs& args, Stream& stream) override {
+    launch<cpu::muon_momentum>(stream, args);
+  }
+  void normalize(const NormalizeArgs& args, Stream& stream) override {
+    launch<cpu::normalize>(stream, args);
+  }
+  void newton_schulz(const NewtonSchulzArgs& args, Stream& stream) override {
+    launch<cpu::newton_schulz>(
+        stream, args, args.x.first.dtype == DType::bf16 ? for_bf16_ : cpu::Arithmetic::fp32);
+  }
+  void muon_update(const MuonUpdateArgs& args, Stream& stream) override {
+    launch<cpu::muon_update>(stream, args);
+  }
   void convert(TensorView from, TensorView to, Stream& stream) override {
     launch<cpu::convert>(stream, from, to);
   }
@@ -57,6 +72,9 @@ class CpuOptimizerOps final : public OptimizerOps {
   void store(const StoreArgs& args, Stream& stream) override {
     CpuStream::launch(stream, [=] { std::memcpy(args.to, args.bytes.data(), args.size); });
   }
+
+ private:
+  cpu::Arithmetic for_bf16_;
 };
 
 class CpuModelOps final : public ModelOps {
@@ -131,7 +149,8 @@ class CpuModelOps final : public ModelOps {
 
 Backend backend_with(int threads, cpu::Arithmetic for_bf16, const std::string& objection) {
   return {.device = std::make_unique<CpuDevice>(threads),
-          .optimizer_ops = std::make_unique<CpuOptimizerOps>(),
+          .optimizer_ops = std::make_unique<CpuOptimizerOps>(
+              objection.empty() ? for_bf16 : cpu::Arithmetic::fp32),
           .model_ops = std::make_unique<CpuModelOps>(for_bf16, objection),
           .kernels = cpu::instruction_set()};
 }

@@ -25,6 +25,10 @@ Backend make_backend(int threads, Arithmetic for_bf16);
 
 void analyse(const AnalyseArgs& args, int threads);
 void adamw(const AdamWArgs& args, int threads);
+void muon_momentum(const MuonMomentumArgs& args, int threads);
+void normalize(const NormalizeArgs& args, int threads);
+void newton_schulz(const NewtonSchulzArgs& args, Arithmetic arithmetic, int threads);
+void muon_update(const MuonUpdateArgs& args, int threads);
 void convert(TensorView from, TensorView to, int threads);
 void copy_blocks(const CopyBlocksArgs& args, int threads);
 void accumulate(const AccumulateArgs& args, int threads);

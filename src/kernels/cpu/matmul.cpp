@@ -164,9 +164,10 @@ auto tile_for(Arithmetic arithmetic) {
 }
 
 void multiply_strip(const Strip& strip, const float* a, const float* b, Index depth,
-                    bool accumulate, Arithmetic arithmetic) {
+                    bool accumulate, Arithmetic arithmetic, bool upper_only) {
   const auto multiply = tile_for(arithmetic);
-  for (Index col = 0; col < strip.cols.size(); col += kTileCols) {
+  const Index below = upper_only ? std::max<Index>(0, strip.rows.begin - strip.cols.begin) : 0;
+  for (Index col = below / kTileCols * kTileCols; col < strip.cols.size(); col += kTileCols) {
     const Index width = std::min(kTileCols, strip.cols.size() - col);
     const Panel c{strip.sums.data + col, strip.sums.stride};
     if (width == kTileCols && strip.rows.size() == kTileRows) {
@@ -243,6 +244,7 @@ void multiply_part(const Part& part) {
     part.pack_a(depth);
     for (Index col = 0; col < cols.size(); col += kBlockCols) {
       const Range block = piece_of(cols, kBlockCols, col / kBlockCols);
+      if (args.upper_only && block.end <= rows.begin) continue;
       part.pack_b(block, depth);
       float* bias = args.bias.is_given() ? scratch.staged.data() : nullptr;
       if (bias != nullptr) widen(args.bias, block.begin, block.size(), bias);
@@ -251,7 +253,8 @@ void multiply_part(const Part& part) {
             piece_of(rows, kTileRows, row / kTileRows), block, {sums.row(row) + col, sums.stride}};
         if (finishes) prefetch_epilogue(args.epilogue, strip);
         multiply_strip(strip, &scratch.a[row * kRowStride], scratch.b.data(),
-                       packer.words(depth.size()), accumulates, packer.arithmetic());
+                       packer.words(depth.size()), accumulates, packer.arithmetic(),
+                       args.upper_only);
         if (finishes)
           with_type(args.c.dtype, [&]<class T>(T) { finish_strip<T>(part.args, strip, bias); });
       }

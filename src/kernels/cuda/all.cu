@@ -8,5 +8,6 @@
 #include "kernels/cuda/embedding.cu"
 #include "kernels/cuda/layer_norm.cu"
 #include "kernels/cuda/losses.cu"
+#include "kernels/cuda/muon.cu"
 #include "kernels/cuda/nonlinearity.cu"
 // NOLINTEND(bugprone-suspicious-include)

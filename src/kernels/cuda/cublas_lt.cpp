@@ -147,7 +147,7 @@ bool is_allowed(const MatmulArgs& args) {
   return !gelu_side(args.epilogue).is_given() || args.c.stride() % 8 == 0;
 }
 
-Layout describe(TensorView matrix, Index count) {
+Layout describe(TensorView matrix, Index count, Index batch_stride) {
   cudaDataType type = CUDA_R_32F;
   if (matrix.dtype == DType::bf16) type = CUDA_R_16BF;
   if (matrix.dtype == DType::fp16) type = CUDA_R_16F;
@@ -159,7 +159,7 @@ Layout describe(TensorView matrix, Index count) {
   if (count > 1) {
     set<std::int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(count));
     set<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-                      matrix.rows * matrix.stride());
+                      batch_stride > 0 ? batch_stride : matrix.rows * matrix.stride());
   }
   return layout;
 }
@@ -212,8 +212,8 @@ struct Plan {
 }  // namespace
 
 struct CublasLt::State {
-  using Kind =
-      std::tuple<Form, Form, Form, Form, Form, Form, bool, bool, cublasLtEpilogue_t, Index>;
+  using Kind = std::tuple<Form, Form, Form, Form, Form, Form, bool, bool, cublasLtEpilogue_t, Index,
+                          std::array<Index, 3>>;
 
   bool tf32 = false;
   OwnedByLt<cublasLtHandle_t, &Api::cublasLtDestroy> handle;
@@ -238,10 +238,12 @@ struct CublasLt::State {
     return operation;
   }
 
-  Plan make_plan(const MatmulArgs& args, const Operands& operands, Index count) const {
-    Plan plan{describe_operation(args, operands), describe(operands.a, count),
-              describe(operands.b, count),        describe(operands.c, count),
-              describe(operands.d, count),        std::nullopt};
+  Plan make_plan(const MatmulArgs& args, const Operands& operands, const Repeats& repeats) const {
+    const auto [of_a, of_b, of_c] = repeats.strides;
+    const Index count = repeats.count;
+    Plan plan{describe_operation(args, operands), describe(operands.a, count, of_b),
+              describe(operands.b, count, of_a),  describe(operands.c, count, of_c),
+              describe(operands.d, count, of_c),  std::nullopt};
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
     const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(
@@ -255,24 +257,23 @@ struct CublasLt::State {
 
   /// Some epilogues exist only in Ampere's kernels, at about half of Hopper's speed. A pass of our
   /// own then costs far less.
-  bool gives_up_a_newer_kernel(const Plan& plan, const MatmulArgs& args, Index count) const {
+  bool gives_up_a_newer_kernel(const Plan& plan, const MatmulArgs& args,
+                               const Repeats& repeats) const {
     if (!gelu_side(args.epilogue).is_given() && !args.bias_grad.slot.view.is_given()) return false;
     MatmulArgs bare = args;
     bare.epilogue = {};
     bare.bias_grad = {};
-    return !plan.uses_clusters() && make_plan(bare, Operands(bare), count).uses_clusters();
+    return !plan.uses_clusters() && make_plan(bare, Operands(bare), repeats).uses_clusters();
   }
 
-  const Plan& plan_for(const MatmulArgs& args, const Operands& operands, Index count) {
-    const Kind kind{Form(operands.a),    Form(operands.b),
-                    Form(operands.c),    Form(operands.d),
-                    Form(operands.bias), Form(operands.aux),
-                    args.transpose_a,    args.transpose_b,
-                    epilogue_of(args),   count};
+  const Plan& plan_for(const MatmulArgs& args, const Operands& operands, const Repeats& repeats) {
+    const Kind kind{Form(operands.a),    Form(operands.b),   Form(operands.c), Form(operands.d),
+                    Form(operands.bias), Form(operands.aux), args.transpose_a, args.transpose_b,
+                    epilogue_of(args),   repeats.count,      repeats.strides};
     const auto known = plans.find(kind);
     if (known != plans.end()) return known->second;
-    Plan plan = make_plan(args, operands, count);
-    if (gives_up_a_newer_kernel(plan, args, count)) plan.algorithm.reset();
+    Plan plan = make_plan(args, operands, repeats);
+    if (gives_up_a_newer_kernel(plan, args, repeats)) plan.algorithm.reset();
     return plans.emplace(kind, std::move(plan)).first->second;
   }
 };
@@ -289,7 +290,7 @@ CublasLt::~CublasLt() = default;
 bool CublasLt::try_multiply(const MatmulArgs& args, CudaStream& stream, Repeats repeats) {
   if (!is_allowed(args)) return false;
   const Operands operands(args);
-  const Plan& plan = state_->plan_for(args, operands, repeats.count);
+  const Plan& plan = state_->plan_for(args, operands, repeats);
   if (!plan.algorithm) return false;
   point_at(plan.operation, operands);
   const float beta = args.start().is_given() ? 1 : 0;

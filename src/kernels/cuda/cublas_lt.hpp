@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 
@@ -13,6 +14,8 @@ struct Repeats {
   Index count = 1;
   /// Multiplies each matmul.
   float scale = 1;
+  /// For parts of larger matrices: the elements from one a, b and c to the next.
+  std::array<Index, 3> strides{};
 };
 
 /// Row-major matmuls through cuBLASLt, accumulated in fp32. The algorithm for each kind of matmul

@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include <optional>
 #include <set>
 #include <span>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "kernels/cuda/fused_attention.hpp"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/matmul.hpp"
+#include "kernels/cuda/newton_schulz.hpp"
 #include "kernels/cuda/plain_attention.hpp"
 
 namespace lockstep::cuda {
@@ -32,6 +34,19 @@ class CudaOptimizerOps final : public OptimizerOps {
   void adamw(const AdamWArgs& args, Stream& stream) override {
     cuda::adamw(args, CudaStream::of(stream));
   }
+  void muon_momentum(const MuonMomentumArgs& args, Stream& stream) override {
+    cuda::muon_momentum(args, CudaStream::of(stream));
+  }
+  void normalize(const NormalizeArgs& args, Stream& stream) override {
+    cuda::normalize(args, CudaStream::of(stream));
+  }
+  void newton_schulz(const NewtonSchulzArgs& args, Stream& stream) override {
+    if (!cublas_) cublas_.emplace(false);
+    cuda::newton_schulz(args, *cublas_, CudaStream::of(stream));
+  }
+  void muon_update(const MuonUpdateArgs& args, Stream& stream) override {
+    cuda::muon_update(args, CudaStream::of(stream));
+  }
   void convert(TensorView from, TensorView to, Stream& stream) override {
     cuda::convert(from, to, CudaStream::of(stream));
   }
@@ -47,6 +62,10 @@ class CudaOptimizerOps final : public OptimizerOps {
   void store(const StoreArgs& args, Stream& stream) override {
     cuda::store(args, CudaStream::of(stream));
   }
+
+ private:
+  /// Muon's, which never takes TF32.
+  std::optional<CublasLt> cublas_;
 };
 
 class CudaModelOps final : public ModelOps {

@@ -19,6 +19,12 @@ void fold(const FoldArgs& args, CudaStream& stream);
 void decide(const DecideArgs& args, CudaStream& stream);
 void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients, CudaStream& stream);
 void adamw(const AdamWArgs& args, CudaStream& stream);
+void muon_momentum(const MuonMomentumArgs& args, CudaStream& stream);
+void normalize(const NormalizeArgs& args, CudaStream& stream);
+void muon_update(const MuonUpdateArgs& args, CudaStream& stream);
+/// Fills all of each symmetric matrix from the upper half of its fp32 `sums`. With a `gram`, they
+/// are its square, and the result is NewtonSchulzArgs::polynomial.
+void symmetrize(MatrixBatch sums, TensorView gram, MatrixBatch result, CudaStream& stream);
 void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream);
 void accumulate(const AccumulateArgs& args, CudaStream& stream);
 void divide(TensorView values, float divisor, CudaStream& stream);

@@ -11,6 +11,11 @@ add_library(lockstep_optim STATIC
   option_checks.cpp
   rules/adamw.cpp
   rules/adamw_reference.cpp
+  rules/muon.cpp
+  rules/muon_plan.cpp
+  rules/muon_reference.cpp
+  rules/muon_trace.cpp
+  rules/muon_updater.cpp
   step_engine.cpp
   store/bucket_reduction.cpp
   store/element_array.cpp

@@ -1,6 +1,6 @@
 #include "optim/step_engine.hpp"
 
-#include <map>
+#include <algorithm>
 #include <utility>
 
 #include "comm/activity.hpp"
@@ -33,21 +33,20 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
       schedule_(storage_, comm_stream_, reducer_),
       all_gather_(storage_, comm_stream_),
       state_(storage_, guard_.counts()),
-      check_(context,
-             {layout_, options_, groups_, storage_, reducer_, schedule_, guard_.ledger(), state_}) {
+      check_(context, {layout_, options_, groups_, storage_, reducer_, schedule_, guard_.ledger(),
+                       state_, updaters_}) {
   reducer_.before_launch = [this](Index bucket) {
     if (is_check_due() && !context_.stream.is_capturing())
       check_.copy_gradients(current_step(), bucket);
   };
-  std::map<const UpdateRule*, Updater*> made;
+  const std::vector<const UpdateRule*> rules = layout_.rules();
+  for (const UpdateRule* rule : rules)
+    updaters_.push_back(
+        rule->make_updater({context, storage_, comm_stream_}, guard_.update_plan()));
   for (const Segment& segment : layout_.segments()) {
-    if (segment.format.frozen()) break;
-    Updater*& updater = made[segment.format.rule];
-    if (updater == nullptr)
-      updater =
-          updaters_.emplace_back(segment.format.rule->make_updater(context, guard_.update_plan()))
-              .get();
-    updater_of_.push_back(updater);
+    if (!segment.format.frozen())
+      updater_of_.push_back(
+          updaters_[std::ranges::find(rules, segment.format.rule) - rules.begin()].get());
   }
 }
 

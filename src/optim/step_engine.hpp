@@ -94,6 +94,7 @@ class StepEngine {
   GroupTable groups_;
   Storage storage_;
   StepGuard guard_;
+  /// In the order of ParamLayout::rules().
   std::vector<std::unique_ptr<Updater>> updaters_;
   /// By trained segment, one of those.
   std::vector<Updater*> updater_of_;

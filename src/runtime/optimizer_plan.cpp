@@ -9,6 +9,7 @@
 #include "optim/layout/lay_out.hpp"
 #include "optim/option_checks.hpp"
 #include "optim/rules/adamw.hpp"
+#include "optim/rules/muon.hpp"
 #include "optim/verify/reference_check.hpp"
 #include "runtime/tensor_checker.hpp"
 
@@ -53,6 +54,18 @@ Array admit_gradient(const Parameter& parameter, const Shape& shape, const Optio
   return {shape, dtype, Owner::caller_per_step, nullptr};
 }
 
+const UpdateRule& rule_for(const TensorPlan& tensor, const Options& options) {
+  const std::int32_t group = tensor.options.group;
+  const GroupSettings settings =
+      resolve(group == 0 ? Group{} : options.groups[group - 1], options.adamw);
+  if (settings.rule == Rule::adamw) return adamw_rule(settings.amsgrad, options.moment_dtype);
+  require<TensorError>(tensor.shape.size() == 2,
+                       "Muon is for matrices, and {} has the shape {}; give it a group with AdamW",
+                       tensor.name, format_shape(tensor.shape));
+  return muon_rule(tensor.format.weight_dtype == DType::fp32 ? DType::fp32 : DType::bf16,
+                   options.moment_dtype);
+}
+
 TensorPlan plan_tensor(const Parameter& parameter, const Options& options, TensorChecker& checker) {
   const std::string& name = parameter.name;
   require<TensorError>(parameter.uses > 0, "{} must have at least one use", name);
@@ -83,9 +96,7 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
   plan.format.gradient_dtype = grad.dtype;
   plan.format.gradients = grad.owner;
   plan.format.master = parameter.master && value.dtype != DType::fp32;
-  plan.format.rule = &adamw_rule(
-      (*group == 0 ? options.adamw : resolve(options.groups[*group - 1], options.adamw)).amsgrad,
-      options.moment_dtype);
+  plan.format.rule = &rule_for(plan, options);
   return plan;
 }
 

@@ -81,7 +81,7 @@ class Sgd final : public UpdateRule {
   std::span<const StateSlot> slots() const override { return {&kMomentum, 1}; }
   double largest_gradient() const override { return 0x1p100; }
 
-  std::unique_ptr<Updater> make_updater(const StepContext& context,
+  std::unique_ptr<Updater> make_updater(const UpdaterContext& context,
                                         const UpdatePlan& plan) const override {
     return std::make_unique<SgdUpdater>(context, plan, fault_);
   }
@@ -101,7 +101,7 @@ class Sgd final : public UpdateRule {
   }
 
  private:
-  static constexpr StateSlot kMomentum{"momentum", "the momentum"};
+  static constexpr StateSlot kMomentum{"velocity", "the momentum"};
 
   static reference::Expected sum_of(double first, double second) {
     return {first + second, 4 * reference::kRounding * (std::abs(first) + std::abs(second)) +
@@ -137,7 +137,7 @@ TEST(UpdateRule, SgdTrainsUnderTheGuardAndTheReferenceCheck) {
     EXPECT_EQ(step_on(rig, 0x1p101).skip, SkipReason::too_large);
     step_on(rig, 3);
     EXPECT_TRUE(
-        are_close(rig.state("momentum", 0), Values(sgd_tensors()[0].size(), 0.5 * 2 + 3), 1e-6));
+        are_close(rig.state("velocity", 0), Values(sgd_tensors()[0].size(), 0.5 * 2 + 3), 1e-6));
     EXPECT_TRUE(are_close(rig.weights(1), Values(3, 1 - 0.25 * 2 - 0.25 * 4), 1e-6));
     EXPECT_FALSE(step_on(rig, 0x1p70).skipped()) << "only AdamW squares it";
     EXPECT_EQ(rig.optimizer.reference_checks(), 5);
@@ -168,7 +168,7 @@ TEST(UpdateRule, SgdResumesFromItsCheckpointWhichAdamWRefuses) {
   step_on(resumed, -3);
   for (const ParamId id : {0, 1}) {
     EXPECT_EQ(resumed.weights(id), unbroken.weights(id));
-    for (const char* name : {"master", "momentum"})
+    for (const char* name : {"master", "velocity"})
       EXPECT_EQ(resumed.state(name, id), unbroken.state(name, id));
   }
 

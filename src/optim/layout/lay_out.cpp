@@ -27,7 +27,8 @@ ParamLayout lay_out(std::vector<TensorPlan> tensors, const Options& options, int
   return {std::move(tensors),
           group,
           options.bucket_size.value_or(default_bucket_size(sizes, group)),
-          {ranks / group, zero_stage(options) >= 2 ? options.pooled_units : 0}};
+          {ranks / group, zero_stage(options) >= 2 ? options.pooled_units : 0,
+           sizes.matrix_batch_elements, sizes.bucket_elements}};
 }
 
 }  // namespace lockstep

@@ -145,11 +145,18 @@ std::vector<Index> ParamLayout::trained_buckets() const {
   return order;
 }
 
+std::vector<const UpdateRule*> ParamLayout::rules() const {
+  std::vector<const UpdateRule*> rules;
+  for (const Segment& segment : segments_) {
+    if (!segment.format.frozen() && std::ranges::count(rules, segment.format.rule) == 0)
+      rules.push_back(segment.format.rule);
+  }
+  return rules;
+}
+
 double ParamLayout::largest_gradient() const {
   double least = std::numeric_limits<double>::infinity();
-  for (const Segment& segment : segments_) {
-    if (!segment.format.frozen()) least = std::min(least, segment.format.rule->largest_gradient());
-  }
+  for (const UpdateRule* rule : rules()) least = std::min(least, rule->largest_gradient());
   return least;
 }
 

@@ -41,6 +41,10 @@ struct Partition {
   int replicas = 1;
   /// If positive, the buckets are units, of which so many take turns in a pool.
   int pooled_units = 0;
+  // For a rule that takes whole matrices: how many elements to work on together, and how many to
+  // send to one rank at a time.
+  Index batch_elements = 0;
+  Index wave_elements = 0;
 };
 
 /// Gives each element a position and an owner. It allocates nothing for them.
@@ -81,6 +85,7 @@ class ParamLayout {
   /// Empty unless the buckets are units.
   const std::vector<Unit>& units() const { return units_; }
   const Unit& unit_of(Index bucket) const { return units_[unit_buckets_[bucket].unit]; }
+  const Partition& partition() const { return partition_; }
   int pooled_units() const { return partition_.pooled_units; }
 
   Range elements_of(ParamId id) const { return places_[id].elements; }
@@ -106,6 +111,8 @@ class ParamLayout {
   }
   /// Those that are not frozen, which come first.
   Index trained_block_count() const { return trained_blocks_; }
+  /// Those in use, in the order of the segments.
+  std::vector<const UpdateRule*> rules() const;
   /// The least that an update rule in use declares.
   double largest_gradient() const;
 

@@ -62,7 +62,7 @@ class AdamWRule final : public UpdateRule {
   /// v averages squares, so it stays finite as long as every square does, with room to round.
   double largest_gradient() const override { return 0x1p63; }
 
-  std::unique_ptr<Updater> make_updater(const StepContext& context,
+  std::unique_ptr<Updater> make_updater(const UpdaterContext& context,
                                         const UpdatePlan& plan) const override {
     return std::make_unique<AdamWUpdater>(context, plan);
   }

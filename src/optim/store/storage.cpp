@@ -91,6 +91,7 @@ Index Storage::bytes(const ParamLayout& layout, const Options& options) {
 Index Storage::staging_bytes(const ParamLayout& layout, const Options& options) {
   const int stage = zero_stage(options);
   Index total = outgoing_bytes(layout, options) + terms_bytes(layout, options);
+  for (const UpdateRule* rule : layout.rules()) total += rule->staging_bytes(layout, options);
   if (stage < 2) return total;
   for (const Segment& segment : layout.segments()) {
     for (const auto& [slot, size] : PooledArray::slot_sizes(layout, segment)) {

@@ -45,7 +45,9 @@ class ReferenceCheck::Audit {
   void copy_gradients(Index bucket) { gradients_.copy(bucket); }
   void add_round(Index terms) { gradients_.add_round(terms, sender_); }
 
-  void take_snapshot(const StepOptions& step) {
+  void take_snapshot(const StepOptions& step, Index number) {
+    for (const auto& updater : subject_.updaters)
+      traces_.push_back(updater->trace(pieces_, number, options().check_bytes));
     before_ = std::make_unique<StepSnapshot>(context_, subject_, pieces_, step);
     for (const StepSnapshot::Request& request : before_->requests)
       tally_ = {tally_.loss + request.tally.loss, tally_.count + request.tally.count};
@@ -63,6 +65,9 @@ class ReferenceCheck::Audit {
     for (int rank = 0; world_.is_root() && rank < world_.size(); ++rank)
       expect_decision(results[rank], rank, veto ? *veto : check_figures(results[rank], rank));
     check_counters(result);
+    for (const auto& trace : traces_) {
+      if (trace) note(trace->verify(sender_));
+    }
     // Stage two starts from what stage one has vouched for: where the ranks' gradients nearly
     // cancel, a correctly rounded sum can send an update the other way than the exact one.
     for_each_piece([&](int rank, std::size_t index) {
@@ -185,8 +190,8 @@ class ReferenceCheck::Audit {
     std::string settings = in_fp32(own.gradient_scale, own.has_count);
     for (std::int32_t group = 0; group <= std::ssize(options().groups); ++group) {
       const GroupSettings& s = subject_.groups[group];
-      settings +=
-          in_fp32(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize, s.eps_form);
+      settings += in_fp32(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize,
+                          s.eps_form, 1 - s.momentum, s.nesterov, s.muon_scaling);
     }
     settings = hash_of(settings);
     const std::vector<std::string> all = world_.all_gather(settings);
@@ -274,8 +279,12 @@ class ReferenceCheck::Audit {
     const TensorPlan& tensor = layout_.tensors()[piece.tensor];
     const UpdateRule& rule = *tensor.format.rule;
     const bool updated = !result.skipped() && has_gradient(piece.tensor);
-    ReferenceUpdate update{
-        settings_of(tensor.options), before_->update_counts[piece.tensor] + 1, {}, {}};
+    ReferenceUpdate update{settings_of(tensor.options),
+                           tensor.shape,
+                           before_->update_counts[piece.tensor] + 1,
+                           {},
+                           {},
+                           {}};
     update.gradient = fetch(piece, sums_of(piece));
     const double factor = updated ? unscale() * result.clip_factor : 0;
     for (double& value : update.gradient) value *= factor;
@@ -299,8 +308,23 @@ class ReferenceCheck::Audit {
     const std::vector<NamedState> states = state_of(layout_, piece.tensor);
     for (const NamedState& slot : std::span(states).subspan(1))
       update.new_slots.push_back(check(slot));
+    if (updated && world_.is_root()) check_transform(index, rank, rule, update);
     const Values masters = check(states.front());
     if (rank == piece.owner) vouch_for(index, masters);
+  }
+
+  /// Checks what went into the rule's transform, if it has one, and adds what came out to `update`.
+  void check_transform(std::size_t index, int rank, const UpdateRule& rule,
+                       ReferenceUpdate& update) {
+    const auto& trace = traces_[std::ranges::find(rules_, &rule) - rules_.begin()];
+    if (!trace) return;
+    const TransformTrace::Ends& ends = trace->ends_of(index);
+    const std::vector<Expected> right = rule.expect_transform_input(update);
+    compare("the direction", pieces_[index], rank, ends.input, [&](std::size_t i) {
+      return right[i].admits_rounded(ends.input[i], ends.dtype) ? Expected{ends.input[i]}
+                                                                : right[i];
+    });
+    update.transformed = ends.output;
   }
 
   template <class ExpectedAt>
@@ -340,6 +364,9 @@ class ReferenceCheck::Audit {
   const Subject& subject_;
   const ParamLayout& layout_;
   std::vector<Piece> pieces_;
+  std::vector<const UpdateRule*> rules_ = layout_.rules();
+  /// By rule, or null.
+  std::vector<std::shared_ptr<TransformTrace>> traces_;
   SampleSender sender_;
   SampleGradients gradients_;
   std::unique_ptr<StepSnapshot> before_;
@@ -368,7 +395,9 @@ Index ReferenceCheck::snapshot_bytes(const ParamLayout& layout, const Options& o
   // state.
   const Index size = CheckSample(layout, options).size();
   const Index held = zero_stage(options) > 0 ? size / layout.ranks() : size;
-  return bytes_of<reference::RankSum>(size) + bytes_of<float>(3 * size + 3 * held);
+  Index traces = 0;
+  for (const UpdateRule* rule : layout.rules()) traces += rule->trace_bytes(layout, options);
+  return traces + bytes_of<reference::RankSum>(size) + bytes_of<float>(3 * size + 3 * held);
 }
 
 bool ReferenceCheck::is_due(Index step) const {
@@ -397,7 +426,7 @@ void ReferenceCheck::take_snapshot(Index step, const StepOptions& options) {
   const SlowWork slow("a reference check");
   const Phase phase(context_.device, Work::check);
   context_.world.run_and_sync_errors([&] { audit_of(step); });
-  audit_->take_snapshot(options);
+  audit_->take_snapshot(options, step / period_);
 }
 
 void ReferenceCheck::verify(Index step, const StepResult& result) {

@@ -24,6 +24,8 @@ class ReferenceCheck {
     CollectiveSchedule& schedule;
     const StepLedger& ledger;
     const StateView& state;
+    /// In the order of ParamLayout::rules().
+    const std::vector<std::unique_ptr<Updater>>& updaters;
   };
 
   ReferenceCheck(const StepContext& context, const Subject& subject);

@@ -31,7 +31,8 @@ struct Diagnostics {
   bool shares_weights = false;
 };
 
-/// Data-parallel AdamW: reduce, check, clip, update this rank's shard, all-gather.
+/// Data-parallel AdamW, and Muon for the groups that ask for it: reduce, check, clip, update this
+/// rank's shard, all-gather.
 ///
 /// All work is in the order of the world's context. Every rank must make the calls marked
 /// collective, in the same order.
@@ -142,6 +143,8 @@ class ShardedAdamW {
   void save(const std::filesystem::path& path, std::string_view extra = {}) const;
   /// Collective. Takes weights, moments, counts and the loss scale, matching parameters by name.
   [[nodiscard]] Loaded load(const std::filesystem::path& path);
+  /// Collective. Takes only the weights, whatever rules trained them, and changes nothing else.
+  void load_weights(const std::filesystem::path& path);
 
   // These two take the parameters in that `order`, or if it is empty in their own.
 

@@ -97,7 +97,7 @@ class ShardedAdamW::Impl {
   std::string_view agree_on(std::string_view verb, Quantity quantity, ParamId id) const {
     const auto number = static_cast<std::size_t>(quantity);
     agree_on(verb, fmt::format("quantity {}", number), id);
-    constexpr std::array kNames{"master", "m", "v", "v_max"};
+    constexpr std::array kNames{"master", "m", "v", "v_max", "momentum"};
     if (number >= kNames.size())
       throw StateError(fmt::format("there is no quantity number {}", number), Reach::all_ranks);
     const Format& format = engine.layout().tensors()[id].format;
@@ -400,6 +400,15 @@ Loaded ShardedAdamW::load(const std::filesystem::path& path) {
   impl_->engine.resume();
   impl_->without_values.clear();
   return loaded;
+}
+
+void ShardedAdamW::load_weights(const std::filesystem::path& path) {
+  const DeviceScope scope = impl_->enter();
+  impl_->ranks().require_agreement({"a load of weights from " + path.string()});
+  const SlowWork slow("the loading of a checkpoint");
+  checkpoint::load_weights(impl_->engine.state_to_load(), path);
+  impl_->engine.share_loaded_weights();
+  impl_->without_values.clear();
 }
 
 void ShardedAdamW::export_weights(const std::filesystem::path& folder,

@@ -16,5 +16,7 @@ void save(const StateView& view, const std::filesystem::path& path, const Settin
 
 /// Fills the shards that each rank holds. The weights then have yet to be all-gathered.
 Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings);
+/// The same for the masters alone.
+void load_weights(const StateView& view, const std::filesystem::path& path);
 
 }  // namespace lockstep::checkpoint

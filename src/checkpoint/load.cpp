@@ -14,24 +14,29 @@ namespace {
 /// Each rank reads just the elements that it holds.
 class StateReader {
  public:
-  explicit StateReader(const StateView& view)
+  StateReader(const StateView& view, Wanted wanted)
       : view_(view),
         context_(view.context()),
         on_host_(context_.device.allocate_pinned(kLongestRead)),
         on_device_(context_.device.allocate(kLongestRead)) {
-    for (const Item& item : items_of(view.layout())) items_.emplace(item.heading.name, item);
+    for (const Item& item : items_of(view.layout())) {
+      if (wanted == Wanted::all_state || item.state.is_master())
+        items_.emplace(item.heading.name, item);
+    }
   }
 
   bool needs(const Manifest::File& listed) const {
     return std::ranges::any_of(listed.checksums, [&](const auto& entry) {
+      if (!items_.contains(entry.first)) return false;
       const ParamId id = items_.at(entry.first).state.id;
       return !view_.pieces_to_load(id, view_.layout().elements_of(id).size()).empty();
     });
   }
 
   void read(const Manifest::File& listed, const InputFile& file, const Entries& entries) const {
-    for (const auto& entry : listed.checksums)
-      read(items_.at(entry.first), file, entries.at(entry.first));
+    for (const auto& entry : listed.checksums) {
+      if (items_.contains(entry.first)) read(items_.at(entry.first), file, entries.at(entry.first));
+    }
   }
 
  private:
@@ -78,16 +83,14 @@ std::vector<std::string> changes_between(const Settings& before, const Settings&
   return changes;
 }
 
-}  // namespace
-
-Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings) {
+Verified read_state(const StateView& view, const std::filesystem::path& path, Wanted wanted) {
   const HostGroup& world = view.context().world;
   const SlowWork slow("the loading of a checkpoint");
   const auto reader =
-      world.run_and_sync_errors([&] { return std::make_unique<const StateReader>(view); });
+      world.run_and_sync_errors([&] { return std::make_unique<const StateReader>(view, wanted); });
   // Nothing is changed until every byte has been vouched for.
-  const Verified verified = verify(world, path, view.layout(),
-                                   [&](const Manifest::File& file) { return reader->needs(file); });
+  Verified verified = verify(world, path, view.layout(), wanted,
+                             [&](const Manifest::File& file) { return reader->needs(file); });
   const Manifest& manifest = verified.manifest;
 
   world.run_and_sync_errors([&] {
@@ -101,6 +104,18 @@ Loaded load(const StateView& view, const std::filesystem::path& path, const Sett
       throw Error(error.what());  // By now the state has changed.
     }
   });
+  return verified;
+}
+
+}  // namespace
+
+void load_weights(const StateView& view, const std::filesystem::path& path) {
+  read_state(view, path, Wanted::weights);
+}
+
+Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings) {
+  const Verified verified = read_state(view, path, Wanted::all_state);
+  const Manifest& manifest = verified.manifest;
   std::vector<std::uint64_t> updates(view.layout().tensor_count());
   std::ranges::transform(view.layout().tensors(), updates.begin(), [&](const TensorPlan& tensor) {
     return manifest.parameters.at(tensor.name).updates;

@@ -33,7 +33,24 @@ std::string read_whole(const Path& path) {
   return file.read({0, file.size()});
 }
 
-void require_fit(const Manifest& manifest, const ParamLayout& layout, const Path& folder) {
+void require_same_rules(const std::set<std::string>& stored, const ParamLayout& layout,
+                        const Path& folder) {
+  // Each rule by the first array of its state.
+  const std::map<std::string_view, std::string_view> rules{{"m", "AdamW"}, {"momentum", "Muon"}};
+  for (const TensorPlan& tensor : layout.tensors()) {
+    if (tensor.format.frozen()) continue;
+    for (const auto& [slot, rule] : rules) {
+      require<StateError>(slot == tensor.format.rule->slots().front().name ||
+                              !stored.contains(fmt::format("{}/{}", slot, tensor.name)),
+                          "{} holds {}'s state for {}, which now takes {}; load_weights() starts "
+                          "from the weights alone",
+                          folder.string(), rule, tensor.name, tensor.format.rule->name());
+    }
+  }
+}
+
+void require_fit(const Manifest& manifest, const ParamLayout& layout, Wanted wanted,
+                 const Path& folder) {
   const auto refuse = [&](const std::string& cause) {
     reject<StateError>("{} is of another model: {}", folder.string(), cause);
   };
@@ -49,13 +66,16 @@ void require_fit(const Manifest& manifest, const ParamLayout& layout, const Path
                          format_shape(stored->second.shape), format_shape(tensor.shape)));
     }
   }
+  if (wanted == Wanted::all_state) require_same_rules(unused, layout, folder);
   const char* cure =
       "; the parameters, which are frozen, and their update rules, such as AMSGrad, must be as "
       "they were";
   for (const Item& item : items_of(layout)) {
+    if (wanted == Wanted::weights && !item.state.is_master()) continue;
     if (unused.erase(item.heading.name) == 0) refuse("it has no " + item.heading.name + cure);
   }
-  if (!unused.empty()) refuse("it also has " + *unused.begin() + cure);
+  if (wanted == Wanted::all_state && !unused.empty())
+    refuse("it also has " + *unused.begin() + cure);
 }
 
 std::string checksum_in(const InputFile& file, Range bytes) {
@@ -99,7 +119,7 @@ void verify_tensors(const InputFile& file, const Entries& entries, const Manifes
 }  // namespace
 
 Verified verify(const HostGroup& world, const Path& folder, const ParamLayout& layout,
-                const std::function<bool(const Manifest::File&)>& is_needed) {
+                Wanted wanted, const std::function<bool(const Manifest::File&)>& is_needed) {
   const auto from_root = [&](const char* file) {
     return world.broadcast(world.run_and_sync_errors([&] {
       return on_damage([&] { return world.is_root() ? read_whole(folder / file) : std::string(); });
@@ -110,7 +130,7 @@ Verified verify(const HostGroup& world, const Path& folder, const ParamLayout& l
   const std::string text = from_root(kManifestFile);
   world.run_and_sync_errors([&] {
     verified.manifest = parse_manifest(text, folder / kManifestFile);
-    require_fit(manifest, layout, folder);
+    require_fit(manifest, layout, wanted, folder);
   });
   verified.extra = from_root(kExtraFile);
 

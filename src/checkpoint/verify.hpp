@@ -24,10 +24,13 @@ struct Verified {
   std::vector<Entries> entries;
 };
 
+/// What of a checkpoint is to be loaded, and so must fit.
+enum class Wanted : bool { all_state, weights };
+
 /// Has the ranks check every byte of a checkpoint between them. Collective: all throw
 /// CheckpointError if it is damaged, and StateError if it does not fit the layout's tensors.
 Verified verify(const HostGroup& world, const std::filesystem::path& folder,
-                const ParamLayout& layout,
+                const ParamLayout& layout, Wanted wanted,
                 const std::function<bool(const Manifest::File&)>& is_needed);
 
 }  // namespace lockstep::checkpoint

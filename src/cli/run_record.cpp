@@ -83,6 +83,8 @@ void for_each_change(const Json& before, const Json& now, const Tell& tell) {
 
 nlohmann::ordered_json settings_of(const TrainPlan& plan) {
   const TrainSettings& settings = plan.settings;
+  const Group muon = plan.options.groups.empty() ? Group{} : plan.options.groups.front();
+  const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
   return {{"data", settings.data},
           {"val_data", settings.val_data},
           {"data_format", spelling_of(settings.data_format, kRawFormats)},
@@ -96,6 +98,7 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"recompute_light", settings.recompute_light},
           {"seed", settings.seed},
           {"no_shuffle", settings.no_shuffle},
+          {"optimizer", spelling_of(settings.optimizer, kOptimizers)},
           {"lr", settings.lr},
           {"min_lr", min_lr_of(settings)},
           {"warmup", settings.warmup},
@@ -105,6 +108,8 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"eps", settings.eps},
           {"weight_decay", settings.weight_decay},
           {"clip", settings.clip},
+          {"muon_lr", or_null(muon.lr)},
+          {"muon_momentum", or_null(muon.momentum)},
           {"dtype", spelling_of(settings.dtype, kDTypes)},
           {"grad_dtype", spelling_of(settings.grad_dtype, kDTypes)},
           {"moment_dtype", spelling_of(settings.moment_dtype, kDTypes)},
@@ -154,6 +159,22 @@ std::string newest_record_in(const std::string& run) {
     }
   }
   return {};
+}
+
+void require_same_optimizer(const std::string& text, const TrainSettings& settings) {
+  if (text.empty()) return;
+  const Json record = Json::parse(text);
+  const Json saved = record.value("settings", Json());
+  const Json before = saved.contains("--optimizer") ? saved["--optimizer"] : Json("adamw");
+  const std::string now = spelling_of(settings.optimizer, kOptimizers);
+  if (!saved.is_object() || !before.is_string() || before == now) return;
+  reject(
+      "--optimizer: {0} was trained with {1}, whose state {2} cannot use. To start from its "
+      "weights alone, "
+      "give a new --out and --model {3}; --resume --optimizer {1} --stop-after {4} writes that "
+      "folder",
+      settings.out, before.get<std::string>(), now, RunFolder::model_folder(settings.out).string(),
+      record.value("step", Json()).dump());
 }
 
 std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainSettings& settings,
@@ -211,9 +232,10 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify)
                       "of an unbroken run",
                       source));
     }
+    Json settings = {{"--moment-dtype", "fp32"}};  // As the first release had it.
+    settings.update(record.at("settings"));
     for_each_change(
-        record.at("settings"), now["settings"],
-        [&](const auto& name, const auto& before, const auto& value) {
+        settings, now["settings"], [&](const auto& name, const auto& before, const auto& value) {
           notify(fmt::format(
               "{} was {}, and is now {}, so the result will not be that of an unbroken run", name,
               before, value));

@@ -19,6 +19,9 @@ std::vector<std::string> facts_of(const TrainPlan& plan);
 /// been verified.
 std::string newest_record_in(const std::string& run);
 
+/// Throws InputError if that record is of another optimizer.
+void require_same_optimizer(const std::string& text, const TrainSettings& settings);
+
 /// The micro-batch of that record, if it was for the same step on the same ranks. The default
 /// follows the memory that is free, and a resumed run must not.
 std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainSettings& settings,

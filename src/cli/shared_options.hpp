@@ -13,6 +13,7 @@ namespace lockstep {
 inline constexpr Choices<DType, 3> kDTypes{
     {{"fp32", DType::fp32}, {"bf16", DType::bf16}, {"fp16", DType::fp16}}};
 inline constexpr Choices<DType, 2> kMomentDTypes{{{"fp32", DType::fp32}, {"bf16", DType::bf16}}};
+inline constexpr Choices<Rule, 2> kOptimizers{{{"adamw", Rule::adamw}, {"muon", Rule::muon}}};
 inline constexpr Choices<Reduction, 3> kReductions{{{"scatter", Reduction::scatter},
                                                     {"allreduce", Reduction::allreduce},
                                                     {"ordered", Reduction::ordered}}};

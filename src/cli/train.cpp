@@ -34,6 +34,8 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add_flag("--no-shuffle", s.no_shuffle, "Take the data in order");
 
   options.section("Optimizer");
+  options.add("--optimizer", s.optimizer, kOptimizers,
+              "muon is for the matrices in the blocks, and leaves the rest to AdamW");
   options.add("--lr", s.lr, "Peak learning rate");
   options.add("--min-lr", s.min_lr, "Where it decays to (default: a tenth of --lr)");
   options.add_count("--warmup", s.warmup, "Updates over which it rises");
@@ -43,6 +45,8 @@ void add_train_options(CommandLine& options, TrainSettings& s) {
   options.add("--eps", s.eps, "Added to the root of the second moment");
   options.add("--weight-decay", s.weight_decay, "For tensors of two or more dimensions");
   options.add("--clip", s.clip, "Largest global L2 norm; 0 for none");
+  options.add("--muon-lr", s.muon_lr, "Muon's peak learning rate (default: --lr)");
+  options.add("--muon-momentum", s.muon_momentum, "Its momentum (default: 0.95)");
 
   add_precision_options(options, s.dtype, s.grad_dtype, s.moment_dtype);
   options.add("--loss-scale", s.loss_scale,
@@ -90,6 +94,7 @@ TrainPlan agree_on_plan(TrainSettings settings, const Runtime& runtime, const No
   }));
   const bool is_chosen = !settings.micro_batch;
   world.run_and_sync_errors([&] {
+    require_same_optimizer(last_record, settings);
     if (is_chosen) settings.micro_batch = micro_batch_to_keep(last_record, settings, runtime);
   });
   TrainPlan plan = plan_on_all_ranks(settings, runtime, notify);

@@ -25,6 +25,8 @@ struct ParamSpec {
   Index padding_rows = 0;
   /// See Parameter::unit.
   std::optional<Index> unit{};
+  /// The weight of a linear layer inside the model, as Muon takes them.
+  bool is_hidden_matrix = false;
 
   Index size() const { return element_count(shape); }
   Index padding() const { return padding_rows > 0 ? padding_rows * shape.back() : 0; }

@@ -15,6 +15,12 @@ ParamId ParamList::declare(std::string name, Shape shape, Init init) {
   return static_cast<ParamId>(specs_.size() - 1);
 }
 
+ParamId ParamList::declare_hidden_matrix(std::string name, Shape shape, Init init) {
+  const ParamId id = declare(std::move(name), std::move(shape), init);
+  specs_.back().is_hidden_matrix = true;
+  return id;
+}
+
 ParamId ParamList::tie(ParamId id) {
   ++specs_.at(id).uses;
   return id;

@@ -19,6 +19,7 @@ class ParamList {
  public:
   /// Tensors of two or more dimensions decay.
   ParamId declare(std::string name, Shape shape, Init init = {});
+  ParamId declare_hidden_matrix(std::string name, Shape shape, Init init);
   /// Those that follow are whole in memory together under ZeRO-2 and ZeRO-3.
   void begin_unit() { ++unit_; }
   /// Declares one more use of a parameter.

@@ -67,6 +67,32 @@ Schedule schedule_of(const TrainSettings& settings) {
           .floor = falls && min_lr > 0 ? min_lr / settings.lr : 0};
 }
 
+constexpr const char* kMuonGroup = "muon";
+
+std::optional<Group> muon_group_of(const TrainSettings& settings) {
+  if (settings.optimizer != Rule::muon) {
+    require(!settings.muon_lr && !settings.muon_momentum,
+            "--muon-lr and --muon-momentum need --optimizer muon");
+    return std::nullopt;
+  }
+  const double lr = settings.muon_lr.value_or(settings.lr);
+  const double momentum = settings.muon_momentum.value_or(GroupSettings().momentum);
+  require(lr >= 0 && std::isfinite(lr), "--muon-lr must be finite and not negative, not {}", lr);
+  require(momentum >= 0 && momentum < 1, "--muon-momentum must be at least 0 and below 1, not {}",
+          momentum);
+  return Group{.name = kMuonGroup, .lr = lr, .rule = Rule::muon, .momentum = momentum};
+}
+
+std::vector<Parameter> parameters_of(const TrainSettings& settings,
+                                     const std::vector<ParamSpec>& specs) {
+  std::vector<Parameter> parameters = flat_parameters(specs, settings.dtype, settings.grad_dtype);
+  for (std::size_t id = 0; id < specs.size(); ++id) {
+    if (settings.optimizer == Rule::muon && specs[id].is_hidden_matrix)
+      parameters[id].group = kMuonGroup;
+  }
+  return parameters;
+}
+
 Options options_of(const TrainSettings& settings, Index seq_len, Index micro_batch, int ranks,
                    const WorkSizes& sizes) {
   const Index micro_batches = ceil_div(settings.global_batch, micro_batch);
@@ -91,6 +117,7 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                   .shard_ranks = static_cast<int>(settings.shard_ranks),
                   .moment_dtype = settings.moment_dtype,
                   .seed = static_cast<std::uint64_t>(settings.seed)};
+  if (const std::optional<Group> muon = muon_group_of(settings)) options.groups = {*muon};
   if (settings.check_all) options.check_bytes = 0;
   if (has_rounds(options)) options.micro_batches = micro_batches;
   validate(options);
@@ -173,8 +200,7 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime, c
   const auto shape_within = [&](std::optional<double> room) {
     return shape_step(settings, source.config(), runtime.world().size(), sizes, room);
   };
-  auto parameters =
-      flat_parameters(source.model().params.specs(), settings.dtype, settings.grad_dtype);
+  auto parameters = parameters_of(settings, source.model().params.specs());
   const StepShape roomy = shape_within(std::numeric_limits<double>::infinity());
   const ParamLayout layout =
       for_option("--model", [&] { return plan_layout(runtime, parameters, roomy.options); });

@@ -29,6 +29,7 @@ struct TrainSettings {
   Index seed = 0;
   bool no_shuffle = false;
 
+  Rule optimizer = Rule::adamw;
   double lr = 1e-3;
   std::optional<double> min_lr;
   Index warmup = 100;
@@ -38,6 +39,8 @@ struct TrainSettings {
   double eps = 1e-8;
   double weight_decay = 0.1;
   double clip = 1;
+  std::optional<double> muon_lr;
+  std::optional<double> muon_momentum;
 
   DType dtype = DType::fp32;
   DType grad_dtype = DType::fp32;

@@ -108,7 +108,8 @@ std::vector<Projection> Projection::declare_packed(
     Shape shape{spec.outputs, spec.inputs};
     if (spec.layout == Layout::inputs_first) std::swap(shape[0], shape[1]);
     projections.push_back(
-        {.weight = params.declare(name + ".weight", shape, spec.init), .layout = spec.layout});
+        {.weight = params.declare_hidden_matrix(name + ".weight", shape, spec.init),
+         .layout = spec.layout});
   }
   for (auto projection = projections.begin(); const auto& [name, spec] : parts) {
     if (spec.has_bias) projection->bias = params.declare(name + ".bias", {spec.outputs});

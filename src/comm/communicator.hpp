@@ -9,6 +9,8 @@
 
 namespace lockstep {
 
+struct AnalyseArgs;
+
 /// An array that goes to another rank, or comes from it. It has at most 1 GiB.
 struct Transfer {
   int peer;
@@ -31,6 +33,12 @@ class Communicator : public Interface {
 
   /// Leaves each rank's own piece summed over the ranks, and its other pieces undefined.
   virtual void reduce_scatter(TensorView data, Stream& stream) = 0;
+  /// The same, and measures the blocks of this rank's piece as it sums them; what lies between them
+  /// is left undefined. False on all ranks, with nothing queued, if the transport cannot.
+  virtual bool try_reduce_scatter_and_analyse(TensorView /*data*/, const AnalyseArgs& /*own*/,
+                                              Stream& /*stream*/) {
+    return false;
+  }
   /// Copies each rank's own piece to all ranks.
   virtual void all_gather(TensorView data, Stream& stream) = 0;
   /// Leaves the same sum, bit for bit, on all ranks.

@@ -68,6 +68,14 @@ class HostCommunicator final : public Communicator {
     launch(operand_of(data, world_.size(), stream), stream, &HostCommunicator::reduce_pieces);
   }
 
+  bool try_reduce_scatter_and_analyse(TensorView data, const AnalyseArgs& own,
+                                      Stream& stream) override {
+    const Operand operand = operand_of(data, world_.size(), stream);
+    if (world_.size() == 1 || sums_in_two_levels(operand)) return false;
+    launch(operand, stream, &HostCommunicator::reduce_and_analyse_pieces, own);
+    return true;
+  }
+
   void all_gather(TensorView data, Stream& stream) override {
     launch(operand_of(data, world_.size(), stream), stream, &HostCommunicator::all_gather_pieces);
   }
@@ -244,9 +252,38 @@ class HostCommunicator final : public Communicator {
     meet_host(kOperation);  // They are done with ours.
   }
 
+  /// A host's sum of 16-bit values would be rounded on its way.
+  bool sums_in_two_levels(const Operand& operand) const {
+    return has_two_levels(operand) && size_of(operand.dtype) > 2;
+  }
+
   void reduce_pieces(const Operand& operand) {
-    // A host's sum of 16-bit values would be rounded on its way.
-    if (has_two_levels(operand) && size_of(operand.dtype) > 2) return reduce_in_two_levels(operand);
+    if (sums_in_two_levels(operand)) return reduce_in_two_levels(operand);
+    reduce_flat(operand, [&](std::byte* sum, Range chunk) {
+      add_terms(operand, terms_.size(), sum, chunk.size());
+    });
+  }
+
+  /// Chunks end where blocks do, since a piece starts at a multiple of kBlockSize.
+  void reduce_and_analyse_pieces(const Operand& operand, AnalyseArgs own) {
+    const Index width = size_of(operand.dtype);
+    const Index origin = own.gradients.origin + world_.rank() * operand.piece_bytes / width;
+    Index first = 0;
+    reduce_flat(operand, [&](std::byte* sum, Range chunk) {
+      Index end = first;
+      while (end < own.blocks.count && own.blocks[end].position < origin + chunk.end / width) ++end;
+      cpu::sum_and_analyse(terms_,
+                           {{own.blocks.table + first, end - first},
+                            {sum, operand.dtype, origin + chunk.begin / width},
+                            own.stats + first},
+                           operand.threads);
+      first = end;
+    });
+  }
+
+  /// Calls add(where the sum goes, chunk) once `terms_` has each rank's term of that chunk.
+  template <class Add>
+  void reduce_flat(const Operand& operand, const Add& add) {
     const int self = world_.rank();
     const auto route = [&](int peer, Range chunk) -> MessageExchange::Ends {
       return {operand.piece(peer) + chunk.begin, messages_.staging(peer, chunk)};
@@ -257,7 +294,7 @@ class HostCommunicator final : public Communicator {
       for (const int peer : message_peers(operand)) terms_[peer] = messages_.staging(peer, chunk);
       for (const int peer : memory_peers(operand))
         terms_[peer] = operand.piece_at(peer, self) + chunk.begin;
-      add_terms(operand, terms_.size(), sum, chunk.size());
+      add(sum, chunk);
     };
     exchange(operand, "a reduce-scatter", route, add_up);
   }

@@ -8,6 +8,7 @@ namespace lockstep {
 namespace {
 
 Index chunk_bytes_for(int ranks) {
+  // A multiple of this holds whole blocks of gradients, in any type.
   constexpr Index kShortest = Index{16} << 10;
   constexpr Index kLongest = Index{512} << 10;
   constexpr Index kAllPeers = Index{4} << 20;

@@ -1,5 +1,6 @@
 add_library(lockstep_kernels STATIC
   cpu/adamw.cpp
+  cpu/analyse.cpp
   cpu/arithmetic.cpp
   cpu/attention.cpp
   cpu/cpu_backend.cpp

@@ -132,6 +132,62 @@ TEST_P(Conformance, Broadcast) {
   });
 }
 
+TEST_P(Conformance, SendAndReceive) {
+  if (ranks() == 1) GTEST_SKIP() << "needs a peer";
+  // Each rank but 0 sends its first half, as two arrays, into the next one's second half.
+  constexpr Index kPart = 1001;
+  const int next = (rank() + 1) % ranks();
+  const int last = (rank() + ranks() - 1) % ranks();
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  const auto pass_on = [&](Communicator& over, TensorView data, Stream& on) {
+    if (rank() != 0) sends = {{next, data.elements({0, 1})}, {next, data.elements({1, kPart})}};
+    if (last != 0)
+      receives = {{last, data.elements({2 * kPart - 1, 2 * kPart})},
+                  {last, data.elements({kPart, 2 * kPart - 1})}};
+    over.send_recv(sends, receives, on);
+  };
+  Values right = small_integers(2 * kPart, rank());
+  const Values theirs = small_integers(2 * kPart, last);
+  if (last != 0)
+    std::rotate_copy(theirs.begin(), theirs.begin() + 1, theirs.begin() + kPart,
+                     right.begin() + kPart);
+  EXPECT_TRUE(are_close(run(pass_on, DType::bf16, small_integers(2 * kPart, rank())), right, 0));
+}
+
+TEST_P(Conformance, MeasuringWhileSummingChangesNoBit) {
+  // More than one chunk of messages, with blocks of odd lengths and gaps between them.
+  constexpr Index kBlocks = 67;
+  const Index piece = kBlocks * kBlockSize;
+  const Index origin = 5 * kBlockSize;
+  std::vector<Block> table(kBlocks);
+  for (Index i = 0; i < kBlocks; ++i)
+    table[i] = {origin + rank() * piece + i * kBlockSize + 16 * (i % 2), 0,
+                static_cast<std::int32_t>(i),
+                static_cast<std::int32_t>(i % 3 == 0 ? i + 1 : kBlockSize - 16 * (i % 2))};
+  if (on_gpu() || ranks() > 4) GTEST_SKIP() << "is the CPU's, and runs on up to four ranks";
+  for (const DType dtype : {DType::fp32, DType::bf16}) {
+    std::array<Values, 2> findings;
+    for (const bool fused : {false, true}) {
+      std::vector<BlockStats> stats(kBlocks);
+      const auto reduce = [&](Communicator& over, TensorView data, Stream& on) {
+        const AnalyseArgs own{{table.data(), kBlocks}, {data.data, dtype, origin}, stats.data()};
+        if (fused && over.try_reduce_scatter_and_analyse(data, own, on)) return;
+        over.reduce_scatter(data, on);
+        runtime().backend().optimizer_ops->analyse(own, on);
+      };
+      const Values sums = run(reduce, dtype, random_values(piece * ranks(), rank(), dtype));
+      Values& found = findings[fused ? 1 : 0];
+      for (const Block& block : table) {
+        const BlockStats& of_block = stats[block.tensor];
+        found.insert(found.end(), {of_block.sum_squares, of_block.largest, of_block.tensor});
+        std::copy_n(&sums[block.position - origin], block.length, std::back_inserter(found));
+      }
+    }
+    EXPECT_TRUE(are_close(findings[1], findings[0], 0));
+  }
+}
+
 TEST_P(Conformance, AllRanksGetTheSameBitsOfASumThatRounds) {
   const Values sum =
       run(&Communicator::all_reduce, DType::fp32, random_values(Index{500} * ranks(), rank()));

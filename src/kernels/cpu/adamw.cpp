@@ -1,4 +1,4 @@
-// The two passes of the step. Both are bound by memory, not by arithmetic.
+// One pass, which is bound by memory and not by arithmetic.
 
 #include "kernels/cpu/targets.hpp"
 
@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/adamw.cpp"
 #include <hwy/foreach_target.h>
 
-#include <span>
+#include <type_traits>
 
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
@@ -16,87 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
-
-/// Builds up one block's statistics, a stride at a time.
-class BlockMeter {
-  using Doubles = hn::ScalableTag<double>;
-  static constexpr Index kWidth = hn::MaxLanes(Doubles());
-
- public:
-  static constexpr Index kStride = 2 * kWidth;
-
-  HWY_INLINE BlockMeter() : even_(hn::Zero(Doubles())), odd_(even_), largest_(zeros()) {}
-
-  HWY_INLINE void absorb(const float* from) {
-    const hn::Rebind<float, Doubles> narrow_tag;
-    const auto first = hn::PromoteTo(Doubles(), hn::LoadU(narrow_tag, from));
-    const auto second = hn::PromoteTo(Doubles(), hn::LoadU(narrow_tag, from + kWidth));
-    even_ = hn::MulAdd(first, first, even_);
-    odd_ = hn::MulAdd(second, second, odd_);
-    for (Index i = 0; i < kStride; i += kLanes)
-      largest_ = hn::Max(largest_, hn::Abs(load(from + i)));
-  }
-
-  HWY_INLINE BlockStats finish(std::span<const float> rest) {
-    for (; rest.size() >= kStride; rest = rest.subspan(kStride)) absorb(rest.data());
-    std::array<float, kStride> tail{};
-    std::ranges::copy(rest, tail.begin());
-    absorb(tail.data());
-    return {hn::GetLane(hn::SumOfLanes(Doubles(), even_ + odd_)), max_of(largest_)};
-  }
-
- private:
-  hn::Vec<Doubles> even_;
-  hn::Vec<Doubles> odd_;
-  Vec largest_;
-};
-
-/// A core reads memory half as fast again from several distant places at once as from one.
-constexpr Index kStreams = 4;
-
-/// In place if they are fp32 already, or else widened into `space`.
-HWY_INLINE std::span<const float> as_floats(TensorView values, float* space) {
-  if (!values.is_given()) return {};
-  if (values.dtype == DType::fp32) return {values.as<float>(), values.as<float>() + values.cols};
-  widen(values, 0, values.cols, space);
-  return {space, space + values.cols};
-}
-
-/// Measures blocks first, first + gap, and so on side by side, each exactly as it would be alone.
-void measure_together(const AnalyseArgs& args, Index first, Index gap, Index end) {
-  std::array<std::span<const float>, kStreams> blocks;
-  float* widened = thread_scratch(kStreams * kBlockSize);
-  std::size_t shortest = kBlockSize;
-  for (Index s = 0; s < kStreams; ++s) {
-    if (const Index block = first + s * gap; block < end) {
-      blocks[s] = as_floats(args.gradients.view(args.blocks[block]), widened + s * kBlockSize);
-    }
-    shortest = std::min(shortest, blocks[s].size());
-  }
-
-  Registers<BlockMeter, kStreams> meters;
-  std::size_t done = 0;
-  for (; done + BlockMeter::kStride <= shortest; done += BlockMeter::kStride) {
-#pragma GCC unroll 4
-    for (Index s = 0; s < kStreams; ++s) meters[s].absorb(blocks[s].data() + done);
-  }
-#pragma GCC unroll 4
-  for (Index s = 0; s < kStreams; ++s) {
-    const BlockStats stats = meters[s].finish(blocks[s].subspan(done));
-    const Index block = first + s * gap;
-    if (block < end)
-      args.stats[block] = {stats.sum_squares, stats.largest,
-                           static_cast<double>(args.blocks[block].tensor)};
-  }
-}
-
-void analyse_simd(const AnalyseArgs& args, int threads) {
-  const Index grain = std::max(kStreams, ceil_div(args.blocks.count, threads));
-  parallel_ranges(threads, args.blocks.count, grain, [&](Range blocks) {
-    const Index gap = ceil_div(blocks.size(), kStreams);
-    for (Index i = 0; i < gap; ++i) measure_together(args, blocks.begin + i, gap, blocks.end);
-  });
-}
 
 template <class Gradient, class Weight, class Moment>
 void adamw_block(const AdamWArgs& args, const Block& block, const UpdateCoefficients c) {
@@ -161,12 +80,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::cpu {
 
-HWY_EXPORT(analyse_simd);
 HWY_EXPORT(adamw_simd);
-
-void analyse(const AnalyseArgs& args, int threads) {
-  HWY_DYNAMIC_DISPATCH(analyse_simd)(args, threads);
-}
 
 void adamw(const AdamWArgs& args, int threads) { HWY_DYNAMIC_DISPATCH(adamw_simd)(args, threads); }
 

@@ -37,6 +37,9 @@ void divide(TensorView values, float divisor, int threads);
 /// Adds `terms`, arrays like `sum`, from left to right in at least fp32, and rounds once. `sum`
 /// may be one of them.
 void sum_arrays(std::span<const void* const> terms, TensorView sum, int threads);
+/// The same into the flat `args.gradients`, with analyse() in that one pass. It sums only the
+/// blocks.
+void sum_and_analyse(std::span<const void* const> terms, const AnalyseArgs& args, int threads);
 
 void matmul(const MatmulArgs& args, Arithmetic arithmetic, int threads);
 void sum_rows(TensorView input, GradientSlot sum, int threads);

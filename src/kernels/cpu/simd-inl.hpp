@@ -122,7 +122,7 @@ HWY_INLINE Vec rounded_to(Vec v) {
 /// The processor's own prefetcher starts anew on each page; this one does not.
 template <class T>
 HWY_INLINE void prefetch_ahead(const T* position) {
-  constexpr std::uintptr_t kDistance = 320;
+  constexpr std::uintptr_t kDistance = 1024;
   // Through an integer, since the address may lie past the array.
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(position) + kDistance;
   hwy::Prefetch(reinterpret_cast<const T*>(address));  // NOLINT(performance-no-int-to-ptr)

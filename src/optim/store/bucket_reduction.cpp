@@ -5,20 +5,26 @@
 namespace lockstep {
 namespace {
 
-void sum_over_ranks(const StoreContext& context, Reduction reduction, TensorView bucket,
-                    Stream& stream) {
-  if (context.stage > 0 && reduction == Reduction::scatter) {
-    context.communicator.reduce_scatter(bucket, stream);
-  } else {
-    context.communicator.all_reduce(bucket, stream);
-  }
-}
-
 /// To be called at once, while the sums are still in the cache.
 void measure_shard(const StoreContext& context, Index bucket, const BlockArray& sums,
                    BlockStats* stats, Stream& stream) {
   const Range shard = context.own_shard(bucket);
   context.ops.analyse({context.blocks(shard), sums, stats}, stream);
+}
+
+/// `packed` is all of the bucket.
+void sum_and_measure(const StoreContext& context, Reduction reduction, Index bucket,
+                     TensorView packed, BlockStats* stats, Stream& stream) {
+  const AnalyseArgs own{context.blocks(context.own_shard(bucket)),
+                        block_array(packed, context.layout.bucket(bucket).begin), stats};
+  const bool is_for_all = context.stage == 0 || reduction == Reduction::allreduce;
+  Communicator& ranks = context.communicator;
+  if (ranks.try_reduce_scatter_and_analyse(packed, own, stream)) {
+    if (is_for_all) ranks.all_gather(packed, stream);
+    return;
+  }
+  is_for_all ? ranks.all_reduce(packed, stream) : ranks.reduce_scatter(packed, stream);
+  context.ops.analyse(own, stream);
 }
 
 /// The sums replace the gradients.
@@ -36,9 +42,9 @@ class InPlaceReduction final : public BucketReduction {
 
   void reduce(Index bucket, Round /*round*/, BlockStats* stats, Stream& stream) override {
     const Range whole = context_.layout.bucket(bucket);
-    if (is_flat_)
-      sum_over_ranks(context_, reduction_, gradients_.pack(whole, dtype_, stream), stream);
-    measure_shard(context_, bucket, sums().blocks(whole), stats, stream);
+    if (!is_flat_) return measure_shard(context_, bucket, sums().blocks(whole), stats, stream);
+    sum_and_measure(context_, reduction_, bucket, gradients_.pack(whole, dtype_, stream), stats,
+                    stream);
   }
 
  private:
@@ -68,8 +74,7 @@ class StagedReduction final : public BucketReduction {
     const Range held = context_.held(bucket);
     const TensorView packed = gradients_.pack(whole, DType::fp32, stream);
     const BlockArray staged = block_array(packed, whole.begin);
-    sum_over_ranks(context_, reduction_, packed, stream);
-    measure_shard(context_, bucket, staged, stats, stream);
+    sum_and_measure(context_, reduction_, bucket, packed, stats, stream);
     context_.ops.copy_blocks({context_.blocks(held), staged, sums_.blocks(held), true}, stream);
     if (reduction_ == Reduction::allreduce) gradients_.unpack(packed, whole, stream);
   }

@@ -74,6 +74,7 @@ add_library(kernel_suite OBJECT
   kernels/bf16_pairs_test.cpp
   kernels/main.cpp
   kernels/model_kernels_test.cpp
+  kernels/muon_kernels_test.cpp
   kernels/optimizer_kernels_test.cpp)
 target_link_libraries(kernel_suite PUBLIC lockstep_test_support hwy::hwy)
 target_compile_definitions(kernel_suite PRIVATE $<$<BOOL:${LOCKSTEP_SANITIZE_LESS}>:LOCKSTEP_FEW_TARGETS>)
@@ -91,6 +92,7 @@ target_compile_options(allocation_counter PRIVATE ${LOCKSTEP_SANITIZER_OPTIONS})
 add_library(rank_suite OBJECT
   ranks/communicator_test.cpp
   ranks/host_group_test.cpp
+  ranks/muon_test.cpp
   ranks/overlap_test.cpp
   ranks/reference_check_test.cpp
   ranks/same_bits_test.cpp
@@ -114,6 +116,7 @@ add_library(api_suite OBJECT
   api/errors_test.cpp
   api/layers_test.cpp
   api/llama_test.cpp
+  api/muon_test.cpp
   api/options_test.cpp
   api/ordered_test.cpp
   api/pieces_test.cpp
@@ -136,14 +139,14 @@ lockstep_add_test(api_8_checkpoints api api_tests
   RANKS 8 ARGUMENTS --gtest_filter=*.R1* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 
 # The step's, the check's and the checkpoint's tests again, at the later stages.
-set(at_each_stage "--gtest_filter=Step.*:*PlantedFault*:SampledCheck.*:*NoFalseAlarm*:PyTorchParity.*:Overlap.S18*:Overlap.ASteady*")
+set(at_each_stage "--gtest_filter=Step.*:Muon.Pa*:*PlantedFault*:SampledCheck.*:*NoFalseAlarm*:PyTorchParity.*:Overlap.S18*:Overlap.ASteady*")
 foreach(zero 2 3)
   set(at_stage LOCKSTEP_TEST_DEVICE=cpu LOCKSTEP_TEST_ZERO=${zero})
   foreach(ranks 1 2 3)
     lockstep_add_test(zero_${zero}_ranks_${ranks} zero rank_tests RANKS ${ranks} ARGUMENTS ${at_each_stage} ENVIRONMENT ${at_stage})
   endforeach()
   lockstep_add_test(zero_${zero}_ranks_7 zero rank_tests RANKS 7 ARGUMENTS --gtest_filter=PyTorchParity.With*:PyTorchParity.R13L* ENVIRONMENT ${at_stage})
-  lockstep_add_test(zero_${zero}_groups zero rank_tests RANKS 4 ARGUMENTS --gtest_filter=*.InGroups ENVIRONMENT ${at_stage})
+  lockstep_add_test(zero_${zero}_groups zero rank_tests RANKS 4 ARGUMENTS --gtest_filter=*InGroups ENVIRONMENT ${at_stage})
   lockstep_add_test(zero_${zero}_checkpoints zero api_tests RANKS 3 ARGUMENTS --gtest_filter=Checkpoint.* ENVIRONMENT ${at_stage})
 endforeach()
 lockstep_add_test(zero_api_4 zero api_tests RANKS 4 ARGUMENTS --gtest_filter=Zero.* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)

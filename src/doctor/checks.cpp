@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "doctor/kernel_trials.hpp"
+#include "doctor/muon_trials.hpp"
 #include "doctor/trial.hpp"
 #include "optim/rules/adamw.hpp"
 #include "optim/step_engine.hpp"
@@ -211,6 +212,13 @@ void check_kernels(const HostGroup& world, const Backend& backend, bool fast,
   run("SwiGLU", [&](DType dtype) { return try_swiglu(backend, dtype, 136); });
   run("rotation", [&](DType dtype) { return try_rotation(backend, dtype, 64); });
   run("embedding", [&](DType dtype) { return try_embedding(backend, dtype, 24); });
+  run("Muon", [&](DType dtype) {
+    Trial trial(*backend.device, backend.device->main_stream());
+    try_muon_passes(trial, *backend.optimizer_ops, dtype, 5003);
+    if (dtype != DType::fp16)
+      try_orthogonalization(trial, *backend.optimizer_ops, {dtype, 72, 24, 2});
+    return trial.fault();
+  });
   run("cross-entropy", [&](DType dtype) { return try_cross_entropy(backend, dtype, 1029, 3); });
 }
 

@@ -267,7 +267,7 @@ TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
               download(stream(), args.update_counts, kCount));
     auto* coefficients = trial.array(std::vector<UpdateCoefficients>(kCount));
     ops().prepare_adamw(
-        {args.factors, trial.array<AdamW>({{}}), kCount, args.tensors, args.update_numbers},
+        {args.factors, trial.array<GroupSettings>({{}}), kCount, args.tensors, args.update_numbers},
         coefficients, stream());
     EXPECT_EQ(std::ranges::count(download(stream(), coefficients, kCount), true,
                                  &UpdateCoefficients::active),

@@ -194,6 +194,25 @@ TEST_F(Resume, FromARunOfFormatOne) {
   EXPECT_NEAR(read_metrics(run).at(0)["loss"], 4.846930, 1e-5);
 }
 
+TEST_F(Resume, FromARunOfMuonWithMomentsInBf16) {
+  fs::create_directories(run + "/checkpoints");
+  fs::copy(fixture("checkpoint-v1/muon"), run + "/checkpoints/step-00000002");
+  const std::string model = " --model " + shell_quoted(fixture("checkpoint-v1/config.json"));
+  const Outcome refusal = run_program(2, job(model));
+  EXPECT_EQ(refusal.status, 2);
+  EXPECT_THAT(refusal.messages(),
+              ElementsAre(AllOf(HasSubstr("trained with muon"),
+                                HasSubstr("--resume --optimizer muon --stop-after 2"))));
+  ASSERT_EQ(
+      run_program(3, job("--optimizer muon --moment-dtype bf16 --stop-after 2" + model)).status, 0);
+  // From the run that wrote it.
+  EXPECT_EQ(read_summary(run)["state_hash"], "244e58b868984984239b68068f6ddb90");
+  EXPECT_EQ(run_program(0, job("--model " + shell_quoted(run + "/model") + " --out " +
+                               shell_quoted(folder / "new")))
+                .status,
+            0);
+}
+
 TEST_F(Resume, KeepsWhatTheUserHasKeptOrAdded) {
   run_program(0, job("--checkpoint-every 1 --keep 0 --stop-after 3"));
   folder.write("a run/model/tokenizer.json", "{}");

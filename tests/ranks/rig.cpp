@@ -63,13 +63,14 @@ Options at_stage_under_test(Options options) {
 ParamLayout Rig::lay_out(const std::vector<ParamSpec>& tensors, const Options& options,
                          const Setting& setting) {
   const Owner owner = setting.callers ? Owner::caller : Owner::optimizer;
-  const Format format{
-      .weight_dtype = setting.weight_dtype,
-      .gradient_dtype = setting.gradient_dtype,
-      .master = setting.master && setting.weight_dtype != DType::fp32,
-      .rule = setting.rule != nullptr ? setting.rule : &adamw_rule(options.adamw.amsgrad),
-      .weights = owner,
-      .gradients = owner};
+  const Format format{.weight_dtype = setting.weight_dtype,
+                      .gradient_dtype = setting.gradient_dtype,
+                      .master = setting.master && setting.weight_dtype != DType::fp32,
+                      .rule = setting.rule != nullptr
+                                  ? setting.rule
+                                  : &adamw_rule(options.adamw.amsgrad, options.moment_dtype),
+                      .weights = owner,
+                      .gradients = owner};
   std::vector<TensorPlan> plans;
   for (const ParamSpec& spec : tensors) {
     const auto array = [&](DType dtype) {
@@ -85,7 +86,7 @@ ParamLayout Rig::lay_out(const std::vector<ParamSpec>& tensors, const Options& o
                      0,
                      spec.unit});
   }
-  return lockstep::lay_out(plans, options, ranks(), backend.sizes);
+  return lockstep::lay_out(plans, options, ranks(), setting.sizes.value_or(backend.sizes));
 }
 
 Rig::Rig(const std::vector<ParamSpec>& tensors, const Options& options, const Setting& setting)

@@ -150,6 +150,8 @@ struct Setting {
   bool master = true;
   /// Or else AdamW, as the options have it.
   const UpdateRule* rule = nullptr;
+  /// Or else the device's.
+  std::optional<WorkSizes> sizes{};
 };
 
 enum class MicroBatch : bool { more_follow, last };

@@ -104,6 +104,22 @@ TEST_P(SameBits, AtEveryStageAndAcrossAResumeIntoAnother) {
   }
 }
 
+TEST_P(SameBits, WithMuonAndMomentsInBf16) {
+  settings.optimizer = Rule::muon;
+  const std::string with_fp32_moments = hash_on(1);
+  EXPECT_EQ(hash_on(5), with_fp32_moments);
+  settings.moment_dtype = DType::bf16;
+  const std::string alone = hash_on(1);
+  EXPECT_NE(alone, with_fp32_moments);
+  for (settings.zero = 0; settings.zero <= 3; ++settings.zero) {
+    const int count = std::array{2, 3, 7, 12}[(settings.zero + static_cast<int>(GetParam())) % 4];
+    EXPECT_EQ(hash_on(count), alone) << count << " ranks, stage " << settings.zero;
+  }
+  settings.zero = 1;
+  EXPECT_EQ(hash_with_resume(4, 3), alone);
+  EXPECT_EQ(hash_on(2, hardware(3, TransportChoice::messages)), alone);
+}
+
 TEST_P(SameBits, TheDefaultReductionHasThemOnlyAtOneRankCount) {
   settings.reduce = Reduction::scatter;
   const std::string on_four = hash_on(4);

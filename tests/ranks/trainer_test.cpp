@@ -97,6 +97,36 @@ class PyTorchParity : public testing::Test {
 
   void check_closely() { check(1e-4, 1e-3, 0.005); }
 
+  /// Against a run of make_muon.py.
+  void check_muon(const std::string& peer, double loss_tolerance, double tensor_tolerance) {
+    settings.optimizer = Rule::muon;
+    settings.muon_lr = 2 * settings.lr;
+    settings.muon_momentum = 0.9;
+    TrainingRun run(settings, shared_world());
+    run.finish();
+    const SafetensorsReader end(folder + "/muon.safetensors");
+    const auto widened = [](const std::vector<float>& values) {
+      return Values(values.begin(), values.end());
+    };
+    EXPECT_THAT(run.norms, testing::Each(testing::Gt(settings.clip)));
+    EXPECT_TRUE(are_close(run.losses, widened(end.read(peer + "/losses")), loss_tolerance));
+    EXPECT_TRUE(are_close(run.norms, widened(end.read(peer + "/norms")), 10 * loss_tolerance));
+    for (ParamId id = 0; id < std::ssize(run.plan.parameters); ++id) {
+      for (const std::string& state : run.trainer.optimizer().state_names(id)) {
+        Values ours = widened(run.trainer.optimizer().read_state(state, id));
+        const std::string name = fmt::format("{}/{}/{}", peer, state, run.plan.parameters[id].name);
+        if (rank() != 0 || (state != "master" && (state != "momentum" || peer != "fp64"))) continue;
+        Values theirs = widened(end.read(name));
+        const std::vector<float> start = run.plan.source.values_of(id, Random(0));
+        for (std::size_t i = 0; state == "master" && i < start.size(); ++i) {
+          ours[i] -= start[i];
+          theirs[i] -= start[i];
+        }
+        EXPECT_LT(relative_distance(ours, theirs), tensor_tolerance) << name;
+      }
+    }
+  }
+
   std::string folder;
   Json expected;
   TrainSettings settings;
@@ -133,6 +163,29 @@ TEST_F(PyTorchParity, WithOrderedMicroBatches) {
   settings.micro_batch = 3;
   settings.reduce = Reduction::ordered;
   check_closely();
+}
+
+TEST_F(PyTorchParity, MuonOnGpt2AndLlama) {
+  for (const char* model : {"parity", "parity/llama"}) {
+    follow(model);
+    check_muon("fp64", 1e-5, 0.005);
+  }
+}
+
+// PyTorch iterates in bf16.
+TEST_F(PyTorchParity, MuonLooselyAsPyTorchHasIt) {
+  if (ranks() > 2) GTEST_SKIP() << "runs on one and two ranks";
+  for (const char* model : {"parity", "parity/llama"}) {
+    follow(model);
+    check_muon("torch", 1e-3, 0.1);
+  }
+}
+
+TEST_F(PyTorchParity, MuonInGroups) {
+  settings.micro_batch = 1;
+  for (settings.shard_ranks = 1; settings.shard_ranks < ranks(); ++settings.shard_ranks) {
+    if (ranks() % settings.shard_ranks == 0 && ranks() <= 4) check_muon("fp64", 1e-5, 0.005);
+  }
 }
 
 TEST_F(PyTorchParity, R13LlamaInShardsWithAnUntiedHead) {

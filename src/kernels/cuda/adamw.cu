@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 3) adamw_kernel(AdamWArgs args) {
   auto* vs = in_global_memory(args.v.find<Moment>(block));
   auto* maxima = args.v_max.find<Moment>(block);
   auto* masters = args.master.find<float>(block);
-  const std::uint32_t key =
+  [[maybe_unused]] const std::uint32_t key =
       kRounds ? rounding_key(args.seed, args.update_numbers[block.tensor], block.tensor) : 0;
   const bool aligned = are_aligned(gradients, weights, ms, vs, maxima, masters);
   for_each_pack<kPack>(threadIdx.x, kThreads, block.length, aligned, [&](Index at, auto lanes) {

@@ -36,7 +36,8 @@ struct Decay {
   Values m;
   Values v;
 
-  Decay(Index size, std::uint64_t updates, std::uint64_t seed, Index offset = 0) {
+  Decay(Index size, std::uint64_t updates, std::uint64_t seed, Index offset = 0,
+        DType gradients = DType::fp32, DType weights = DType::fp32) {
     Trial trial = new_trial();
     const TensorView first = trial.tensor(DType::bf16, 1, size, Values(size, 1));
     const TensorView second = trial.tensor(DType::bf16, 1, size, Values(size, 1));
@@ -45,8 +46,8 @@ struct Decay {
                    1},
         .coefficients = trial.array(std::vector<UpdateCoefficients>{
             {.active = true, .beta1 = 0.999F, .beta2 = 0.999F, .eps = 1}}),
-        .gradients = {trial.tensor(DType::fp32, 1, size, Values(size)).data},
-        .weights = {trial.tensor(DType::fp32, 1, size, Values(size)).data},
+        .gradients = {trial.tensor(gradients, 1, size, Values(size)).data, gradients},
+        .weights = {trial.tensor(weights, 1, size, Values(size)).data, weights},
         .m = {first.data, DType::bf16},
         .v = {second.data, DType::bf16},
         .seed = seed};
@@ -82,9 +83,9 @@ TEST(MomentsInBf16, DecayOnAverageByLessThanTheirLastPlace) {
 
 TEST(MomentsInBf16, RoundByTheSeedAndThePositionAloneOnEveryDevice) {
   on_each_target([&](DType dtype) {
-    if (dtype != DType::bf16) return;
     const Values whole = Decay(100, 5, 7).v;
-    EXPECT_EQ(Decay(67, 5, 7, 33).v, Values(whole.begin() + 33, whole.end()));
+    for (const DType weights : kAllDTypes)
+      EXPECT_EQ(Decay(67, 5, 7, 33, dtype, weights).v, Values(whole.begin() + 33, whole.end()));
     EXPECT_NE(Decay(100, 5, 8).v, whole);
     for (Index i = 0; i < 100; ++i) {
       float v = 1;

@@ -234,7 +234,7 @@ TEST_F(Program, DoctorChecksEverythingAndTimesEachTransfer) {
   EXPECT_EQ(findings["passed"], true);
   EXPECT_EQ(findings["hardware"].size(), 3);
   EXPECT_EQ(findings["checks"].size(),
-            findings["fast_paths"]["bf16"]["native-bf16"] == "on" ? 24 : 21);
+            findings["fast_paths"]["bf16"]["native-bf16"] == "on" ? 25 : 22);
   EXPECT_EQ(findings["transfers"].size(), 7);
   for (const Json& transfer : findings["transfers"]) EXPECT_GT(transfer["gb_per_s"], 0);
 }

@@ -170,7 +170,7 @@ TEST_F(OnHost, DoctorNamesWhatFailsOnOneRankAndGoesOn) {
 TEST_F(OnHost, DoctorAndTheBenchmarkRun) {
   const Outcome doctor = run_on(2, kTwoGpus, "doctor --bytes 1000 --json");
   ASSERT_EQ(doctor.status, 0) << doctor.err;
-  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 25);
+  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 26);
   EXPECT_EQ(Json::parse(doctor.out)["fast_paths"]["bf16"]["fused-attention"], "on");
   EXPECT_EQ(Json::parse(doctor.out)["transfers"].size(), 9);
   const Outcome bench =

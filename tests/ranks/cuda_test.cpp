@@ -4,6 +4,7 @@
 
 #include "core/cuda/cuda_device.hpp"
 #include "lockstep/sharded_adamw.hpp"
+#include "optim/rules/muon.hpp"
 #include "ranks/rig.hpp"
 
 namespace lockstep::test {
@@ -32,16 +33,19 @@ Graph capture(cudaStream_t stream, const std::function<void()>& work) {
 }
 
 /// Everything that each step reports, and the state after the last.
-std::string train(DType dtype, bool replay) {
-  const Index size = kBlockSize * ranks() + 5;
-  Rig rig({{"a", {size}}, {"unused", {3}}, {"b", {size}}},
+std::string train(DType dtype, bool replay, const UpdateRule* rule = nullptr) {
+  const Index size = kBlockSize * ranks() + 6;
+  Rig rig({{"a", {2, size / 2}}, {"unused", {1, 3}}, {"b", {size / 2, 2}}},
           {.adamw = {.lr = 0.1},
            .max_norm = 1,
            .schedule = {.kind = ScheduleKind::cosine, .warmup = 2, .steps = 6},
            .loss_scaling = {.initial = 8, .dynamic = true, .growth_interval = 2},
            .bucket_size = 1,
            .check_every = 4},
-          {.weight_dtype = dtype, .gradient_dtype = dtype, .callers = dtype == DType::bf16});
+          {.weight_dtype = dtype,
+           .gradient_dtype = dtype,
+           .callers = dtype == DType::bf16,
+           .rule = rule});
   const Buffer source = rig.backend.device->allocate(bytes_of<float>(size));
   const auto backward = [&] {
     rig.begin_micro_batch(MicroBatch::last);
@@ -82,6 +86,8 @@ std::string train(DType dtype, bool replay) {
 TEST_F(Cuda, AReplayedGraphFollowsTheRateTheLossScaleAndSkips) {
   for (const DType dtype : {DType::fp32, DType::bf16})
     EXPECT_TRUE(train(dtype, true) == train(dtype, false));
+  const UpdateRule* muon = &muon_rule(DType::bf16, DType::bf16);
+  EXPECT_TRUE(train(DType::bf16, true, muon) == train(DType::bf16, false, muon));
 }
 
 TEST_F(Cuda, ReplaysNoticeRanksThatDisagreeAndCallsOutOfTurn) {

@@ -157,6 +157,58 @@ def stage_contests(program: Path, scratch: Path) -> list[Contest]:
     ]
 
 
+def muon_contests(program: Path, scratch: Path, text: Path) -> list[Contest]:
+    """Whole runs to tuned AdamW's loss on Tiny Shakespeare. PyTorch is given Muon's count of steps."""
+    loss, adamw_steps, muon_steps = 1.765, 2000, 900
+
+    def run(steps: int, *options: object) -> Timer:
+        def timer(out: Path) -> float:
+            work = ("--data", text, "--out", out, "--steps", steps, "--eval-every", 0, *options)
+            launch(2, program, "train", *work, *ONE_CPU_THREAD, *UNCHECKED)
+            steps_taken = [
+                json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()
+            ]
+            if (reached := steps_taken[-1]["val_loss"]) > loss:
+                sys.exit(f"{options} reached {reached}, not {loss}")
+            return steps * float(statistics.median(step["step_ms"] for step in steps_taken))
+
+        return timer
+
+    def peer(ranks: int, *options: object) -> Timer:
+        work = ("--config", config_of("nano", 64, scratch), "--batch", 12, "--steps", 40, "--muon")
+        return lambda out: muon_steps * pytorch(ranks, *work, *options)(out)
+
+    def step(optimizer: str) -> Timer:
+        return lockstep_training(
+            program, 2, "--steps", 100, "--optimizer", optimizer, *ONE_CPU_THREAD, *UNCHECKED
+        )
+
+    muon = run(muon_steps, "--optimizer", "muon", "--lr", 6e-3)
+    return [
+        Contest("to the loss, beside Lockstep's AdamW", muon, [run(adamw_steps, "--lr", 3e-3)]),
+        Contest(
+            "to the loss, beside PyTorch's Muon",
+            muon,
+            [peer(1, "--threads", 2), peer(2), peer(2, "--zero")],
+        ),
+        Contest("a step of AdamW, beside one of Muon", step("adamw"), [step("muon")]),
+    ]
+
+
+def moment_contests(program: Path) -> list[Contest]:
+    def timer(ranks: int, dtype: str) -> Timer:
+        return lockstep_step(program, ranks, "--moment-dtype", dtype, "--no-check", *ONE_CPU_THREAD)
+
+    return [
+        Contest(
+            f"guarded step, bf16 moments beside fp32, {ranks} rank(s)",
+            timer(ranks, "bf16"),
+            [timer(ranks, "fp32")],
+        )
+        for ranks in (1, 2)
+    ]
+
+
 def optimizer_contests(scratch: Path) -> list[Contest]:
     """One PyTorch program, with ShardedAdamW and with what that replaces."""
     step = ("--users-params", PARAMS)
@@ -292,12 +344,23 @@ def report(contest: Contest, rounds: list[dict[Timer, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
-    kinds = ["cpu", "optimizer", "stages", "overheads", "gpu", "gpu-options", "rehearsal"]
+    kinds = [
+        "cpu",
+        "optimizer",
+        "stages",
+        "muon",
+        "moments",
+        "overheads",
+        "gpu",
+        "gpu-options",
+        "rehearsal",
+    ]
     parser.add_argument("--contests", choices=kinds, default="cpu")
     parser.add_argument(
         "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
     )
     parser.add_argument("--compile", action="store_true", help="on the CPU, try torch.compile too")
+    parser.add_argument("--text", type=Path, default="tinyshakespeare.txt", help="for Muon")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="run the contests whose name contains this")
     args = parser.parse_args()
@@ -319,6 +382,10 @@ def main() -> None:
             contests = optimizer_contests(Path(scratch))
         elif args.contests == "stages":
             contests = stage_contests(args.program, Path(scratch))
+        elif args.contests == "muon":
+            contests = muon_contests(args.program, Path(scratch), args.text)
+        elif args.contests == "moments":
+            contests = moment_contests(args.program)
         elif args.contests == "overheads":
             contests = overhead_contests(args.program)
         elif args.contests == "gpu-options":

@@ -34,6 +34,31 @@ def make_optimizer(parameters: Iterable[torch.Tensor], zero: bool) -> Any:
     return torch.optim.AdamW(parameters, fused=True)
 
 
+class MuonAndAdamW:
+    """With `zero`, each rank updates whole matrices of its own, and broadcasts them."""
+
+    def __init__(self, model: torch.nn.Module, zero: bool) -> None:
+        named = dict(model.named_parameters())
+        hidden = [
+            named.pop(name) for name, p in list(named.items()) if ".h." in name and p.dim() == 2
+        ]
+        scaling = "match_rms_adamw"
+        self.parts = [
+            make_optimizer(named.values(), False),
+            ZeroRedundancyOptimizer(hidden, torch.optim.Muon, adjust_lr_fn=scaling)
+            if zero
+            else torch.optim.Muon(hidden, adjust_lr_fn=scaling),
+        ]
+
+    def zero_grad(self) -> None:
+        for part in self.parts:
+            part.zero_grad()
+
+    def step(self) -> None:
+        for part in self.parts:
+            part.step()
+
+
 def plain_traffic(size: int) -> Work:
     """Moves so many bytes, half of them each way, with no arithmetic to speak of."""
     source = torch.ones(size // 8)
@@ -149,6 +174,10 @@ def training_step(args: argparse.Namespace) -> Work:
     model: torch.nn.Module = GPT2LMHeadModel(config)
     if lockstep:
         optimizer = lockstep_optimizer(model.parameters(), max_norm=1.0)
+    elif args.muon:
+        if RANKS > 1:
+            model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        optimizer = MuonAndAdamW(model, args.zero)
     elif args.fully_shard:
         shard_by_blocks(model)
         optimizer = make_optimizer(model.parameters(), False)
@@ -217,6 +246,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--zero", action="store_true", help="use ZeroRedundancyOptimizer")
     parser.add_argument("--fully-shard", action="store_true", help="use FSDP, in place of DDP")
+    parser.add_argument("--muon", action="store_true", help="train with torch.optim.Muon")
     parser.add_argument("--lockstep", action="store_true", help="use ShardedAdamW")
     parser.add_argument("--store", type=Path, help="a new file through which the ranks meet")
     args = parser.parse_args()

@@ -74,8 +74,9 @@ void require_fit(const Manifest& manifest, const ParamLayout& layout, Wanted wan
     if (wanted == Wanted::weights && !item.state.is_master()) continue;
     if (unused.erase(item.heading.name) == 0) refuse("it has no " + item.heading.name + cure);
   }
-  if (wanted == Wanted::all_state && !unused.empty())
-    refuse("it also has " + *unused.begin() + cure);
+  if (wanted == Wanted::weights)
+    std::erase_if(unused, [](const std::string& name) { return !name.starts_with("master/"); });
+  if (!unused.empty()) refuse("it also has " + *unused.begin() + cure);
 }
 
 std::string checksum_in(const InputFile& file, Range bytes) {

@@ -94,6 +94,9 @@ TEST(MuonGroups, TheirCheckpointGivesAdamWOnlyTheWeights) {
     EXPECT_EQ(values_in(adamw.weight(id)), values_in(muon.weight(id)));
   EXPECT_EQ(state_of(adamw, Quantity::m, 3), Values(4));
   EXPECT_EQ(adamw.step_count(), 0);
+  ShardedAdamW smaller(shared_world(), {matrix("a", {2, 9}, "")});
+  EXPECT_THAT([&] { smaller.load_weights(folder / "muon"); },
+              throws<StateError>("it also has master/b"));
 }
 
 TEST(MomentsInBf16, TakeFourBytesLessAndPassTheCheck) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <utility>
 
 #include "core/device_array.hpp"
@@ -49,20 +50,27 @@ Index MuonTrace::most_bytes(const MuonPlan& plan, DType dtype, Index budget) {
 
 void MuonTrace::choose_matrices(Index number, Index budget) {
   number_ = number;
-  std::vector<std::vector<ParamId>> turns(1);
-  Index bytes = 0;
+  // The shapes alternate, since a faulty kernel may be one that a single shape takes. The last of a
+  // batch go first, since only they depend on its strides.
+  std::map<Shape, Index> seen;
+  std::multimap<Index, std::pair<ParamId, Index>> queue;
   for (const std::vector<MuonBatch>& wave : plan_.waves()) {
     for (const MuonBatch& batch : wave) {
       if (batch.owner != context_.world.rank()) continue;
-      for (const ParamId id : batch.tensors) {
-        if (budget > 0 && bytes > 0 && bytes + traced_bytes(batch, dtype_) > budget) {
-          turns.emplace_back();
-          bytes = 0;
-        }
-        turns.back().push_back(id);
-        bytes += traced_bytes(batch, dtype_);
-      }
+      for (const ParamId id : std::views::reverse(batch.tensors))
+        queue.emplace(seen[layout_.tensors()[id].shape]++,
+                      std::pair(id, traced_bytes(batch, dtype_)));
     }
+  }
+  std::vector<std::vector<ParamId>> turns(1);
+  Index used = 0;
+  for (const auto& [id, bytes] : std::views::values(queue)) {
+    if (budget > 0 && used > 0 && used + bytes > budget) {
+      turns.emplace_back();
+      used = 0;
+    }
+    turns.back().push_back(id);
+    used += bytes;
   }
   for (const ParamId id : turns[number % std::ssize(turns)]) chosen_.try_emplace(id);
 }

@@ -51,16 +51,19 @@ void MuonPlan::deal(std::vector<MuonBatch> batches) {
   });
   using Load = std::pair<double, int>;
   std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
-  for (int rank = 0; rank < layout_.all_ranks(); ++rank) loads.emplace(0, rank);
+  for (int turn = 0; turn < layout_.all_ranks(); ++turn) loads.emplace(0, turn);
+  // Idle ranks are taken from each group in turn, since an owner's group serves all the others.
+  const int groups = layout_.all_ranks() / group_size_;
   struct Cursor {
     std::size_t wave = 0;
     Index offset = 0;
   };
   std::vector<Cursor> cursors(layout_.all_ranks());
   for (MuonBatch& batch : batches) {
-    const auto [load, rank] = loads.top();
+    const auto [load, turn] = loads.top();
     loads.pop();
-    loads.emplace(load + batch.cost(), rank);
+    loads.emplace(load + batch.cost(), turn);
+    const int rank = turn % groups * group_size_ + turn / groups;
     Cursor& cursor = cursors[rank];
     if (cursor.offset > 0 && cursor.offset + batch.size() > layout_.partition().wave_elements)
       cursor = {cursor.wave + 1, 0};

@@ -64,7 +64,8 @@ struct Schedule {
 struct LossScaling {
   /// By default 1, or 65,536 if it is dynamic.
   std::optional<double> initial{};
-  /// Halves the scale on a non-finite gradient, and doubles it after `growth_interval` clean steps.
+  /// Halves the scale on a non-finite gradient, unless a tallied loss is so too, and doubles it
+  /// after `growth_interval` clean steps.
   bool dynamic = false;
   Index growth_interval = 2000;
   double floor = 1;
@@ -91,6 +92,8 @@ enum class SkipReason : std::uint8_t {
   requested,
   /// The ranks set different rates or gradient scales, or only some gave a count.
   ranks_disagree,
+  /// Its norm is far above the recent ones; see Options::skip_spikes.
+  spike,
 };
 
 /// In a few words.

@@ -94,6 +94,10 @@ struct Options {
   DType moment_dtype = DType::fp32;
   /// Of that rounding.
   std::uint64_t seed = 0;
+
+  /// Skips a step whose gradient norm is more than so many standard deviations above the mean of
+  /// the last 128, once there are 64. With 0, none is skipped; 6 is usual.
+  double skip_spikes = 0;
 };
 
 /// Of one step, on one rank.

@@ -2,12 +2,23 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "lockstep/adamw.hpp"
 #include "lockstep/detail.hpp"
 
 namespace lockstep {
+
+/// A gradient norm far above the recent ones.
+struct Spike {
+  /// Standard deviations above their mean.
+  double deviations = 0;
+  /// Up to three parameters whose norms rose most, each with the factor over its running mean.
+  std::vector<std::pair<std::string, double>> rises{};
+};
 
 /// What a step found, which is the same on all ranks. The first read waits for the step's decision,
 /// and must come within 16 steps; a report that nobody reads costs no wait.
@@ -29,8 +40,12 @@ class StepReport {
   SkipReason skip_reason() const;
   /// The name of the first parameter whose gradient is to blame, or empty.
   std::string bad_tensor() const;
+  /// That of the last, which is where backward first met a value that is not finite.
+  std::string last_bad_tensor() const;
   /// With this step.
   std::uint64_t skips_in_a_row() const;
+  /// Beyond Options::skip_spikes; or, if no spike is skipped, beyond six standard deviations.
+  std::optional<Spike> spike() const;
 
   /// Whether any rank set StepOptions::stop.
   bool stop_requested() const;

@@ -26,4 +26,18 @@ std::string StepReport::bad_tensor() const {
   return tensor >= 0 ? source_->names[tensor] : "";
 }
 
+std::string StepReport::last_bad_tensor() const {
+  const std::int32_t tensor = result().last_bad_tensor;
+  return tensor >= 0 ? source_->names[tensor] : "";
+}
+
+std::optional<Spike> StepReport::spike() const {
+  if (result().spike_deviations == 0) return std::nullopt;
+  Spike spike{result().spike_deviations};
+  for (const auto& [tensor, factor] : result().rises) {
+    if (tensor >= 0) spike.rises.emplace_back(source_->names[tensor], factor);
+  }
+  return spike;
+}
+
 }  // namespace lockstep

@@ -116,10 +116,13 @@ void load_weights(const StateView& view, const std::filesystem::path& path) {
 Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings) {
   const Verified verified = read_state(view, path, Wanted::all_state);
   const Manifest& manifest = verified.manifest;
-  std::vector<std::uint64_t> updates(view.layout().tensor_count());
-  std::ranges::transform(view.layout().tensors(), updates.begin(), [&](const TensorPlan& tensor) {
-    return manifest.parameters.at(tensor.name).updates;
-  });
+  std::vector<std::uint64_t> updates;
+  std::vector<double> norms;
+  for (const TensorPlan& tensor : view.layout().tensors()) {
+    updates.push_back(manifest.parameters.at(tensor.name).updates);
+    norms.push_back(manifest.parameters.at(tensor.name).usual_norm);
+  }
+  view.counts().restore_norms(manifest.history, norms);
   view.counts().restore(counters_for(manifest, view.counts().loss_scaling()), updates);
   return {verified.extra, changes_between(manifest.settings, settings)};
 }

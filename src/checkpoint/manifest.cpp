@@ -20,6 +20,11 @@ std::string checksum_of(std::string text) {
 
 std::uint64_t counter_in(const Json& json, const char* name) { return count_in(json, name, "it"); }
 
+double norm_from(const Json& json) {
+  require(json.is_number() && json >= 0, "{} is no norm", json.dump());
+  return json;
+}
+
 Manifest::File file_from(const Json& json) {
   Manifest::File file{json.at("name"), count_in(json, "bytes", "it"),
                       count_in(json, "header_bytes", "it"), json.at("header_checksum"),
@@ -41,10 +46,13 @@ Manifest manifest_from(const Json& json) {
                        .clean_steps = count_in(scaler, "clean_steps", "it"),
                        .loss_scale = static_cast<float>(scale)};
   manifest.has_dynamic_scale = scaler.at("dynamic");
+  for (const Json& norm : json.value("recent_norms", Json::array()))
+    manifest.history.add(norm_from(norm));
   json.at("settings").get_to(manifest.settings);
   for (const auto& [name, parameter] : json.at("parameters").items()) {
     require(is_list_of_counts(parameter.at("shape")), "the shape of {} cannot be right", name);
-    manifest.parameters[name] = {parameter.at("shape"), counter_in(parameter, "updates")};
+    manifest.parameters[name] = {parameter.at("shape"), counter_in(parameter, "updates"),
+                                 norm_from(parameter.value("usual_norm", Json(0)))};
   }
   for (const Json& file : json.at("files")) manifest.files.push_back(file_from(file));
   manifest.extra_checksum = json.at("extra_checksum");
@@ -71,7 +79,11 @@ std::string text_of(const Manifest& manifest) {
                {"files", Json::array()},
                {"extra_checksum", manifest.extra_checksum}};
   for (const auto& [name, parameter] : manifest.parameters)
-    json["parameters"][name] = {{"shape", parameter.shape}, {"updates", parameter.updates}};
+    json["parameters"][name] = {{"shape", parameter.shape},
+                                {"updates", parameter.updates},
+                                {"usual_norm", parameter.usual_norm}};
+  for (Index i = 0; i < manifest.history.size(); ++i)
+    json["recent_norms"].push_back(manifest.history[i]);
   for (const Manifest::File& file : manifest.files) {
     json["files"].push_back({{"name", file.name},
                              {"bytes", file.bytes},

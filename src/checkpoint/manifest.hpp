@@ -26,6 +26,7 @@ struct Manifest {
   struct Parameter {
     Shape shape;
     std::uint64_t updates = 0;
+    double usual_norm = 0;
   };
 
   struct File {
@@ -38,6 +39,7 @@ struct Manifest {
   };
 
   StepCounters counters;
+  NormHistory history;
   bool has_dynamic_scale = false;
   Settings settings;
   std::map<std::string, Parameter> parameters;

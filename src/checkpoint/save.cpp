@@ -12,10 +12,14 @@ Manifest describe_state(const StateView& view, const Settings& settings) {
   Manifest manifest;
   manifest.counters = view.counts().counters();
   manifest.has_dynamic_scale = view.counts().loss_scaling().dynamic;
+  manifest.history = view.counts().history();
   manifest.settings = settings;
   const std::vector<std::uint64_t> updates = view.counts().update_counts();
-  for (std::size_t id = 0; const TensorPlan& tensor : view.layout().tensors())
-    manifest.parameters[tensor.name] = {tensor.shape, updates[id++]};
+  const std::vector<double> norms = view.counts().usual_norms();
+  for (std::size_t id = 0; const TensorPlan& tensor : view.layout().tensors()) {
+    manifest.parameters[tensor.name] = {tensor.shape, updates[id], norms[id]};
+    ++id;
+  }
   return manifest;
 }
 

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
 #include "core/device.hpp"
+#include "core/random.hpp"
 #include "core/tensor_view.hpp"
 #include "kernels/step_types.hpp"
 
@@ -27,10 +30,21 @@ struct FoldArgs {
   BlockStats* to;
 };
 
+/// Adds up the blocks' squares for each tensor.
+struct TensorSquaresArgs {
+  const BlockStats* stats;
+  /// Among those. Tensor t has the runs from first_runs[t] to first_runs[t + 1].
+  const Range* runs;
+  const Index* first_runs;
+  Index tensor_count;
+  double* squares;
+};
+
 struct DecideArgs {
   Schedule schedule{};
   LossScaling loss_scaling{};
   double max_norm = 0;
+  double skip_spikes = 0;
   /// What backward divided its summed loss by; or 0, if nothing is counted and the `terms` of the
   /// summed gradient weigh the same.
   double nominal_count = 0;
@@ -62,6 +76,13 @@ struct DecideArgs {
   /// Written: the count of updates with this one, or 0 for a tensor that gets none.
   std::uint64_t* update_numbers = nullptr;
 
+  /// Of the summed gradient. They serve only the report, since their last bits may depend on the
+  /// ranks.
+  const double* tensor_squares = nullptr;
+  /// Running means of the tensors' norms, or 0 before the first.
+  double* usual_norms = nullptr;
+
+  NormHistory* history = nullptr;
   StepFactors* factors = nullptr;
   StepCounters* counters = nullptr;
   StepResult* result = nullptr;
@@ -171,6 +192,32 @@ struct AccumulateArgs {
   bool is_first;
 };
 
+inline constexpr Index kChecksumWords = 256;
+
+/// Mixes the values, with their positions, into a running checksum. It is the same on every device.
+struct ChecksumArgs {
+  TensorView values;
+  /// kChecksumWords, which start as zeros.
+  std::uint64_t* words;
+
+  /// Each word stands for one run of the values.
+  constexpr Index runs() const {
+    return std::min(Index{kChecksumWords}, ceil_div(values.size(), kBlockSize));
+  }
+  constexpr Range run(Index word) const {
+    return piece_of({0, values.size()}, round_up(ceil_div(values.size(), runs()), kBlockSize),
+                    word);
+  }
+  /// A word takes in the sum of these.
+  static constexpr std::uint64_t term(float value, Index position) {
+    return Random::scramble(static_cast<std::uint64_t>(position) << 32 |
+                            std::bit_cast<std::uint32_t>(value));
+  }
+  constexpr void absorb(Index word, std::uint64_t sum) const {
+    words[word] = Random::scramble(words[word] + sum);
+  }
+};
+
 /// A few bytes that travel as a kernel's argument, for which the host never waits.
 struct StoreArgs {
   template <class T>
@@ -193,6 +240,8 @@ class OptimizerOps : public Interface {
   virtual void analyse(const AnalyseArgs& args, Stream& stream) = 0;
   /// Runs fold_stats() for each result: one level of a tree whose shape follows the count alone.
   virtual void fold(const FoldArgs& args, Stream& stream) = 0;
+  /// Runs sum_tensor_squares() for each tensor.
+  virtual void sum_by_tensor(const TensorSquaresArgs& args, Stream& stream) = 0;
   /// Runs decide_step() on the device.
   virtual void decide(const DecideArgs& args, Stream& stream) = 0;
 
@@ -216,6 +265,7 @@ class OptimizerOps : public Interface {
   /// Adds the terms to the sum one at a time, from first to last.
   virtual void accumulate(const AccumulateArgs& args, Stream& stream) = 0;
   virtual void divide(TensorView values, float divisor, Stream& stream) = 0;
+  virtual void checksum(const ChecksumArgs& args, Stream& stream) = 0;
   virtual void store(const StoreArgs& args, Stream& stream) = 0;
 };
 

@@ -8,6 +8,7 @@
 
 #include "core/host_device.hpp"
 #include "kernels/optimizer_ops.hpp"
+#include "kernels/spike_decision.hpp"
 
 // The guard's decision, written once for every back end: plain functions of plain data. All ranks
 // run them on the same bits, and so come to the same decision.
@@ -82,6 +83,15 @@ LOCKSTEP_HOST_DEVICE std::int32_t first_tensor_beyond(const DecideArgs& args, do
 }
 
 template <class Team>
+LOCKSTEP_HOST_DEVICE std::int32_t last_tensor_not_finite(const DecideArgs& args) {
+  Index last = -1;
+  for (Index tensor = Team::member(); tensor < args.tensor_count; tensor += Team::size()) {
+    if (!std::isfinite(args.tensor_squares[tensor])) last = tensor;
+  }
+  return static_cast<std::int32_t>(-Team::least(-last));
+}
+
+template <class Team>
 LOCKSTEP_HOST_DEVICE bool ranks_disagree(const DecideArgs& args) {
   double dissenters = 0;
   for (Index rank = Team::member(); rank < args.ranks; rank += Team::size()) {
@@ -136,6 +146,7 @@ LOCKSTEP_HOST_DEVICE void judge_gradient(const DecideArgs& args, StepResult& res
   if (!std::isfinite(result.grad_norm)) {
     result.skip = SkipReason::not_finite;
     result.bad_tensor = first_tensor_beyond<Team>(args, DBL_MAX);
+    result.last_bad_tensor = last_tensor_not_finite<Team>(args);
     return;
   }
 
@@ -144,7 +155,9 @@ LOCKSTEP_HOST_DEVICE void judge_gradient(const DecideArgs& args, StepResult& res
   }
   const double limit = std::fmin(double{FLT_MAX}, args.largest_gradient / result.clip_factor);
   result.bad_tensor = first_tensor_beyond<Team>(args, limit / unscale);
-  if (result.bad_tensor >= 0) result.skip = SkipReason::too_large;
+  result.last_bad_tensor = result.bad_tensor;
+  if (result.bad_tensor < 0) return judge_spike<Team>(args, unscale, result);
+  result.skip = SkipReason::too_large;
 }
 
 template <class Team>
@@ -156,7 +169,9 @@ LOCKSTEP_HOST_DEVICE void number_updates(const DecideArgs& args, const StepResul
   }
 }
 
-LOCKSTEP_HOST_DEVICE inline void advance_counters(const DecideArgs& args, SkipReason skip) {
+LOCKSTEP_HOST_DEVICE inline void advance_counters(const DecideArgs& args,
+                                                  const StepResult& result) {
+  const SkipReason skip = result.skip;
   StepCounters& counters = *args.counters;
   const LossScaling& scaling = args.loss_scaling;
   const bool dynamic = scaling.dynamic && args.gradient_scale == 0;
@@ -172,9 +187,11 @@ LOCKSTEP_HOST_DEVICE inline void advance_counters(const DecideArgs& args, SkipRe
   } else {
     ++counters.skips;
     ++counters.skips_in_a_row;
-    // The other reasons do not depend on the scale.
-    if (dynamic && skip == SkipReason::not_finite) rescale(0.5);
+    // Neither the other reasons nor a forward pass that overflows depend on the scale.
+    if (dynamic && skip == SkipReason::not_finite && std::isfinite(result.loss)) rescale(0.5);
   }
+  // A skipped spike counts too, so that a lasting change of level is taken up.
+  if (skip == SkipReason::none || skip == SkipReason::spike) args.history->add(result.grad_norm);
 }
 
 template <class Team>
@@ -184,10 +201,10 @@ LOCKSTEP_HOST_DEVICE void decide_step(const DecideArgs& args) {
   result.lr = factor * *args.lr;
   if (!result.skipped()) judge_gradient<Team>(args, result);
   number_updates<Team>(args, result);
-  // All members read the counters before the first sum.
+  Team::sum(0.0);  // Waits until all members have read the counters and the history.
   if (Team::member() != 0) return;
   if (!result.skipped()) *args.factors = {unscale_factor(args, result), result.clip_factor, factor};
-  advance_counters(args, result.skip);
+  advance_counters(args, result);
   result.skips_in_a_row = args.counters->skips_in_a_row;
   *args.result = result;
 }

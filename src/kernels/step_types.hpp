@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/host_device.hpp"
@@ -131,6 +132,30 @@ struct StepCounters {
   float loss_scale = 1;
 };
 
+/// The gradient norms of the last steps, against which a spike is measured.
+struct NormHistory {
+  static constexpr Index kLength = 128;
+
+  /// A ring.
+  std::array<double, kLength> norms{};
+  /// Of all that were ever added.
+  Index count = 0;
+
+  constexpr Index size() const { return count < kLength ? count : kLength; }
+  /// From the oldest.
+  constexpr double operator[](Index index) const {
+    return norms[(count - size() + index) % kLength];
+  }
+  constexpr void add(double norm) { norms[count++ % kLength] = norm; }
+};
+
+/// A tensor whose gradient norm is so many times its usual one.
+struct NormRise {
+  /// Or -1.
+  std::int32_t tensor = -1;
+  float factor = 0;
+};
+
 using detail::StepResult;
 
 /// StepReport says what each means.
@@ -145,9 +170,13 @@ struct detail::StepResult {
   bool stop_requested = false;
   /// Or -1.
   std::int32_t bad_tensor = -1;
+  std::int32_t last_bad_tensor = -1;
   std::int32_t slowest_rank = 0;
   double slowest_seconds = 0;
   std::uint64_t skips_in_a_row = 0;
+  /// Or 0, if it is no spike.
+  double spike_deviations = 0;
+  std::array<NormRise, 3> rises{};
 
   constexpr bool skipped() const { return skip != SkipReason::none; }
 };

@@ -116,6 +116,8 @@ void validate(const Options& options) {
   validate(options.loss_scaling);
   require_option(options.max_norm == 0 || is_positive(options.max_norm), "max_norm",
                  options.max_norm, "positive and finite in fp32, or 0 for none");
+  require_option(is_not_negative(options.skip_spikes), "skip_spikes", options.skip_spikes,
+                 kNotNegative);
   require_option(options.nominal_count >= 1 && options.nominal_count <= 0x1p63, "nominal_count",
                  options.nominal_count, "from 1 to 2^63");
   require_option(options.tallies >= 0 && options.tallies <= kMostTallies, "tallies",

@@ -256,6 +256,9 @@ TEST(Decide, LooksAtEveryBlockAndTensorOfALargeModel) {
                           .ranks_without_gradient = trial.array(Values(kCount)),
                           .update_counts = trial.array(std::vector<std::uint64_t>(kCount)),
                           .update_numbers = trial.array(std::vector<std::uint64_t>(kCount, 7)),
+                          .tensor_squares = trial.array(Values(kCount)),
+                          .usual_norms = trial.array(Values(kCount)),
+                          .history = trial.array<NormHistory>({{}}),
                           .factors = trial.array<StepFactors>({{}}),
                           .counters = trial.array<StepCounters>({{}}),
                           .result = trial.array<StepResult>({{}})};

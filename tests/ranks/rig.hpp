@@ -88,6 +88,10 @@ class TappedOps final : public OptimizerOps {
 
   void analyse(const AnalyseArgs& args, Stream& stream) override { real.analyse(args, stream); }
   void fold(const FoldArgs& args, Stream& stream) override { real.fold(args, stream); }
+  void sum_by_tensor(const TensorSquaresArgs& args, Stream& stream) override {
+    real.sum_by_tensor(args, stream);
+  }
+  void checksum(const ChecksumArgs& args, Stream& stream) override { real.checksum(args, stream); }
   void decide(const DecideArgs& args, Stream& stream) override;
   void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients,
                      Stream& stream) override {

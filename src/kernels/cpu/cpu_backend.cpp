@@ -36,6 +36,12 @@ class CpuOptimizerOps final : public OptimizerOps {
         fold_stats<OneThread>(args, index);
     });
   }
+  void sum_by_tensor(const TensorSquaresArgs& args, Stream& stream) override {
+    CpuStream::launch(stream, [=] {
+      for (Index tensor = 0; tensor < args.tensor_count; ++tensor)
+        sum_tensor_squares<OneThread>(args, tensor);
+    });
+  }
   void decide(const DecideArgs& args, Stream& stream) override {
     CpuStream::launch(stream, [=] { decide_step<OneThread>(args); });
   }
@@ -68,6 +74,9 @@ class CpuOptimizerOps final : public OptimizerOps {
   }
   void divide(TensorView values, float divisor, Stream& stream) override {
     launch<cpu::divide>(stream, values, divisor);
+  }
+  void checksum(const ChecksumArgs& args, Stream& stream) override {
+    launch<cpu::checksum>(stream, args);
   }
   void store(const StoreArgs& args, Stream& stream) override {
     CpuStream::launch(stream, [=] { std::memcpy(args.to, args.bytes.data(), args.size); });

@@ -32,6 +32,7 @@ void muon_update(const MuonUpdateArgs& args, int threads);
 void convert(TensorView from, TensorView to, int threads);
 void copy_blocks(const CopyBlocksArgs& args, int threads);
 void accumulate(const AccumulateArgs& args, int threads);
+void checksum(const ChecksumArgs& args, int threads);
 void divide(TensorView values, float divisor, int threads);
 
 /// Adds `terms`, arrays like `sum`, from left to right in at least fp32, and rounds once. `sum`

@@ -140,6 +140,20 @@ void divide_simd(TensorView values, float divisor, int threads) {
   });
 }
 
+void checksum_simd(const ChecksumArgs& args, int threads) {
+  parallel_for(threads, args.runs(), [&](Index word) HWY_ATTR {
+    float* widened = thread_scratch(kBlockSize);
+    std::uint64_t sum = 0;
+    for (Index index = 0; index < ceil_div(args.run(word).size(), kBlockSize); ++index) {
+      const Range block = piece_of(args.run(word), kBlockSize, index);
+      widen(args.values, block.begin, block.size(), widened);
+      for (Index i = 0; i < block.size(); ++i)
+        sum += ChecksumArgs::term(widened[i], block.begin + i);
+    }
+    args.absorb(word, sum);
+  });
+}
+
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace
@@ -155,6 +169,7 @@ HWY_EXPORT(sum_rows_simd);
 HWY_EXPORT(convert_simd);
 HWY_EXPORT(copy_blocks_simd);
 HWY_EXPORT(divide_simd);
+HWY_EXPORT(checksum_simd);
 HWY_EXPORT(target_name);
 
 void sum_arrays(std::span<const void* const> terms, TensorView sum, int threads) {
@@ -183,6 +198,10 @@ void copy_blocks(const CopyBlocksArgs& args, int threads) {
 
 void divide(TensorView values, float divisor, int threads) {
   HWY_DYNAMIC_DISPATCH(divide_simd)(values, divisor, threads);
+}
+
+void checksum(const ChecksumArgs& args, int threads) {
+  HWY_DYNAMIC_DISPATCH(checksum_simd)(args, threads);
 }
 
 std::string instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }

@@ -67,6 +67,16 @@ __global__ void __launch_bounds__(kDecideThreads, 1) fold_stats_kernel(FoldArgs 
   fold_stats<ThreadBlock>(args, blockIdx.x);
 }
 
+struct Warp {
+  __device__ static Index member() { return lane(); }
+  __device__ static Index size() { return kWarpSize; }
+  __device__ static double sum(double value) { return across_warp<Sum>(value); }
+};
+
+__global__ void tensor_squares_kernel(TensorSquaresArgs args) {
+  if (warp_in_grid() < args.tensor_count) sum_tensor_squares<Warp>(args, warp_in_grid());
+}
+
 __global__ void __launch_bounds__(kDecideThreads, 1) decide_kernel(DecideArgs args) {
   decide_step<ThreadBlock>(args);
 }
@@ -141,6 +151,20 @@ __global__ void copy_blocks_kernel(CopyBlocksArgs args) {
                            });
 }
 
+__global__ void __launch_bounds__(kThreads) checksum_kernel(ChecksumArgs args) {
+  const Range run = args.run(blockIdx.x);
+  std::uint64_t sum = 0;
+  for_each_pack<kWidePack>(
+      threadIdx.x, kThreads, run.size(), is_aligned(args.values.data), [&](Index at, auto lanes) {
+        const Pack<kWidePack> pack = lanes.get(args.values, run.begin + at);
+#pragma unroll
+        for (int i = 0; i < kWidePack; ++i)
+          sum += lanes.has(i) ? ChecksumArgs::term(pack[i], run.begin + at + i) : 0;
+      });
+  sum = across_block<Sum>(sum);
+  if (threadIdx.x == 0) args.absorb(blockIdx.x, sum);
+}
+
 }  // namespace
 
 cudaError_t probe_kernels() {
@@ -160,6 +184,14 @@ void copy_blocks(const CopyBlocksArgs& args, CudaStream& stream) {
 
 void fold(const FoldArgs& args, CudaStream& stream) {
   launch<fold_stats_kernel>(stream, ceil_div(args.count, kFoldWidth), kDecideThreads, args);
+}
+
+void sum_by_tensor(const TensorSquaresArgs& args, CudaStream& stream) {
+  launch_warps<tensor_squares_kernel>(stream, args.tensor_count, args);
+}
+
+void checksum(const ChecksumArgs& args, CudaStream& stream) {
+  launch<checksum_kernel>(stream, args.runs(), kThreads, args);
 }
 
 void decide(const DecideArgs& args, CudaStream& stream) {

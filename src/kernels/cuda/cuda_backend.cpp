@@ -24,6 +24,12 @@ class CudaOptimizerOps final : public OptimizerOps {
   void fold(const FoldArgs& args, Stream& stream) override {
     cuda::fold(args, CudaStream::of(stream));
   }
+  void sum_by_tensor(const TensorSquaresArgs& args, Stream& stream) override {
+    cuda::sum_by_tensor(args, CudaStream::of(stream));
+  }
+  void checksum(const ChecksumArgs& args, Stream& stream) override {
+    cuda::checksum(args, CudaStream::of(stream));
+  }
   void decide(const DecideArgs& args, Stream& stream) override {
     cuda::decide(args, CudaStream::of(stream));
   }

@@ -12,7 +12,9 @@ StepCounts::StepCounts(const StepContext& context, Index tensors, const LossScal
     : context_(context),
       scaling_(scaling),
       counters_(context.device, context.stream, {first_counters()}),
-      update_counts_(context.device, context.stream, std::vector<std::uint64_t>(tensors)) {
+      update_counts_(context.device, context.stream, std::vector<std::uint64_t>(tensors)),
+      history_(context.device, context.stream, {NormHistory{}}),
+      usual_norms_(context.device, context.stream, std::vector<double>(tensors)) {
   scaling_.initial = first_scale(scaling);  // Kernels get no empty field.
 }
 
@@ -24,6 +26,16 @@ void StepCounts::restore(const StepCounters& counters,
                          const std::vector<std::uint64_t>& update_counts) {
   counters_.upload(context_.stream, {counters});
   set_counts(counters.updates, update_counts);
+}
+
+void StepCounts::restore_norms(const NormHistory& history, const std::vector<double>& usual_norms) {
+  history_.upload(context_.stream, {history});
+  usual_norms_.upload(context_.stream, usual_norms);
+}
+
+void StepCounts::reset() {
+  restore(first_counters(), std::vector<std::uint64_t>(update_counts_.size()));
+  restore_norms({}, std::vector<double>(usual_norms_.size()));
 }
 
 void StepCounts::set_counts(std::uint64_t updates,

@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-/// The counts and the loss scale, of which every rank's device has a copy. Reading waits for it.
+/// The counts, the loss scale and the recent norms, of which every rank's device has a copy.
+/// Reading waits for it.
 class StepCounts {
  public:
   StepCounts(const StepContext& context, Index tensors, const LossScaling& scaling);
@@ -20,11 +21,17 @@ class StepCounts {
   }
   StepCounters* counters_on_device() const { return counters_.data(); }
   std::uint64_t* update_counts_on_device() const { return update_counts_.data(); }
+  NormHistory history() const { return history_.download(context_.stream).front(); }
+  /// By tensor.
+  std::vector<double> usual_norms() const { return usual_norms_.download(context_.stream); }
+  NormHistory* history_on_device() const { return history_.data(); }
+  double* usual_norms_on_device() const { return usual_norms_.data(); }
   const LossScaling& loss_scaling() const { return scaling_; }
 
   void set_counts(std::uint64_t updates, const std::vector<std::uint64_t>& update_counts);
   void restore(const StepCounters& counters, const std::vector<std::uint64_t>& update_counts);
-  void reset() { restore(first_counters(), std::vector<std::uint64_t>(update_counts_.size())); }
+  void restore_norms(const NormHistory& history, const std::vector<double>& usual_norms);
+  void reset();
   /// Before each step. Throws StepOverflowError if a count is at its limit.
   void reserve_update();
 
@@ -35,6 +42,8 @@ class StepCounts {
   LossScaling scaling_;
   DeviceArray<StepCounters> counters_;
   DeviceArray<std::uint64_t> update_counts_;
+  DeviceArray<NormHistory> history_;
+  DeviceArray<double> usual_norms_;
   /// No count exceeds this. The host keeps it so as not to ask the device.
   std::uint64_t most_updates_ = 0;
 };

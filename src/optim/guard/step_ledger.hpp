@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "core/device_array.hpp"
 #include "lockstep/options.hpp"
 #include "optim/layout/param_layout.hpp"
 #include "optim/step_context.hpp"
@@ -10,7 +12,7 @@ namespace lockstep {
 
 /// All that the ranks must agree on in a step, as one fp64 array that a single all-reduce sums.
 /// It starts as zeros, and each entry has one rank that writes it. So the sum is exact, under any
-/// algorithm.
+/// algorithm. Only the tensors' squares, which decide nothing, have several.
 ///
 /// Of the gradient, each rank enters one BlockStats. Only Reduction::ordered enters each block's,
 /// since its norm may not depend on who owns what.
@@ -23,6 +25,7 @@ class StepLedger {
   LossTally* tallies() const { return at<LossTally>(tallies_at_); }
   RankEntry* rank_entries() const { return at<RankEntry>(ranks_at_); }
   double* ranks_without_gradient() const { return at<double>(absences_at_); }
+  double* tensor_squares() const { return at<double>(squares_at_); }
 
   /// The groups' fingerprint is read on the device, so that a replayed graph sees it change.
   void enter(const RankEntry& entry, const double* groups_fingerprint);
@@ -45,6 +48,8 @@ class StepLedger {
   }
   std::span<const BlockStats> fold(std::span<const BlockStats> stats, Stream& stream);
 
+  void find_tensors(const ParamLayout& layout);
+
   StepContext context_;
   bool is_by_block_;
   /// The other groups hold the same sums, which must count once.
@@ -53,6 +58,7 @@ class StepLedger {
   Index tallies_at_;
   Index ranks_at_;
   Index absences_at_;
+  Index squares_at_;
   Buffer entries_;
   /// By bucket.
   std::vector<Index> first_stats_;
@@ -60,6 +66,10 @@ class StepLedger {
   BlockStats* own_stats_ = nullptr;
   /// The levels of the tree, end to end.
   Buffer folds_;
+  // As in TensorSquaresArgs, among `own_stats_`.
+  std::optional<DeviceArray<Range>> runs_;
+  std::optional<DeviceArray<Index>> first_runs_;
+  TensorSquaresArgs by_tensor_{};
 };
 
 }  // namespace lockstep

@@ -109,6 +109,10 @@ class ParamLayout {
   Range blocks_in(Range elements) const {
     return {blocks_before(elements.begin), blocks_before(elements.end)};
   }
+  Range blocks_of(ParamId id) const {
+    const auto [elements, first] = places_[id];
+    return {first, first + ceil_div(elements.end, kBlockSize) - elements.begin / kBlockSize};
+  }
   /// Those that are not frozen, which come first.
   Index trained_block_count() const { return trained_blocks_; }
   /// Those in use, in the order of the segments.

@@ -242,10 +242,15 @@ class ReferenceCheck::Audit {
     const double clip = reference::clip_factor(norm, options().max_norm);
     expect("the clip factor", rank, result.clip_factor, within(clip, kNormTolerance));
     // On the very edge, either decision is right.
-    const double edge = result.skipped() ? 1 - kNormTolerance : 1 + kNormTolerance;
-    const bool too_large =
-        reference::overflow_ratio(largest_ * unscale(), clip, layout_.largest_gradient()) > edge;
-    return too_large ? SkipReason::too_large : SkipReason::none;
+    const auto edge = [&](SkipReason reason) {
+      return result.skip == reason ? 1 - kNormTolerance : 1 + kNormTolerance;
+    };
+    if (reference::overflow_ratio(largest_ * unscale(), clip, layout_.largest_gradient()) >
+        edge(SkipReason::too_large))
+      return SkipReason::too_large;
+    const double threshold =
+        reference::spike_threshold(before_->recent_norms, options().skip_spikes);
+    return norm > threshold * edge(SkipReason::spike) ? SkipReason::spike : SkipReason::none;
   }
 
   void expect_decision(const StepResult& result, int rank, SkipReason right) {
@@ -256,8 +261,8 @@ class ReferenceCheck::Audit {
 
   void check_counters(const StepResult& result) {
     const bool has_own_scale = before_->requests.front().gradient_scale > 0;
-    StepCounters right =
-        reference::counters_after(before_->counters, result.skip, options().loss_scaling);
+    StepCounters right = reference::counters_after(before_->counters, result.skip, tally_.loss,
+                                                   options().loss_scaling);
     if (has_own_scale) right.loss_scale = before_->counters.loss_scale;
     const auto counters = world_.all_gather(subject_.state.counts().counters());
     for (int rank = 0; rank < world_.size(); ++rank) {

@@ -156,7 +156,18 @@ double overflow_ratio(double largest, double clip, double limit) {
   return std::max(largest / FLT_MAX, largest * clip / limit);
 }
 
-StepCounters counters_after(StepCounters before, SkipReason skip, const LossScaling& scaling) {
+double spike_threshold(std::span<const double> recent_norms, double deviations) {
+  if (deviations == 0 || recent_norms.size() < 64) return kInfinity;
+  const auto count = static_cast<double>(recent_norms.size());
+  double mean = 0;
+  for (const double norm : recent_norms) mean += norm / count;
+  double variance = 0;
+  for (const double norm : recent_norms) variance += std::pow(norm - mean, 2) / (count - 1);
+  return mean + deviations * std::max({std::sqrt(variance), mean / 1e6, DBL_MIN});
+}
+
+StepCounters counters_after(StepCounters before, SkipReason skip, double loss,
+                            const LossScaling& scaling) {
   const bool applied = skip == SkipReason::none;
   StepCounters after = before;
   after.updates += applied ? 1 : 0;
@@ -165,7 +176,7 @@ StepCounters counters_after(StepCounters before, SkipReason skip, const LossScal
   if (!scaling.dynamic) return after;
 
   double scale = before.loss_scale;
-  if (skip == SkipReason::not_finite) {
+  if (skip == SkipReason::not_finite && std::isfinite(loss)) {
     scale /= 2;
     after.clean_steps = 0;
   } else if (applied && ++after.clean_steps >= scaling.growth_interval) {

@@ -68,6 +68,9 @@ double scheduled_rate(const Schedule& schedule, double lr, std::uint64_t updates
 double clip_factor(double norm, double max_norm);
 /// How near the largest unscaled element is to being refused: above 1, the step is skipped.
 double overflow_ratio(double largest, double clip, double limit);
-StepCounters counters_after(StepCounters before, SkipReason skip, const LossScaling& scaling);
+/// The norm beyond which a step is a spike of so many `deviations`, or infinity.
+double spike_threshold(std::span<const double> recent_norms, double deviations);
+StepCounters counters_after(StepCounters before, SkipReason skip, double loss,
+                            const LossScaling& scaling);
 
 }  // namespace lockstep::reference

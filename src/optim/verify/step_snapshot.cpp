@@ -24,6 +24,8 @@ StepSnapshot::StepSnapshot(const StepContext& context, const ReferenceCheck::Sub
     : counters(subject.state.counts().counters()),
       update_counts(subject.state.counts().update_counts()),
       requests(context.world.all_gather(request_of(context, subject, step))) {
+  const NormHistory history = subject.state.counts().history();
+  for (Index i = 0; i < history.size(); ++i) recent_norms.push_back(history[i]);
   Index bytes = 0;
   for (const Piece& piece : pieces) {
     state.emplace_back();

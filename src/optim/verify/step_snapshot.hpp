@@ -27,6 +27,7 @@ class StepSnapshot {
   /// By piece, as state_of() lists it. Views are given only where this rank holds the piece.
   std::vector<std::vector<TensorView>> state;
   StepCounters counters;
+  std::vector<double> recent_norms;
   std::vector<std::uint64_t> update_counts;
   /// By rank.
   std::vector<Request> requests;

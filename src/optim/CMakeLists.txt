@@ -26,6 +26,7 @@ add_library(lockstep_optim STATIC
   store/weight_store.cpp
   store/whole_tensors.cpp
   verify/check_sample.cpp
+  verify/gradient_audit.cpp
   verify/reference_check.cpp
   verify/reference_math.cpp
   verify/replica_check.cpp

@@ -36,6 +36,7 @@ void GradientReducer::reset() {
 }
 
 Index GradientReducer::terms_in_round() const {
+  if (is_auditing()) return context_.world.size();
   return piece_of({0, terms_}, context_.world.size(), round_).size();
 }
 
@@ -116,6 +117,10 @@ void GradientReducer::launch(Index bucket) {
     if (!is_in_term(id) && !std::exchange(progress.is_cleared, true))
       stores.gradients->mark_missing(id);
   }
+  if (is_auditing()) {
+    audit_->add(bucket);
+    return stores.gradients->release(bucket, context_.stream);
+  }
   before_launch(bucket);
   const Round round{terms_in_round(), round_ == 0, (round_ + 1) * context_.world.size() >= terms_};
   wait_for_compute_stream();
@@ -138,6 +143,12 @@ void GradientReducer::end_round() {
   join_comm_stream();
   for (ParamId id = 0; id < layout_.tensor_count(); ++id) in_earlier_term_[id] = has_gradient(id);
   ++round_;
+  reset();
+}
+
+void GradientReducer::end_audit() {
+  join_comm_stream();
+  audit_ = nullptr;
   reset();
 }
 

@@ -6,6 +6,7 @@
 
 #include "optim/guard/step_ledger.hpp"
 #include "optim/store/storage.hpp"
+#include "optim/verify/gradient_audit.hpp"
 
 namespace lockstep {
 
@@ -27,7 +28,7 @@ class GradientReducer {
   /// In any of this rank's terms so far.
   bool has_gradient(ParamId id) const { return in_earlier_term_[id] || is_in_term(id); }
   /// Whether any gradient has been finished in this step, so that collectives may be under way.
-  bool has_begun() const { return round_ > 0 || unfinished_in_ != tensors_in_; }
+  bool has_begun() const { return is_auditing() || round_ > 0 || unfinished_in_ != tensors_in_; }
   bool has_lent_gradients() const { return !lent_per_step_.empty(); }
   /// Throws UsageError if this rank has ended all of its micro-batches.
   void require_term() const;
@@ -49,6 +50,11 @@ class GradientReducer {
   void launch(Index bucket);
   /// Hears of each bucket just before it is reduced.
   std::function<void(Index bucket)> before_launch;
+
+  /// Starts a round outside any step, in which all ranks have a term and buckets go to `audit`.
+  void begin_audit(GradientAudit& audit) { audit_ = &audit; }
+  bool is_auditing() const { return audit_ != nullptr; }
+  void end_audit();
 
   // Each of these two follows the launch of all buckets, and makes the compute stream wait for
   // them.
@@ -98,6 +104,7 @@ class GradientReducer {
   std::vector<bool> in_earlier_term_;
   std::vector<ParamId> lent_per_step_;
   Index round_ = 0;
+  GradientAudit* audit_ = nullptr;
 };
 
 }  // namespace lockstep

@@ -52,6 +52,7 @@ StepEngine::StepEngine(const StepContext& context, ParamLayout layout, const Opt
 
 Index StepEngine::step(const StepOptions& step) {
   validate(step, options_);
+  require_no_audit();
   require<UsageError>(!context_.stream.is_capturing(), "during a capture, call capture_step()");
   if (!step.skip) require_micro_batches_ended();
   schedule_.require_no_lease();
@@ -83,6 +84,7 @@ void StepEngine::capture_step() {
   require<UsageError>(!reducer_.has_lent_gradients(), "a captured step cannot have Lent gradients");
   require<UsageError>(context_.stream.is_capturing(), "the stream is not being captured");
   validate(StepOptions{}, options_);
+  require_no_audit();
   require_micro_batches_ended();
   end_remaining_rounds();
   reduce_and_decide({});
@@ -137,6 +139,7 @@ void StepEngine::lend_gradient(ParamId id, void* address) {
 void StepEngine::end_micro_batch() {
   require<UsageError>(has_rounds(options_),
                       "end_micro_batch() is for an ordered `reduction`, or `zero` 2 or 3");
+  require_no_audit();
   schedule_.require_no_lease();
   reducer_.require_term();
   note_step(current_step());
@@ -147,6 +150,25 @@ void StepEngine::end_micro_batch() {
 void StepEngine::end_inference() {
   schedule_.require_no_lease();
   schedule_.finish_inference();
+}
+
+void StepEngine::begin_audit() {
+  require_between_steps();
+  reducer_.begin_audit(audit_);
+}
+
+std::vector<int> StepEngine::end_audit() {
+  require<UsageError>(reducer_.is_auditing(), "end_audit() needs begin_audit() before it");
+  schedule_.require_no_lease();
+  reducer_.mark_missing_grads();
+  schedule_.finish_round();
+  reducer_.end_audit();
+  return audit_.find_odd_ranks();
+}
+
+void StepEngine::require_no_audit() const {
+  require<UsageError>(!reducer_.is_auditing(),
+                      "an audit has begun, so end_audit() must come first");
 }
 
 void StepEngine::end_round() {
@@ -232,6 +254,7 @@ const StateView& StepEngine::settled_state() {
 
 void StepEngine::require_between_steps() const {
   context_.world.run_and_sync_errors([&] {
+    require_no_audit();
     require<UsageError>(!reducer_.has_begun(),
                         "a gradient has been finished, so step() must come first");
     require<UsageError>(!schedule_.has_begun(),

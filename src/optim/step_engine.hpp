@@ -33,6 +33,8 @@ class StepEngine {
   bool has_claimed_gradient(ParamId id) const { return reducer_.is_asked_for(id); }
   void end_micro_batch();
   void end_inference();
+  void begin_audit();
+  std::vector<int> end_audit();
   void zero_gradients();
   LossTally* tally(Index index) const;
   TensorView weights(ParamId id) const {
@@ -77,6 +79,7 @@ class StepEngine {
     return matrix_view(flat.data, flat.dtype, layout_.tensors()[id].shape);
   }
   void require_between_steps() const;
+  void require_no_audit() const;
   void end_round();
   void require_micro_batches_ended() const;
   void end_remaining_rounds();
@@ -103,6 +106,7 @@ class StepEngine {
   WeightAllGather all_gather_;
   StateView state_;
   ReferenceCheck check_;
+  GradientAudit audit_{storage_};
   /// Skipped ones too.
   Index steps_ = 0;
   bool was_captured_ = false;

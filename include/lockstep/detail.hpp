@@ -7,6 +7,7 @@ namespace lockstep::detail {
 struct Access;
 class Buffer;
 class ContextState;
+class PlannedSave;
 struct ReportSource;
 class Runtime;
 struct StepResult;

@@ -96,6 +96,15 @@ class ShardedAdamW {
   void end_micro_batch();
   void zero_gradients();
 
+  // An audit finds a device that computes wrongly. Between steps, all ranks run forward and
+  // backward on one and the same micro-batch, with deterministic kernels, between these two
+  // collective calls. Nothing is reduced or updated, and no tally() may be written.
+
+  void begin_audit();
+  /// In place of end_micro_batch(). Returns the ranks whose gradients differ from those that most
+  /// have; all, if that is a tie; and none, if all agree.
+  [[nodiscard]] std::vector<int> end_audit();
+
   /// What backward must multiply the loss by: an fp32 scalar on the device, at a fixed address.
   const Tensor& loss_scale() const;
   /// Where a kernel adds a micro-batch's loss and count, on the device. Each tally is for one rank
@@ -167,7 +176,13 @@ class ShardedAdamW {
   Diagnostics diagnostics() const;
 
  private:
+  friend class Checkpoints;
   class Impl;
+
+  /// Collective.
+  std::unique_ptr<detail::PlannedSave> plan_save(const std::filesystem::path& path,
+                                                 std::string_view extra) const;
+
   std::unique_ptr<Impl> impl_;
 };
 

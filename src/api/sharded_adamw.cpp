@@ -8,7 +8,8 @@
 
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
-#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/load.hpp"
+#include "checkpoint/save.hpp"
 #include "checkpoint/state_hash.hpp"
 #include "checkpoint/weight_export.hpp"
 #include "comm/activity.hpp"
@@ -283,6 +284,17 @@ void ShardedAdamW::end_micro_batch() {
   impl_->engine.end_micro_batch();
 }
 
+void ShardedAdamW::begin_audit() {
+  const DeviceScope scope = impl_->enter();
+  impl_->ranks().require_agreement({"an audit"});
+  impl_->engine.begin_audit();
+}
+
+std::vector<int> ShardedAdamW::end_audit() {
+  const DeviceScope scope = impl_->enter();
+  return impl_->engine.end_audit();
+}
+
 void ShardedAdamW::zero_gradients() {
   const DeviceScope scope = impl_->enter();
   impl_->engine.zero_gradients();
@@ -386,11 +398,17 @@ void ShardedAdamW::adopt_weight(ParamId id) {
   impl_->without_values.erase(id);
 }
 
-void ShardedAdamW::save(const std::filesystem::path& path, std::string_view extra) const {
+std::unique_ptr<PlannedSave> ShardedAdamW::plan_save(const std::filesystem::path& path,
+                                                     std::string_view extra) const {
   const DeviceScope scope = impl_->enter();
   impl_->require_values();
   impl_->ranks().require_agreement({"a save to " + path.string()});
-  checkpoint::save(impl_->engine.state_to_save(), path, impl_->settings(), extra);
+  return checkpoint::plan_save(impl_->engine.state_to_save(), path, impl_->settings(), extra);
+}
+
+void ShardedAdamW::save(const std::filesystem::path& path, std::string_view extra) const {
+  const DeviceScope scope = impl_->enter();
+  plan_save(path, extra)->write(impl_->ranks());
 }
 
 Loaded ShardedAdamW::load(const std::filesystem::path& path) {

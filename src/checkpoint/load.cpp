@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "checkpoint/catalog.hpp"
-#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/load.hpp"
 #include "checkpoint/verify.hpp"
 #include "comm/activity.hpp"
 #include "core/error.hpp"

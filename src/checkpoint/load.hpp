@@ -1,18 +1,14 @@
 #pragma once
 
 #include <filesystem>
-#include <string_view>
 
 #include "checkpoint/manifest.hpp"
 #include "lockstep/loaded.hpp"
 #include "optim/store/state_view.hpp"
 
-// What is behind ShardedAdamW's save() and load(). `settings` are those that the optimizer has now.
+// What is behind ShardedAdamW's load(). `settings` are those that the optimizer has now.
 
 namespace lockstep::checkpoint {
-
-void save(const StateView& view, const std::filesystem::path& path, const Settings& settings,
-          std::string_view extra);
 
 /// Fills the shards that each rank holds. The weights then have yet to be all-gathered.
 Loaded load(const StateView& view, const std::filesystem::path& path, const Settings& settings);

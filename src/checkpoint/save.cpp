@@ -1,9 +1,12 @@
-#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/save.hpp"
+
+#include <utility>
+
 #include "checkpoint/shared_folder.hpp"
-#include "checkpoint/tensor_writer.hpp"
 #include "comm/activity.hpp"
 #include "core/error.hpp"
 #include "core/hasher.hpp"
+#include "io/new_file.hpp"
 
 namespace lockstep::checkpoint {
 namespace {
@@ -25,36 +28,50 @@ Manifest describe_state(const StateView& view, const Settings& settings) {
 
 }  // namespace
 
-void save(const StateView& view, const std::filesystem::path& path, const Settings& settings,
-          std::string_view extra) {
+std::unique_ptr<PlannedSave> plan_save(const StateView& view, const std::filesystem::path& path,
+                                       const Settings& settings, std::string_view extra) {
   const HostGroup& world = view.context().world;
-  const SlowWork slow("a checkpoint");
-
-  const std::filesystem::path target = world.run_and_sync_errors([&] { return tidy_path(path); });
-  const std::filesystem::path draft = draft_of(target);
-  const std::vector<FilePlan> files = world.run_and_sync_errors([&] {
-    if (world.is_root()) {
-      std::error_code unreadable;  // Making the draft will name the cause.
-      require<UsageError>(!exists(symlink_status(target, unreadable)),
-                          "{} exists, and a checkpoint never replaces another", target.string());
-      if (exists(draft, unreadable)) remove_path(draft);
-    }
+  return world.run_and_sync_errors([&] {
     require(extra.size() <= kLongestExtra, "a checkpoint takes at most 1 GiB of extra bytes");
-    return plan_files(view.layout());
+    return std::make_unique<PlannedSave>(view, tidy_path(path), describe_state(view, settings),
+                                         world.is_root() ? extra : "");
   });
-  make_shared_folder(world, draft);
+}
+
+}  // namespace lockstep::checkpoint
+
+namespace lockstep {
+
+PlannedSave::PlannedSave(const StateView& view, std::filesystem::path target,
+                         checkpoint::Manifest manifest, std::string_view extra)
+    : target_(std::move(target)),
+      manifest_(std::move(manifest)),
+      extra_(extra),
+      tensors_(view, checkpoint::plan_files(view.layout())) {}
+
+void PlannedSave::write(const HostGroup& world, const std::function<void()>& may_publish) {
+  const SlowWork slow("a checkpoint");
+  const std::filesystem::path draft = draft_of(target_);
+  world.run_and_sync_errors([&] {
+    if (!world.is_root()) return;
+    std::error_code unreadable;  // Making the draft will name the cause.
+    require<UsageError>(!exists(symlink_status(target_, unreadable)),
+                        "{} exists, and a checkpoint never replaces another", target_.string());
+    if (exists(draft, unreadable)) remove_path(draft);
+  });
+  checkpoint::make_shared_folder(world, draft);
 
   try {
-    Manifest manifest = describe_state(view, settings);
-    manifest.files = write_tensors(view, files, draft);
-    manifest.extra_checksum = hash_of(extra);
+    manifest_.files = tensors_.write(world, draft);
+    manifest_.extra_checksum = hash_of(extra_);
     world.run_and_sync_errors([&] {
       if (!world.is_root()) return;
-      write_new_file(draft / kExtraFile, extra);
+      write_new_file(draft / checkpoint::kExtraFile, extra_);
       note_progress();
-      write_new_file(draft / kManifestFile, text_of(manifest));
+      write_new_file(draft / checkpoint::kManifestFile, text_of(manifest_));
       note_progress();
-      publish(target);
+      may_publish();
+      publish(target_);
     });
   } catch (const Error& error) {
     std::error_code ignored;  // The next save removes what is left.
@@ -63,4 +80,4 @@ void save(const StateView& view, const std::filesystem::path& path, const Settin
   }
 }
 
-}  // namespace lockstep::checkpoint
+}  // namespace lockstep

@@ -40,6 +40,7 @@ void WavePlanner::cut(Parcel parcel, Index item_start, std::vector<Parcel> Wave:
     const Index offset =
         item_start + (rest.begin - layout_.elements_of(parcel.item->state.id).begin) * width;
     parcel.elements = piece_of(rest, ceil_div(wave_bytes_ - offset % wave_bytes_, width), 0);
+    parcel.ends_item = parcel.elements.end == layout_.elements_of(parcel.item->state.id).end;
     (waves_[offset / wave_bytes_].*list).push_back(parcel);
   }
 }

@@ -14,6 +14,7 @@ struct Parcel {
   /// The other of the two, unless both are this rank.
   int peer;
   Index file;
+  bool ends_item = false;
 
   Index bytes() const { return elements.size() * size_of(item->heading.dtype); }
 };

@@ -84,7 +84,7 @@ void export_weights(const StateView& view, const std::filesystem::path& folder,
     remove_path(draft);
     make_folder(draft);
   });
-  write_tensors(view, files, draft);
+  TensorWriter(view, files).write(world, draft);
   world.run_and_sync_errors([&] {
     if (!world.is_root()) return;
     if (files.size() > 1) write_new_file(draft / kWeightsIndex, index_of(files));

@@ -1,5 +1,6 @@
 add_library(lockstep_comm STATIC
   activity.cpp
+  background_work.cpp
   communicator.cpp
   deadline.cpp
   grouped_communicator.cpp

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "comm/background_work.hpp"
 #include "core/error.hpp"
 
 namespace lockstep {
@@ -34,8 +35,14 @@ double Deadline::check() {
   }
   // A longer gap between two polls means that this process, and likely the job, was suspended.
   constexpr double kLongestLap = 0.5;
-  waited_ += std::min(std::exchange(lap_, {}).seconds(), kLongestLap);
-  if (waited_ > (1 + extensions_) * world_.timeout()) {
+  const double lap = std::min(std::exchange(lap_, {}).seconds(), kLongestLap);
+  waited_ += lap;
+  if (const BackgroundWork* background = BackgroundWork::current()) {
+    require<Error>(!world_.job().has_abandoned_waits(), "gave up on {}, as training has",
+                   operation_);
+    if (!background->is_awaited()) excused_ += lap;
+  }
+  if (waited_ - excused_ > (1 + extensions_) * world_.timeout()) {
     late_ = find_late_ranks();
     ++extensions_;
   }
@@ -48,7 +55,8 @@ void Deadline::pause() {
   if (check() < kEagerSeconds) {
     std::this_thread::yield();
   } else {
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    std::this_thread::sleep_for(
+        std::chrono::microseconds(BackgroundWork::current() != nullptr ? 500 : 50));
   }
 }
 

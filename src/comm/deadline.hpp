@@ -37,6 +37,8 @@ class Deadline {
   Waiting waiting_;
   Stopwatch lap_;
   double waited_ = 0;
+  /// Of those, the seconds in which the wait held nobody up.
+  double excused_ = 0;
   int extensions_ = 0;
   std::optional<std::string> late_;
 };

@@ -36,14 +36,21 @@ class Job : public Interface {
   /// By rank; or nothing, if nobody can be asked. It takes `seconds` only if a rank is silent.
   virtual std::vector<RankStatus> call_roll(double seconds) = 0;
   /// A wait has been given up. From now on, nothing may write to its buffers in the background.
-  virtual void abandon_waits() = 0;
+  void abandon_waits() {
+    has_abandoned_waits_ = true;
+    stop_progress();
+  }
+  bool has_abandoned_waits() const { return has_abandoned_waits_; }
 
  protected:
   explicit Job(StallPolicy policy)
       : timeout_(policy.timeout), on_stall_(std::move(policy.on_stall)) {}
 
  private:
+  virtual void stop_progress() = 0;
+
   std::atomic<double> timeout_;
+  std::atomic<bool> has_abandoned_waits_ = false;
   std::function<void(const std::string&)> on_stall_;
 };
 

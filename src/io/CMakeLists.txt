@@ -3,6 +3,7 @@ add_library(lockstep_io STATIC
   file_list.cpp
   file_lock.cpp
   foreign_format.cpp
+  held_folder.cpp
   hub_cache.cpp
   input_file.cpp
   json.cpp

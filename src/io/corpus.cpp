@@ -121,6 +121,11 @@ std::string Corpus::fingerprint() const {
   return fmt::format("{} tokens with the hash {:.8}", size(), hasher.finish());
 }
 
+std::pair<const TokenFile*, Index> Corpus::locate(Index token) const {
+  const Index index = std::ranges::upper_bound(ends_, token) - ends_.begin();
+  return {&files_.at(index), token - ends_[index] + files_[index].size()};
+}
+
 void Corpus::read(Index first, std::span<std::int32_t> tokens) const {
   for_each_part({first, first + std::ssize(tokens)},
                 [&](const TokenFile& file, Range part, Index done) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "io/token_file.hpp"
@@ -33,6 +34,8 @@ class Corpus {
   /// Checkpoints hold it, so it must not change.
   std::string fingerprint() const;
 
+  /// The file that holds a token, and the token's position there.
+  std::pair<const TokenFile*, Index> locate(Index token) const;
   void read(Index first, std::span<std::int32_t> tokens) const;
   void prefetch(Range tokens) const;
   /// Sets to `ignored` those targets that a mask drops. The first is that of input `first`.

@@ -33,6 +33,13 @@ void reject_unreadable(const std::filesystem::path& path) {
   throw AccessError(message);
 }
 
+FileStamp FileStamp::of(const std::filesystem::path& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return {};
+  return {status.st_ino, status.st_size,
+          status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec};
+}
+
 InputFile::InputFile(std::filesystem::path path)
     // Without O_NONBLOCK, opening a pipe would wait for a writer.
     : path_(std::move(path)), file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {

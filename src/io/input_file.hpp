@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 
@@ -23,6 +24,17 @@ std::string extension_of(const std::filesystem::path& path);
 
 /// By `errno`.
 [[noreturn]] void reject_unreadable(const std::filesystem::path& path);
+
+/// What shows that a file has been written to.
+struct FileStamp {
+  std::uint64_t inode = 0;
+  Index size = 0;
+  Index modified_ns = 0;
+
+  /// Zeros, if it cannot be had.
+  static FileStamp of(const std::filesystem::path& path);
+  bool operator==(const FileStamp&) const = default;
+};
 
 /// A regular file to read parts of. Unlike a mapping, it takes no memory, and a failing disk gives
 /// an error and no signal. Each fault is an InputError that names the file.

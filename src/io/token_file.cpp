@@ -11,6 +11,13 @@
 namespace lockstep {
 namespace {
 
+struct Reading {
+  std::string_view bytes;
+  const char* path = nullptr;
+};
+
+constinit thread_local Reading last_reading;
+
 template <class Word>
 void read_as(const TokenFile& file, const char* data, Index first, std::span<std::int32_t> tokens,
              Index vocabulary) {
@@ -41,7 +48,10 @@ std::string hash_of_ends(std::string_view bytes) {
 }  // namespace
 
 TokenFile::TokenFile(const std::filesystem::path& path, RawFormat raw)
-    : path_(path), file_(std::in_place, path), layout_(token_layout_of(file().bytes(), path, raw)) {
+    : path_(path),
+      stamp_(FileStamp::of(path)),
+      file_(std::in_place, path),
+      layout_(token_layout_of(file().bytes(), path, raw)) {
   file().expect_scattered_reads();
 }
 
@@ -52,6 +62,23 @@ const MappedFile& TokenFile::file() const {
                          "the ranks disagree: {} is not the file that rank 0 has", path_.string());
   opened.expect_scattered_reads();
   return file_.emplace(std::move(opened));
+}
+
+const char* TokenFile::bytes_to_read() const {
+  last_reading = {file().bytes(), path_.c_str()};
+  return last_reading.bytes.data();
+}
+
+const char* TokenFile::path_mapped_at(const void* address) {
+  const auto offset = reinterpret_cast<std::uintptr_t>(address) -
+                      reinterpret_cast<std::uintptr_t>(last_reading.bytes.data());
+  return offset < last_reading.bytes.size() ? last_reading.path : nullptr;
+}
+
+void TokenFile::require_unchanged() const {
+  const FileStamp now = FileStamp::of(path_);
+  require<Error>(now.inode != stamp_.inode || now == stamp_, "{} has been {} during the run",
+                 path_.string(), now.size < stamp_.size ? "truncated" : "written to");
 }
 
 TokenFile::Summary TokenFile::summary() const { return {layout_, hash_of_ends(file().bytes())}; }
@@ -65,7 +92,7 @@ void TokenFile::prefetch(Range tokens) const {
 }
 
 void TokenFile::read(Index first, std::span<std::int32_t> tokens, Index vocabulary) const {
-  const char* data = file().bytes().data() + layout_.offset;
+  const char* data = bytes_to_read() + layout_.offset;
   switch (layout_.width) {
     case 1: return read_as<std::uint8_t>(*this, data, first, tokens, vocabulary);
     case 2: return read_as<std::uint16_t>(*this, data, first, tokens, vocabulary);
@@ -77,7 +104,7 @@ void TokenFile::read(Index first, std::span<std::int32_t> tokens, Index vocabula
 bool TokenFile::keeps_target_of(Index input) const {
   if (!layout_.is_masked) return true;
   const unsigned char bits =
-      file().bytes()[layout_.offset + layout_.count * layout_.width + input / 8];
+      bytes_to_read()[layout_.offset + layout_.count * layout_.width + input / 8];
   return (bits >> input % 8 & 1) != 0;
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "io/input_file.hpp"
 #include "io/mapped_file.hpp"
 #include "io/token_layout.hpp"
 
@@ -37,10 +38,18 @@ class TokenFile {
   bool keeps_target_of(Index input) const;
   void prefetch(Range tokens) const;
 
+  /// Throws Error if it has been written to since it was opened by its path alone. One that was
+  /// removed, or renamed over, is still what it was to those who have it open.
+  void require_unchanged() const;
+  /// For a handler of SIGBUS: the path of the file that this thread was reading there, or null.
+  static const char* path_mapped_at(const void* address);
+
  private:
   const MappedFile& file() const;
+  const char* bytes_to_read() const;
 
   std::filesystem::path path_;
+  FileStamp stamp_;
   mutable std::optional<MappedFile> file_;
   TokenLayout layout_;
   std::string hash_;

@@ -25,6 +25,11 @@ struct RankInfo {
   int threads = 0;
 };
 
+/// Without its place on the bus.
+inline std::string gpu_model_of(const RankInfo& rank) {
+  return rank.processor.substr(0, rank.processor.find(" at "));
+}
+
 /// A time-out that is not valid is refused later, by all ranks together.
 inline StallPolicy stall_policy_of(const WorldOptions& options) {
   return {options.timeout > 0 ? options.timeout : kDefaultTimeout, options.on_stall};
@@ -80,8 +85,10 @@ class detail::Runtime {
   /// The same, and an allocation that fails later names the cure too.
   void require_memory(MemoryNeed need, const std::string& what, const std::string& cure) const;
 
- private:
+  /// This rank's share.
   Index host_bytes_free() const;
+
+ private:
   GpuChoice agree_on_device(const WorldOptions& options);
   Context start_device(const WorldOptions& options) const;
   void note_what_slows_collectives() const;

@@ -5,7 +5,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/load.hpp"
+#include "checkpoint/save.hpp"
 #include "ranks/rig.hpp"
 
 namespace lockstep::test {
@@ -158,7 +159,7 @@ TEST(UpdateRule, SgdResumesFromItsCheckpointWhichAdamWRefuses) {
   const SharedFolder folder;
   Rig unbroken(sgd_tensors(), sgd_options(), {.weight_dtype = DType::bf16, .rule = &sgd});
   step_on(unbroken, 2);
-  checkpoint::save(unbroken.optimizer.state_to_save(), folder / "sgd", {}, "");
+  checkpoint::plan_save(unbroken.optimizer.state_to_save(), folder / "sgd", {}, "")->write(world());
   step_on(unbroken, -3);
 
   Rig resumed(sgd_tensors(), sgd_options(false),

@@ -141,9 +141,10 @@ class MpiJob final : public Job {
     if (!roll_call_ || mpi_is_finalized()) return {};
     return roll_call_->ask(seconds);
   }
-  void abandon_waits() override { RollCall::silence_all(); }
 
  private:
+  void stop_progress() override { RollCall::silence_all(); }
+
   std::string host_name_ = mpi_host_name();
   bool allows_threads_;
   std::optional<RollCall> roll_call_;

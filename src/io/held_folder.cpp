@@ -1,0 +1,31 @@
+#include "io/held_folder.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <utility>
+
+#include "core/error.hpp"
+#include "io/input_file.hpp"
+
+namespace lockstep {
+
+HeldFolder::HeldFolder(std::filesystem::path path)
+    : path_(std::move(path)), folder_(open(path_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)) {
+  if (!folder_.is_open()) reject_unreadable(path_);
+}
+
+bool HeldFolder::is_in_place() const {
+  struct stat held{};
+  struct stat named{};
+  return fstat(folder_.get(), &held) == 0 && stat(path_.c_str(), &named) == 0 &&
+         held.st_dev == named.st_dev && held.st_ino == named.st_ino;
+}
+
+void HeldFolder::require_in_place() const {
+  require<Error>(is_in_place(),
+                 "{} has been removed or replaced under this job, which writes no more there",
+                 path_.string());
+}
+
+}  // namespace lockstep

@@ -5,8 +5,10 @@ add_library(lockstep_commands OBJECT
   command_line.cpp
   console.cpp
   counts.cpp
+  data.cpp
   doctor.cpp
   eval.cpp
+  introduction.cpp
   main.cpp
   option_file.cpp
   plan.cpp
@@ -18,6 +20,7 @@ add_library(lockstep_commands OBJECT
   signals.cpp
   summary.cpp
   train.cpp
+  train_command.cpp
   training_job.cpp)
 lockstep_optimize_lightly(lockstep_commands PRIVATE)
 target_link_libraries(lockstep_commands

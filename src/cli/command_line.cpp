@@ -201,4 +201,13 @@ std::optional<std::string> CommandLine::parse(std::span<const std::string> argum
   }
 }
 
+GivenOptions CommandLine::given() const {
+  GivenOptions given;
+  for (const CLI::Option* option : app_->get_options()) {
+    if (option->count() > 0 && option->get_name() != "--config")
+      given[option->get_name()] = option->results();
+  }
+  return given;
+}
+
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -29,6 +30,9 @@ std::string spelling_of(T value, const Choices<T, kCount>& choices) {
   }
   return {};
 }
+
+/// Options as they were typed, by name.
+using GivenOptions = std::map<std::string, std::vector<std::string>>;
 
 /// One command's options, which may also come from `--config FILE.toml`. Each is bound to a
 /// variable, whose value at that time is its default. Only this class sees CLI11's headers.
@@ -73,6 +77,8 @@ class CommandLine {
 
   /// Sets the variables, or returns the help text if that was asked for. Throws InputError.
   std::optional<std::string> parse(std::span<const std::string> arguments);
+  /// After that: those of the command line and of --config.
+  GivenOptions given() const;
 
  private:
   using Setter = std::function<void(const std::string&)>;

@@ -90,6 +90,11 @@ void Console::notice(std::string_view text) const {
   if (speaks_) put(stderr, fmt::format("lockstep: {}\n", text));
 }
 
+void Console::tell_launcher(std::string_view event, std::string_view detail) const {
+  if (speaks_ && !environment("LOCKSTEP_SUPERVISED").empty())
+    put(stderr, fmt::format("lockstep-event: {} {}\n", event, detail));
+}
+
 void Console::status(std::string_view text) const {
   if (columns_ > 0) put(stdout, fmt::format("{}{}", kClearLine, text.substr(0, columns_ - 1)));
 }

@@ -20,6 +20,8 @@ class Console {
   void line(std::string_view text) const;
   /// On stderr.
   void notice(std::string_view text) const;
+  /// A line for launch/run, if that has started the job, and for nobody else.
+  void tell_launcher(std::string_view event, std::string_view detail = {}) const;
   Notify notifier() const {
     return [this](const std::string& text) { notice(text); };
   }

@@ -23,6 +23,7 @@ void run_eval(const Invocation& call) {
                     "Tokens per window (default: the model's context, up to 2048)");
   options.add_flag("--json", json, "Print the result as JSON");
   options.make_required("--model");
+  options.make_required("--data");
   add_runtime_options(options, hardware);
   if (!call.parse(options)) return;
 
@@ -45,7 +46,7 @@ void run_eval(const Invocation& call) {
 
   runtime.enable_fast_paths(DType::fp32);
   ModelRunner runner(runtime, source.model(), *weights, DType::fp32, micro_batch_tokens);
-  const LossTally tally = runner.evaluate(windows);
+  const LossTally tally = runner.loss_over(windows, {0, windows.count()});
   const double loss = tally.loss / tally.count;
   if (!std::isfinite(loss))
     throw Error("the loss of " + model + " is not finite", Reach::all_ranks);

@@ -27,6 +27,7 @@ Commands:
   train        Train or fine-tune a GPT-2, a Llama or a Qwen2
   eval         Measure a model's loss on some data
   sample       Write text with a byte-level model
+  data         Show what a step of a run trained on
   doctor       Check this hardware, and time its transfers
   scale        Sweep over rank counts, strongly or weakly
   plan         Predict memory and step time at any rank count
@@ -39,13 +40,14 @@ Commands:
 
 /// The library names its options in its own way.
 std::string in_terms_of_options(const std::exception& error) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 19> kSpellings{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 20> kSpellings{
       {{"`lr`", "--lr"},
        {"`beta1`", "--beta1"},
        {"`beta2`", "--beta2"},
        {"`eps`", "--eps"},
        {"`weight_decay`", "--weight-decay"},
        {"`max_norm`", "--clip"},
+       {"`skip_spikes`", "--skip-spikes"},
        {"`schedule.warmup`", "--warmup"},
        {"`loss_scaling.initial`", "--loss-scale"},
        {"`bucket_size`", "--bucket-size"},
@@ -89,10 +91,11 @@ void dispatch(const HostGroup& world, Console& console, std::span<const std::str
 
   const std::string fault =
       arguments.empty() ? "no command given" : "unknown command '" + word(0) + "'";
-  throw InputError(fault +
-                       "; the commands are train, eval, sample, doctor, scale, plan, report, bench "
-                       "step and bench save",
-                   Reach::all_ranks);
+  throw InputError(
+      fault +
+          "; the commands are train, eval, sample, data, doctor, scale, plan, report, bench "
+          "step and bench save",
+      Reach::all_ranks);
 }
 
 /// MPI starts before the options are parsed, and must keep to the time-out too. A value that is
@@ -131,16 +134,19 @@ int run_alone(void (*command)(const LoneInvocation&), std::span<const std::strin
 int run(std::span<const std::string> arguments) {
   const std::string name = arguments.empty() ? "" : arguments.front();
   if (name == "scale") return run_alone(run_scale, arguments);
+  if (name == "data") return run_alone(run_data, arguments);
   if (name == "plan") return run_alone(run_plan, arguments);
   if (name == "report") return run_alone(run_report, arguments);
 
   catch_signals();
+  if (name == "train") catch_termination();
   const StallPolicy policy{early_timeout(arguments)};
   MpiSession session(policy);
   const std::unique_ptr<HostGroup> group = make_mpi_group(MPI_COMM_WORLD, policy);
   const HostGroup& world = *group;
   Console console(world.is_root());
   if (world.is_root()) report_termination();
+  console.tell_launcher("ready");  // All ranks have their handlers.
   try {
     dispatch(world, console, arguments);
     session.set_timeout(world.timeout());

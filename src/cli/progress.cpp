@@ -28,7 +28,16 @@ void Progress::show(const StepRecord& record) {
   const bool due = clock_.seconds() - shown_at_ >= (on_terminal ? kBarPeriod : kLogPeriod);
   if (on_terminal ? last : last || due || record.step == done_before_ + 1)
     console_.line("step " + figures(record));
-  if (record.report.skipped()) {
+  if (const std::optional<Spike> spike = record.report.spike()) {
+    std::string rises;
+    for (const auto& [tensor, factor] : spike->rises)
+      rises += fmt::format("{} {} {:.3g}x", rises.empty() ? "; risen most:" : ",", tensor, factor);
+    console_.line(
+        fmt::format("step {} {}: a spike in the gradient norm, to {:.3g}, which is {:.1f} standard "
+                    "deviations high{}",
+                    record.step, record.report.skipped() ? "skipped" : "applied",
+                    record.report.grad_norm(), spike->deviations, rises));
+  } else if (record.report.skipped()) {
     console_.line(fmt::format("step {} skipped: {}, at loss scale {:g}", record.step,
                               record.skip_cause, record.report.loss_scale()));
   }

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-/// A bar on a terminal, and plain lines in a log. Skips and validations get a line in both.
+/// A bar on a terminal, and plain lines in a log. Skips, spikes and validations get a line in both.
 class Progress {
  public:
   Progress(const Console& console, Range steps)

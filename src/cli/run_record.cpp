@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "checkpoint/manifest.hpp"
@@ -11,6 +12,7 @@
 #include "core/hasher.hpp"
 #include "io/input_file.hpp"
 #include "io/json.hpp"
+#include "kernels/step_decision.hpp"
 #include "lockstep/version.hpp"
 #include "optim/option_checks.hpp"
 #include "train/inputs.hpp"
@@ -49,12 +51,11 @@ Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
       {"the set of fast paths", fast_paths_in_use(runtime, plan.settings.dtype)},
       {"the set of kernels", runtime.ranks().front().kernels},
       {"the release of Lockstep", LOCKSTEP_VERSION_STRING}};
-  const std::string& processor = runtime.ranks().front().processor;
-  if (runtime.on_gpu()) settings["the GPU"] = processor.substr(0, processor.find(" at "));
-  std::set<std::string> idle{"data",       "val_data",      "data_format",   "model",
-                             "recompute",  "max_skips",     "no_overlap",    "check_every",
-                             "eval_every", "eval_tokens",   "compare_every", "checkpoint_every",
-                             "check_all",  "max_shard_size"};
+  if (runtime.on_gpu()) settings["the GPU"] = gpu_model_of(runtime.ranks().front());
+  std::set<std::string> idle{"data",       "val_data",       "data_format",   "model",
+                             "recompute",  "max_skips",      "no_overlap",    "check_every",
+                             "eval_every", "eval_tokens",    "compare_every", "checkpoint_every",
+                             "check_all",  "max_shard_size", "audit_every"};
   // On a GPU it takes GELU out of cuBLASLt's hands.
   if (!runtime.on_gpu()) idle.insert("recompute_light");
   const bool is_ordered = plan.settings.reduce == Reduction::ordered;
@@ -77,6 +78,24 @@ void for_each_change(const Json& before, const Json& now, const Tell& tell) {
     if (before.contains(name) && before[name] != value)
       tell(name, in_words(before[name]), in_words(value));
   }
+}
+
+/// The schedule follows --steps, so a run that is made longer goes back up it.
+void note_jump_of_rate(const Json& saved, const TrainPlan& plan, std::uint64_t updates,
+                       const Notify& notify) {
+  const double peak = saved.at("--lr");
+  Schedule schedule{.warmup = saved.at("--warmup"),
+                    .steps = saved.at("--steps"),
+                    .floor = peak > 0 ? saved.at("--min-lr").get<double>() / peak : 0};
+  for (const auto& [spelling, kind] : kSchedules) {
+    if (saved.at("--schedule") == spelling) schedule.kind = kind;
+  }
+  const double before = peak * rate_factor(schedule, updates);
+  const double now = plan.settings.lr * rate_factor(plan.options.schedule, updates);
+  if (std::abs(now - before) > 0.1 * before)
+    notify(
+        fmt::format("the learning rate jumps from {:.3g} to {:.3g}, since its schedule has changed",
+                    before, now));
 }
 
 }  // namespace
@@ -115,6 +134,8 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"moment_dtype", spelling_of(settings.moment_dtype, kDTypes)},
           {"loss_scale", first_scale(plan.options.loss_scaling)},
           {"max_skips", settings.max_skips},
+          {"skip_spikes", settings.skip_spikes},
+          {"skip_steps", settings.skip_steps.text()},
           {"reduce", spelling_of(settings.reduce, kReductions)},
           {"zero", settings.zero},
           {"shard_ranks", settings.shard_ranks},
@@ -122,6 +143,7 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"no_overlap", settings.no_overlap},
           {"check_every", plan.options.check_every.value_or(0)},
           {"check_all", settings.check_all},
+          {"audit_every", settings.audit_every ? Json(*settings.audit_every) : Json()},
           {"max_shard_size", settings.max_shard_size},
           {"eval_every", settings.eval_every},
           {"eval_tokens", settings.eval_tokens},
@@ -136,6 +158,9 @@ std::vector<std::string> facts_of(const TrainPlan& plan) {
       "--val-data of " + (plan.validation ? plan.validation->corpus().fingerprint() : "nothing"),
       "the config " + hash_of(plan.source.config_file().text),
       fmt::format("--resume {}", settings.resume),
+      fmt::format("--resume-from {}", settings.resume_from),
+      fmt::format("--no-background-save {}", settings.no_background_save),
+      fmt::format("--keep-every {}", settings.keep_every.value_or(-1)),
       fmt::format("--keep {}", settings.keep.value_or(-1)),
       fmt::format("--stop-after {}", settings.stop_after.value_or(settings.steps))};
   const nlohmann::ordered_json all = settings_of(plan);
@@ -146,14 +171,33 @@ std::vector<std::string> facts_of(const TrainPlan& plan) {
   return facts;
 }
 
+std::string record_of(const std::filesystem::path& checkpoint) {
+  require(is_there(checkpoint / checkpoint::kExtraFile),
+          "{} is no checkpoint; those of a run are in its {}", checkpoint.string(),
+          RunFolder::checkpoint_folder("").string());
+  // It may list a shell's expansion of a glob.
+  return read_json_object(checkpoint / checkpoint::kExtraFile, {1 << 26, 1 << 22}).dump();
+}
+
+GivenOptions options_in(const std::string& record) {
+  require(!record.empty(),
+          "--data is required, unless a checkpoint is resumed; see `lockstep train --help`");
+  try {
+    return Json::parse(record).at("options");
+  } catch (const Json::exception&) {
+    reject(
+        "--data is required, with the run's other options, since its checkpoint is of a release "
+        "that did not save them");
+  }
+}
+
 std::string newest_record_in(const std::string& run) {
   const std::filesystem::path folder = RunFolder::checkpoint_folder(run);
   if (!is_there(folder)) return {};
   std::vector<Index> steps = checkpoint::steps_in(folder);
   for (; !steps.empty(); steps.pop_back()) {
     try {
-      const auto file = folder / checkpoint::name_for(steps.back()) / checkpoint::kExtraFile;
-      return read_json_object(file, {1 << 20, 1 << 16}).dump();
+      return record_of(folder / checkpoint::name_for(steps.back()));
     } catch (const Error&) {
       continue;  // The resume itself will name the damage.
     }
@@ -168,6 +212,12 @@ void require_same_optimizer(const std::string& text, const TrainSettings& settin
   const Json before = saved.contains("--optimizer") ? saved["--optimizer"] : Json("adamw");
   const std::string now = spelling_of(settings.optimizer, kOptimizers);
   if (!saved.is_object() || !before.is_string() || before == now) return;
+  require(
+      settings.resume_from.empty(),
+      "--optimizer: {0} was trained with {1}, whose state {2} cannot use. To start from its "
+      "weights alone, "
+      "export them with --optimizer {1} --stop-after {3}, and give that run's model/ as --model",
+      settings.resume_from, before.get<std::string>(), now, record.value("step", Json()).dump());
   reject(
       "--optimizer: {0} was trained with {1}, whose state {2} cannot use. To start from its "
       "weights alone, "
@@ -193,15 +243,18 @@ std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainS
   return std::clamp<Index>(saved["--micro-batch"], 1, std::max<Index>(1, settings.global_batch));
 }
 
-RunRecord::RunRecord(const Runtime& runtime, const TrainPlan& plan)
+RunRecord::RunRecord(const Runtime& runtime, const TrainPlan& plan, const GivenOptions& options)
     : plan_(plan),
       setup_(to_text(Json{{"model", model_of(plan.source)},
+                          {"options", options},
                           {"settings", deciding_settings(runtime, plan)}})) {}
 
-std::string RunRecord::text(const RunTotals& totals, Index keep) const {
+std::string RunRecord::text(const RunTotals& totals, const Retention& retention) const {
   Json record = Json::parse(setup_);
   record["version"] = 1;
-  record["keep"] = keep;
+  record["keep"] = retention.keep;
+  record["keep_every"] = retention.keep_every;
+  record["sound_checkpoint"] = retention.sound_checkpoint;
   record["step"] = totals.steps;
   record["data_position"] = totals.windows;
   record["skipped_steps"] = totals.skipped_steps;
@@ -210,7 +263,8 @@ std::string RunRecord::text(const RunTotals& totals, Index keep) const {
   return to_text(record, 1);
 }
 
-RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify) const {
+RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates,
+                                   const Notify& notify) const {
   const Json now = Json::parse(setup_);
   const std::string source = fmt::format("the checkpoint of step {}", resumed.step);
   try {
@@ -232,7 +286,9 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify)
                       "of an unbroken run",
                       source));
     }
-    Json settings = {{"--moment-dtype", "fp32"}};  // As the first release had it.
+    Json settings = {{"--moment-dtype", "fp32"},
+                     {"--skip-spikes", 0.0},
+                     {"--skip-steps", ""}};  // As the first release had it.
     settings.update(record.at("settings"));
     for_each_change(
         settings, now["settings"], [&](const auto& name, const auto& before, const auto& value) {
@@ -241,15 +297,26 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, const Notify& notify)
               before, value));
         });
 
+    note_jump_of_rate(settings, plan_, updates, notify);
+
     // With another length of sequence, the run goes on after as many tokens.
     const Index tokens_each = count_in(record.at("settings"), "--seq-len", source);
     const Index windows = count_in(record, "data_position", source);
+    if (tokens_each != plan_.training.seq_len() && !plan_.settings.no_shuffle) {
+      notify(
+          "with another --seq-len the run goes on at the same share of the epoch, but in another "
+          "order: "
+          "the rest of this epoch repeats some text that it has had, and leaves as much out");
+    }
     const RunTotals totals{.steps = resumed.step,
                            .windows = ceil_div(windows * tokens_each, plan_.training.seq_len()),
                            .skipped_steps = count_in(record, "skipped_steps", source),
                            .reference_checks = count_in(record, "reference_checks", source),
                            .seconds = record.at("seconds")};
-    return {totals, count_in(record, "keep", source)};
+    return {totals,
+            {count_in(record, "keep", source),
+             record.contains("keep_every") ? count_in(record, "keep_every", source) : 0,
+             record.value("sound_checkpoint", checkpoint::name_for(resumed.step))}};
   } catch (const Json::exception&) {
     reject("--out: {} was not written by lockstep train", source);
   }

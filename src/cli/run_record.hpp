@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "cli/command_line.hpp"
 #include "lockstep/checkpoints.hpp"
 #include "train/trainer.hpp"
 
@@ -14,6 +15,11 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan);
 
 /// All that the ranks must agree on. They can differ where each host has files of its own.
 std::vector<std::string> facts_of(const TrainPlan& plan);
+
+/// Throws InputError if it has none. It has not been verified.
+std::string record_of(const std::filesystem::path& checkpoint);
+/// Throws InputError, which asks for --data, if the record is empty or has no options.
+GivenOptions options_in(const std::string& record);
 
 /// The record in the newest of a run's checkpoints that has a readable one, or nothing. It has not
 /// been verified.
@@ -31,17 +37,27 @@ std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainS
 /// bears on its result.
 class RunRecord {
  public:
-  struct Past {
-    RunTotals totals;
-    Index keep;
+  /// Which checkpoints stay, and which is to be trusted.
+  struct Retention {
+    Index keep = 2;
+    Index keep_every = 0;
+    /// The newest whose weights gave a sane loss: a name in the run's folder, an absolute path, or
+    /// nothing.
+    std::string sound_checkpoint{};
   };
 
-  RunRecord(const Runtime& runtime, const TrainPlan& plan);
+  struct Past {
+    RunTotals totals;
+    Retention retention;
+  };
 
-  std::string text(const RunTotals& totals, Index keep) const;
+  RunRecord(const Runtime& runtime, const TrainPlan& plan, const GivenOptions& options);
+
+  std::string text(const RunTotals& totals, const Retention& retention) const;
 
   /// Tells `notify` of each setting that has changed. Throws InputError if the model has.
-  Past take_up(const Resumed& resumed, const Notify& notify) const;
+  /// The checkpoint has had so many `updates`.
+  Past take_up(const Resumed& resumed, std::uint64_t updates, const Notify& notify) const;
 
  private:
   const TrainPlan& plan_;

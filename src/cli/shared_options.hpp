@@ -39,7 +39,6 @@ inline void add_data_options(CommandLine& options, std::vector<std::string>& pat
   options.add("--data", paths,
               "Token files, or text with a token per byte: files, folders or globs");
   options.add("--data-format", format, kRawFormats, "Of files that have no header");
-  options.make_required("--data");
 }
 
 inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {

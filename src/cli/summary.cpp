@@ -49,14 +49,16 @@ Object hardware_of(const Runtime& runtime) {
 }
 
 std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,
-                      const RunTotals& totals, std::string_view stopped_by) {
-  const std::string hash = state_hash(optimizer, plan);
+                      const RunTotals& totals, const Ending& ending) {
+  const std::string_view stopped_by = ending.stopped_by;
+  const Object hash = ending.is_urgent ? Object() : Object(state_hash(optimizer, plan));
   const Diagnostics diagnostics = optimizer.diagnostics();
   const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
   const Object summary = {
       {"ranks", runtime.world().size()},
       {"steps", totals.steps},
       {"stopped_by", stopped_by.empty() ? Object() : Object(stopped_by)},
+      {"exported", ending.is_exported},
       {"skipped_steps", totals.skipped_steps},
       {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
       {"reference_checks", totals.reference_checks},

@@ -2,10 +2,20 @@
 
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <string_view>
 
 #include "train/trainer.hpp"
 
 namespace lockstep {
+
+/// How a job ends.
+struct Ending {
+  /// Empty for a run that is finished.
+  std::string_view stopped_by{};
+  /// The job is about to be killed, and spends no time on an export or a hash.
+  bool is_urgent = false;
+  bool is_exported = false;
+};
 
 nlohmann::ordered_json versions();
 /// Collective, as is the next.
@@ -17,6 +27,6 @@ nlohmann::ordered_json hardware_of(const Runtime& runtime);
 
 /// The text of summary.json, which is whole on rank 0 only. Collective.
 std::string summarize(const Runtime& runtime, const TrainPlan& plan, const ShardedAdamW& optimizer,
-                      const RunTotals& totals, std::string_view stopped_by);
+                      const RunTotals& totals, const Ending& ending);
 
 }  // namespace lockstep

@@ -1,56 +1,24 @@
 #include "cli/training_job.hpp"
 
 #include <algorithm>
+#include <cmath>
 
+#include "checkpoint/step_names.hpp"
+#include "cli/introduction.hpp"
 #include "cli/progress.hpp"
-#include "cli/shared_options.hpp"
 #include "cli/signals.hpp"
-#include "cli/summary.hpp"
 #include "comm/activity.hpp"
-#include "core/host.hpp"
+#include "io/input_file.hpp"
+#include "io/json.hpp"
 #include "runtime/optimizer_plan.hpp"
+#include "train/audit.hpp"
+#include "train/batch_log.hpp"
+#include "train/inputs.hpp"
 #include "train/state_export.hpp"
 #include "train/step_costs.hpp"
 
 namespace lockstep {
 namespace {
-
-void introduce(const Console& console, const Runtime& runtime, const TrainPlan& plan,
-               const ShardedAdamW& optimizer) {
-  constexpr Index kMostRows = 8;
-  const TrainSettings& settings = plan.settings;
-  console.line(fmt::format("model  {}: {} parameters in {}", settings.model,
-                           with_commas(plan.source.parameter_count()), name_of(settings.dtype)));
-  console.line(fmt::format("data   {} training and {} validation sequences of {} tokens",
-                           with_commas(plan.training.count()),
-                           with_commas(plan.validation ? plan.validation->count() : 0),
-                           plan.training.seq_len()));
-  console.line(fmt::format(
-      "step   {} sequences, {} a micro-batch; reduce {}, ZeRO-{}, transport: {}",
-      settings.global_batch, plan.micro_batch, spelling_of(settings.reduce, kReductions),
-      spelling_of(settings.zero, kZeroStages), optimizer.diagnostics().transport));
-  console.line("device " + runtime.device_choice());
-  console.line("fast   " + describe_fast_paths(runtime, settings.dtype));
-  if (runtime.on_gpu() && settings.dtype == DType::fp32)
-    console.line("hint   a GPU trains many times as fast with --dtype bf16");
-
-  const std::vector<RankInfo>& ranks = runtime.ranks();
-  const auto row = [&](const auto&... cells) {
-    console.line(fmt::format("{:>4}  {:<16.16}  {:<6}  {:>7}  {:>10}  {:>10}  {}", cells...));
-  };
-  console.line("");
-  row("rank", "host", "device", "threads", "state", "memory", "kernels");
-  for (Index rank = 0; rank < std::min(std::ssize(ranks), kMostRows); ++rank) {
-    const RankInfo& info = ranks[rank];
-    row(rank, info.host, info.device, info.threads,
-        format_bytes(optimizer.diagnostics().state_bytes),
-        format_bytes(plan.memory.device_bytes + (runtime.on_gpu() ? 0 : plan.memory.host_bytes)),
-        info.kernels);
-  }
-  if (std::ssize(ranks) > kMostRows)
-    console.line(fmt::format("and {} more", std::ssize(ranks) - kMostRows));
-  console.line("");
-}
 
 StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
                            const ShardedAdamW& optimizer) {
@@ -69,104 +37,209 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
 
 }  // namespace
 
-TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const Console& console,
-                         Stopwatch clock)
+TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const GivenOptions& options,
+                         const Console& console, Stopwatch clock)
     : runtime_(runtime_of(ranks)),
       world_(runtime_.world()),
       plan_(plan),
       settings_(plan.settings),
       console_(console),
       clock_(clock),
-      record_(world_.run_and_sync_errors([&] { return RunRecord(runtime_, plan); })),
+      record_(world_.run_and_sync_errors([&] { return RunRecord(runtime_, plan, options); })),
       trainer_(ranks, plan),
       checkpoints_(open_checkpoints(ranks)) {
   if (settings_.resume) resume();
+  retention_.keep = settings_.keep.value_or(retention_.keep);
+  retention_.keep_every = settings_.keep_every.value_or(retention_.keep_every);
+  checkpoints_.set_keep_every(retention_.keep_every);
   world_.run_and_sync_errors([&] {
     if (!world_.is_root()) return;
     // Again, now that no other job can come between.
     RunFolder::require_usable(settings_.out, settings_.resume);
-    folder_.emplace(settings_.out, settings_.resume ? std::optional(first_step_) : std::nullopt);
+    folder_.emplace(settings_.out, settings_.resume ? std::optional(start_.steps) : std::nullopt,
+                    batch_log_line(plan_, start_));
   });
-}
-
-RunTotals TrainingJob::train() {
-  introduce(console_, runtime_, plan_, trainer_.optimizer());
-  if (first_step_ > 0) console_.line(fmt::format("resuming after step {}", first_step_));
-  const StepConstants constants = constants_of(runtime_, plan_, trainer_.optimizer());
-  Progress progress(console_, {first_step_, settings_.steps});
-  const auto observe = [&](const StepRecord& record) {
-    if (folder_) folder_->log(record, constants);
-    progress.show(record);
-  };
-  return trainer_.run(observe,
-                      {.save = [this](const RunTotals& totals) { save(totals); },
-                       .wants_stop = [this] { return has_stop_signal() || is_out_of_time(); }});
-}
-
-std::string TrainingJob::conclude(const RunTotals& totals) {
-  const std::string_view stopped_by = cause_of_stop(totals);
-  const SlowWork slow("the export");
-  std::string summary = world_.broadcast(world_.run_and_sync_errors([&] {
-    const bool may_stand = folder_ && totals.steps == first_step_;
-    return may_stand ? folder_->standing_summary(totals.steps, stopped_by.empty()) : std::string();
-  }));
-  if (summary.empty()) {
-    export_model(world_, trainer_.optimizer(), plan_, RunFolder::model_folder(settings_.out));
-    summary = summarize(runtime_, plan_, trainer_.optimizer(), totals, stopped_by);
-    world_.run_and_sync_errors([&] {
-      if (folder_) folder_->write_summary(summary);
-    });
-  }
-  if (!stopped_by.empty()) {
-    console_.line(fmt::format("stopped after step {} of {}, by {}; go on with --resume",
-                              totals.steps, settings_.steps, stopped_by));
-  }
-  return summary;
 }
 
 Checkpoints TrainingJob::open_checkpoints(const World& ranks) {
   // First, so that bad weights leave nothing behind.
-  if (!settings_.resume) trainer_.start_afresh();
+  if (!settings_.resume) start();
   return for_option(
       "--out", [&] { return Checkpoints(ranks, RunFolder::checkpoint_folder(settings_.out)); });
+}
+
+void TrainingJob::start() {
+  if (settings_.resume_from.empty()) return trainer_.start_afresh();
+  const std::filesystem::path source = std::filesystem::absolute(settings_.resume_from);
+  Resumed resumed{for_option("--resume-from",
+                             [&] { return trainer_.optimizer().load(settings_.resume_from); })};
+  resumed.step = world_.run_and_sync_errors([&] {
+    return count_in(Json::parse(resumed.extra, nullptr, false), "step",
+                    "--resume-from: " + settings_.resume_from);
+  });
+  take_up(resumed);
+  if (!retention_.sound_checkpoint.empty())
+    retention_.sound_checkpoint = (source / ".." / retention_.sound_checkpoint).lexically_normal();
 }
 
 void TrainingJob::resume() {
   const auto resumed =
       for_option("--resume", [&] { return checkpoints_.resume(trainer_.optimizer()); });
-  if (!resumed) return trainer_.start_afresh();
-  const RunRecord::Past past =
-      world_.run_and_sync_errors([&] { return record_.take_up(*resumed, console_.notifier()); });
+  if (!resumed) return start();
+  take_up(*resumed);
+  saved_step_ = resumed->step;
+}
+
+void TrainingJob::take_up(const Resumed& resumed) {
+  const RunRecord::Past past = world_.run_and_sync_errors([&] {
+    return record_.take_up(resumed, trainer_.optimizer().step_count(), console_.notifier());
+  });
   trainer_.resume_from(past.totals);
-  keep_ = settings_.keep.value_or(past.keep);
-  first_step_ = resumed->step;
+  start_ = past.totals;
+  retention_ = past.retention;
+}
+
+RunTotals TrainingJob::train() {
+  introduce(console_, runtime_, plan_, trainer_.optimizer());
+  if (start_.steps > 0) console_.line(fmt::format("resuming after step {}", start_.steps));
+  const StepConstants constants = constants_of(runtime_, plan_, trainer_.optimizer());
+  Progress progress(console_, {start_.steps, settings_.steps});
+  const auto observe = [&](const StepRecord& record) {
+    if (folder_) folder_->log(record, constants);
+    progress.show(record);
+  };
+  try {
+    return trainer_.run(observe,
+                        {.save = [this](const RunTotals& totals) { save(totals); },
+                         .wants_stop = [this] { return wants_stop(); },
+                         .is_interrupted = [] { return stop_signal() != StopSignal::none; }});
+  } catch (const AuditError& error) {
+    for (const int rank : error.odd_ranks())
+      console_.tell_launcher("suspect", runtime_.ranks()[rank].host);
+    throw;
+  } catch (const TooManySkips& error) {
+    throw Error(error.what() + way_back(), Reach::all_ranks);
+  }
+}
+
+/// For the last two causes, the save that follows fails on all ranks, and says why.
+bool TrainingJob::wants_stop() const {
+  return stop_signal() != StopSignal::none ||
+         (settings_.time_limit && clock_.seconds() >= *settings_.time_limit) ||
+         checkpoints_.has_failed() || (folder_ && !folder_->held().is_in_place());
+}
+
+void TrainingJob::require_files_intact() const {
+  world_.run_and_sync_errors([&] {
+    if (!folder_) return;
+    folder_->held().require_in_place();
+    for (const TokenFile& file : plan_.training.corpus().files()) file.require_unchanged();
+    if (settings_.val_data.empty() || !plan_.validation) return;
+    for (const TokenFile& file : plan_.validation->corpus().files()) file.require_unchanged();
+  });
+}
+
+/// No model that is worth keeping does so much worse than guessing.
+bool TrainingJob::is_sane(double loss) const {
+  return loss <= 10 * std::log(static_cast<double>(plan_.source.config().vocabulary) + 1);
 }
 
 void TrainingJob::save(const RunTotals& totals) {
   const SlowWork slow("a checkpoint");
+  require_files_intact();
+  const bool is_sound = is_sane(trainer_.sample_loss()) && totals.final_skips == 0;
+  checkpoints_.wait();
   world_.run_and_sync_errors([&] {
     if (folder_) folder_->sync_log();
   });
-  // A run that is skipping may have diverged, and must not push out its last sound state.
-  checkpoints_.set_keep(totals.final_skips > 0 ? 0 : keep_);
+  // A run that may have diverged must not push out its last sound state.
+  checkpoints_.set_keep(is_sound ? retention_.keep : 0);
+  if (is_sound) retention_.sound_checkpoint = checkpoint::name_for(totals.steps);
+  const std::string record = record_.text(totals, retention_);
   try {
-    checkpoints_.save(trainer_.optimizer(), totals.steps, record_.text(totals, keep_));
+    if (trainer_.is_over() || settings_.no_background_save) {
+      checkpoints_.save(trainer_.optimizer(), totals.steps, record);
+    } else {
+      checkpoints_.save_in_background(trainer_.optimizer(), totals.steps, record);
+    }
   } catch (const Error& error) {
     // Whatever the cause, it is no longer the input's fault.
     throw Error(fmt::format("no checkpoint of step {}: {}", totals.steps, error.what()),
                 error.reach());
   }
+  saved_step_ = totals.steps;
 }
 
-bool TrainingJob::is_out_of_time() const {
-  return settings_.time_limit && clock_.seconds() >= *settings_.time_limit;
+Ending TrainingJob::ending_of(const RunTotals& totals) const {
+  const StopSignal signal = std::ranges::max(world_.all_gather(stop_signal()));
+  const bool is_finished =
+      totals.steps == settings_.steps && (totals.val_loss || !plan_.validation);
+  if (signal > StopSignal::sigusr1 && saved_step_ == totals.steps)
+    return {.stopped_by = name_of(signal), .is_urgent = true};
+  if (is_finished) return {};
+  if (totals.steps < settings_.steps &&
+      totals.steps >= settings_.stop_after.value_or(settings_.steps))
+    return {.stopped_by = "--stop-after"};
+  return {.stopped_by = signal != StopSignal::none ? name_of(signal) : "--time-limit"};
 }
 
-std::string_view TrainingJob::cause_of_stop(const RunTotals& totals) const {
-  if (totals.steps == settings_.steps) return {};
-  if (totals.steps >= settings_.stop_after.value_or(settings_.steps)) return "--stop-after";
-  return std::ranges::max(world_.all_gather(has_stop_signal() ? 1 : 0)) > 0 ? "SIGUSR1"
-                                                                            : "--time-limit";
+std::string TrainingJob::find_divergence(const RunTotals& totals, bool is_finished) {
+  if (is_finished && trainer_.optimizer().step_count() == 0) return "every step was skipped";
+  const double loss = totals.val_loss ? *totals.val_loss : trainer_.sample_loss();
+  const char* kind = totals.val_loss ? "validation loss" : "loss";
+  if (!std::isfinite(loss)) return fmt::format("the run diverged: its {} is not finite", kind);
+  const bool has_export =
+      world_
+          .all_gather(world_.is_root() && is_there(RunFolder::model_folder(settings_.out)) ? 1 : 0)
+          .front() > 0;
+  return has_export && !is_sane(loss)
+             ? fmt::format("the run diverged: its {} is {:.3g}", kind, loss)
+             : "";
+}
+
+std::string TrainingJob::way_back() const {
+  if (retention_.sound_checkpoint.empty()) return "; try a lower --lr";
+  const std::string path =
+      RunFolder::checkpoint_folder(settings_.out) / retention_.sound_checkpoint;
+  return fmt::format(
+      ". To go on from the last sound checkpoint, with the options that it had: lockstep train "
+      "--resume-from {} --out NEW",
+      for_shell(path));
+}
+
+std::string TrainingJob::conclude(const RunTotals& totals) {
+  const SlowWork slow("the export");
+  require_files_intact();
+  Ending ending = ending_of(totals);
+  std::string summary = world_.broadcast(world_.run_and_sync_errors([&] {
+    const bool may_stand = folder_ && totals.steps == start_.steps;
+    return may_stand ? folder_->standing_summary(totals, ending.stopped_by.empty()) : std::string();
+  }));
+  const std::string model = RunFolder::model_folder(settings_.out);
+  if (summary.empty()) {
+    const std::string divergence =
+        ending.is_urgent ? "" : find_divergence(totals, ending.stopped_by.empty());
+    ending.is_exported = !ending.is_urgent && divergence.empty();
+    if (ending.is_exported) export_model(world_, trainer_.optimizer(), plan_, model);
+    summary = summarize(runtime_, plan_, trainer_.optimizer(), totals, ending);
+    require_files_intact();
+    world_.run_and_sync_errors([&] {
+      if (folder_) folder_->write_summary(summary);
+    });
+    if (!divergence.empty())
+      throw Error(fmt::format("{}, so {} is left as it was{}", divergence, model, way_back()),
+                  Reach::all_ranks);
+  }
+  if (!ending.stopped_by.empty())
+    console_.line(fmt::format("stopped after step {} of {}, by {}; go on with --resume",
+                              totals.steps, settings_.steps, ending.stopped_by));
+  if (totals.final_skips > 0)
+    console_.notice(
+        fmt::format("the run ended with {} skipped step(s) in a row", totals.final_skips));
+  console_.line(fmt::format("done in {}; steps skipped: {}; reference checks passed: {}; model: {}",
+                            format_duration(totals.seconds), totals.skipped_steps,
+                            totals.reference_checks, ending.is_urgent ? "not exported" : model));
+  return summary;
 }
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 
 #include "cli/console.hpp"
 #include "cli/run_record.hpp"
+#include "cli/summary.hpp"
 #include "train/run_folder.hpp"
 
 namespace lockstep {
@@ -12,19 +13,30 @@ namespace lockstep {
 /// A run with its folder, from the first step or a checkpoint to the summary. All is collective.
 class TrainingJob {
  public:
-  /// --time-limit goes by `clock`.
-  TrainingJob(const World& ranks, const TrainPlan& plan, const Console& console, Stopwatch clock);
+  /// `options` go into the checkpoints. --time-limit goes by `clock`.
+  TrainingJob(const World& ranks, const TrainPlan& plan, const GivenOptions& options,
+              const Console& console, Stopwatch clock);
 
   RunTotals train();
-  /// Writes the model and the summary, and returns the summary.
+  /// Writes the model and the summary, and returns the summary. Throws if the run has diverged.
   std::string conclude(const RunTotals& totals);
 
  private:
   Checkpoints open_checkpoints(const World& ranks);
   void resume();
+  void start();
+  void take_up(const Resumed& resumed);
+
+  bool wants_stop() const;
   void save(const RunTotals& totals);
-  bool is_out_of_time() const;
-  std::string_view cause_of_stop(const RunTotals& totals) const;
+  /// Throws if --out or the data is no longer what it was.
+  void require_files_intact() const;
+  bool is_sane(double loss) const;
+
+  Ending ending_of(const RunTotals& totals) const;
+  /// Why the weights are not fit for an export; or nothing.
+  std::string find_divergence(const RunTotals& totals, bool is_finished);
+  std::string way_back() const;
 
   const Runtime& runtime_;
   const HostGroup& world_;
@@ -34,10 +46,12 @@ class TrainingJob {
   Stopwatch clock_;
   RunRecord record_;
   Trainer trainer_;
+  RunTotals start_;
+  RunRecord::Retention retention_;
   Checkpoints checkpoints_;
   std::optional<RunFolder> folder_;
-  Index first_step_ = 0;
-  Index keep_ = settings_.keep.value_or(2);
+  /// That of the newest checkpoint in --out.
+  Index saved_step_ = 0;
 };
 
 }  // namespace lockstep

@@ -1,5 +1,7 @@
 add_library(lockstep_train STATIC
+  audit.cpp
   batch_feeder.cpp
+  batch_log.cpp
   inputs.cpp
   micro_batch.cpp
   model_runner.cpp
@@ -8,6 +10,7 @@ add_library(lockstep_train STATIC
   sampler.cpp
   state_export.cpp
   step_costs.cpp
+  step_set.cpp
   train_plan.cpp
   trainer.cpp
   windows.cpp)

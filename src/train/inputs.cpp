@@ -8,13 +8,6 @@
 namespace lockstep {
 namespace {
 
-std::string for_shell(const std::string& word) {
-  if (word.find_first_of(" \t\n!\"#$&'()*;<>?[\\]`{|}~") == std::string::npos) return word;
-  std::string quoted = "'";
-  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return quoted + "'";
-}
-
 [[noreturn]] void refuse_text(const std::string& option, const std::vector<std::string>& paths,
                               const ModelSource& source) {
   std::string inputs;
@@ -27,6 +20,13 @@ std::string for_shell(const std::string& word) {
 }
 
 }  // namespace
+
+std::string for_shell(const std::string& word) {
+  if (word.find_first_of(" \t\n!\"#$&'()*;<>?[\\]`{|}~") == std::string::npos) return word;
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + "'";
+}
 
 ModelSource open_model(const std::string& name) {
   return for_option("--model", [&] { return ModelSource(name); });

@@ -39,4 +39,7 @@ Windows windows_of(const std::string& what, std::shared_ptr<const Corpus> corpus
 /// Sequences per micro-batch: enough for full speed, and few enough to bound the activations.
 Index comfortable_batch(const WorkSizes& sizes, Index seq_len);
 
+/// Quoted if need be, for a command that a message suggests.
+std::string for_shell(const std::string& word);
+
 }  // namespace lockstep

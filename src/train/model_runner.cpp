@@ -1,5 +1,7 @@
 #include "train/model_runner.hpp"
 
+#include <algorithm>
+
 namespace lockstep {
 
 ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model,
@@ -29,7 +31,8 @@ ForwardContext ModelRunner::context_for(const Batch& batch, const Objective& obj
           recompute_};
 }
 
-void ModelRunner::train(const Windows& windows, Range positions, const Objective& objective) {
+void ModelRunner::train(const Windows& windows, Range positions, Objective objective) {
+  if (objective.tally == nullptr) objective.tally = tally_.data();
   const auto as = [&](Work work, const auto& part) {
     const Phase phase(runtime_.device(), work);
     return part();
@@ -40,17 +43,24 @@ void ModelRunner::train(const Windows& windows, Range positions, const Objective
   as(Work::backward, [&] { model_.backward(context); });
 }
 
-LossTally ModelRunner::evaluate(const Windows& windows) {
+std::optional<LossTally> ModelRunner::evaluate(const Windows& windows, const Evaluation& how) {
   const HostGroup& world = runtime_.world();
   const Index batch = most_tokens_ / windows.seq_len();
+  const Range all = how.positions.value_or(Range{0, windows.count()});
   tally_.upload(runtime_.stream(), {LossTally{}});
   // Under ZeRO-3 each round has its all-gathers, in which a rank with no batch left takes part too.
-  for (Index round = 0; round < ceil_div(windows.count(), batch * world.size()); ++round) {
+  for (Index round = 0; round < ceil_div(all.size(), batch * world.size()); ++round) {
+    if (how.is_interrupted && std::ranges::max(world.all_gather(how.is_interrupted() ? 1 : 0)) > 0)
+      return std::nullopt;
     const Index index = round * world.size() + world.rank();
-    const Range positions = piece_of({0, windows.count()}, batch, index);
-    windows.prefetch(piece_of({0, windows.count()}, batch, index + world.size()));
-    if (!positions.empty())
-      model_.forward(context_for(feeder_.feed(windows, positions), {.tally = tally_.data()}));
+    const Range positions = piece_of(all, batch, index);
+    windows.prefetch(piece_of(all, batch, index + world.size()));
+    if (!positions.empty()) {
+      ForwardContext context =
+          context_for(feeder_.feed(windows, positions), {.tally = tally_.data()});
+      if (how.watch) context.watch = &how.watch;
+      model_.forward(context);
+    }
     parameters_.end_inference();
   }
 

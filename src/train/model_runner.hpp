@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,10 +19,24 @@ class ModelRunner {
   ModelRunner(const Runtime& runtime, const LanguageModel& model, ParamAccess& parameters,
               DType dtype, Index most_tokens, Recompute recompute = Recompute::nothing);
 
-  /// Forward and backward over some windows.
-  void train(const Windows& windows, Range positions, const Objective& objective);
-  /// The loss over one epoch, shared out among the ranks. Collective.
-  LossTally evaluate(const Windows& windows);
+  /// Forward and backward over some windows. Without a tally, the loss is dropped.
+  void train(const Windows& windows, Range positions, Objective objective);
+
+  struct Evaluation {
+    /// By default one epoch.
+    std::optional<Range> positions{};
+    /// If this holds on any rank, all give up.
+    std::function<bool()> is_interrupted{};
+    /// As ForwardContext::watch.
+    std::function<void(TensorView)> watch{};
+  };
+  /// The loss over some windows, shared out among the ranks; or nothing, if they gave up.
+  /// Collective.
+  std::optional<LossTally> evaluate(const Windows& windows, const Evaluation& how);
+  LossTally loss_over(const Windows& windows, Range positions) {
+    return evaluate(windows, {.positions = positions}).value_or(LossTally{});
+  }
+
   /// For the token that follows `context`. The model must be in fp32.
   std::vector<float> next_logits(std::span<const Token> context);
 

@@ -47,6 +47,11 @@ void OptimizedWeights::end_micro_batch() {
   optimizer_.end_micro_batch();
 }
 
+std::vector<int> OptimizedWeights::end_audit() {
+  mark_missing_grads();
+  return optimizer_.end_audit();
+}
+
 StepReport OptimizedWeights::step(const StepOptions& options) {
   if (!has_rounds_) mark_missing_grads();
   return optimizer_.step(options);

@@ -21,6 +21,9 @@ class OptimizedWeights final : public ParamAccess {
 
   void begin_micro_batch(bool is_last) { is_final_ = is_last || has_rounds_; }
   void end_micro_batch();
+  /// Ends a micro-batch that ShardedAdamW::begin_audit() began.
+  std::vector<int> end_audit();
+  ParamId last_acquired() const { return last_acquired_; }
   /// Steps on the gradients that were written, of which this rank may have none.
   StepReport step(const StepOptions& options);
 
@@ -35,7 +38,10 @@ class OptimizedWeights final : public ParamAccess {
 
  private:
   // The optimizer prefetches by its own schedule, which is the same on all ranks.
-  TensorView lend_weight(ParamId id) override { return matrix_view(optimizer_.acquire_weight(id)); }
+  TensorView lend_weight(ParamId id) override {
+    last_acquired_ = id;
+    return matrix_view(optimizer_.acquire_weight(id));
+  }
   void release_weight(ParamId id) noexcept override { optimizer_.release_weight(id); }
   void mark_missing_grads();
 
@@ -45,6 +51,7 @@ class OptimizedWeights final : public ParamAccess {
   bool has_rounds_;
   /// Nothing will be added to what this micro-batch writes.
   bool is_final_ = false;
+  ParamId last_acquired_ = 0;
 };
 
 }  // namespace lockstep

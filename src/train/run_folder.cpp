@@ -6,6 +6,7 @@
 #include "checkpoint/step_names.hpp"
 #include "io/json.hpp"
 #include "io/mapped_file.hpp"
+#include "train/batch_log.hpp"
 
 namespace lockstep {
 namespace {
@@ -66,27 +67,44 @@ void RunFolder::require_usable(const fs::path& path, bool resume) {
   }
 }
 
-RunFolder::RunFolder(fs::path path, std::optional<Index> resumed_after)
-    : path_(std::move(path)), metrics_(open_log(path_, resumed_after)) {}
+RunFolder::RunFolder(fs::path path, std::optional<Index> resumed_after, std::string batch_log_line)
+    : path_(std::move(path)),
+      metrics_(open_log(path_, resumed_after)),
+      held_(path_),
+      batch_log_line_(std::move(batch_log_line)) {}
+
+fs::path RunFolder::metrics_file(const fs::path& path) { return path / kMetricsFile; }
 
 RunFolder::~RunFolder() {
   std::error_code ignored;
-  if (fs::is_empty(path_ / kMetricsFile, ignored)) fs::remove(path_ / kMetricsFile, ignored);
+  if (held_.is_in_place() && fs::is_empty(path_ / kMetricsFile, ignored))
+    fs::remove(path_ / kMetricsFile, ignored);
+}
+
+void RunFolder::begin_log() {
+  retract(path_ / kSummaryFile);  // Of an earlier end.
+  const fs::path path = path_ / kBatchLogFile;
+  // Less a line that a kill has cut short.
+  NewFile batches(
+      path, fs::exists(path) ? static_cast<Index>(MappedFile(path).bytes().rfind('\n') + 1) : 0);
+  batches.write(batch_log_line_);
+  batches.sync();
 }
 
 void RunFolder::log(const StepRecord& record, const StepConstants& constants) {
-  if (!std::exchange(has_logged_, true)) retract(path_ / kSummaryFile);  // Of an earlier end.
+  if (!std::exchange(has_logged_, true) && held_.is_in_place()) begin_log();
   // A number that is not finite is written as null.
   const StepReport& report = record.report;
-  nlohmann::ordered_json line = {{"step", record.step},
-                                 {"loss", report.loss()},
-                                 {"grad_norm", report.grad_norm()},
-                                 {"clip_factor", report.clip_factor()},
-                                 {"lr", report.lr()},
-                                 {"loss_scale", report.loss_scale()},
-                                 {"skipped", report.skipped()},
-                                 {"step_ms", 1e3 * record.seconds},
-                                 {"tokens_per_s", report.count() / record.seconds}};
+  nlohmann::ordered_json line = {
+      {"step", record.step},
+      {"loss", report.skip_reason() == SkipReason::requested ? Json() : Json(report.loss())},
+      {"grad_norm", report.grad_norm()},
+      {"clip_factor", report.clip_factor()},
+      {"lr", report.lr()},
+      {"loss_scale", report.loss_scale()},
+      {"skipped", report.skipped()},
+      {"step_ms", 1e3 * record.seconds},
+      {"tokens_per_s", report.count() / record.seconds}};
   for (std::size_t work = 0; work < kWorkNames.size(); ++work)
     line["phase_ms"][kWorkNames[work]] = std::round(1e6 * record.phases.by_work[work]) / 1e3;
   line["bytes_sent"] = std::llround(constants.bytes_sent);
@@ -95,17 +113,26 @@ void RunFolder::log(const StepRecord& record, const StepConstants& constants) {
   line["slowest_rank_ms"] = is_timed ? Json(1e3 * report.slowest_seconds()) : Json();
   line["mfu"] = constants.ideal_seconds ? Json(*constants.ideal_seconds / record.seconds) : Json();
   if (report.skipped()) line["skip_cause"] = record.skip_cause;
+  if (const std::optional<Spike> spike = report.spike())
+    line["spike_deviations"] = spike->deviations;
   if (record.val_loss) line["val_loss"] = *record.val_loss;
   metrics_.write(to_text(line));
 }
 
-std::string RunFolder::standing_summary(Index steps, bool is_finished) const {
+std::string RunFolder::standing_summary(const RunTotals& totals, bool is_finished) const {
   if (!fs::exists(path_ / kSummaryFile) || !fs::exists(model_folder(path_) / kWeightsFile))
     return {};
   const std::string text(MappedFile(path_ / kSummaryFile).bytes());
   const Json summary = Json::parse(text, nullptr, false);
-  const bool stands = summary.is_object() && summary.value("steps", Json()) == steps &&
-                      summary.value("stopped_by", Json()).is_null() == is_finished;
+  if (!summary.is_object()) return {};
+  // Another rank count changes the last digits of a validation loss, and other data more.
+  const Json val_loss = summary.value("val_loss", Json());
+  const bool has_same_loss = totals.val_loss && val_loss.is_number()
+                                 ? std::abs(*totals.val_loss - val_loss.get<double>()) < 1e-6
+                                 : !totals.val_loss;
+  const bool stands = summary.value("steps", Json()) == totals.steps &&
+                      summary.value("exported", Json(true)) == true &&
+                      summary.value("stopped_by", Json()).is_null() == is_finished && has_same_loss;
   return stands ? text : std::string();
 }
 

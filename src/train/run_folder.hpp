@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string>
 
+#include "io/held_folder.hpp"
 #include "io/new_file.hpp"
 #include "train/trainer.hpp"
 
@@ -25,26 +26,34 @@ class RunFolder {
   static std::filesystem::path model_folder(const std::filesystem::path& path) {
     return path / "model";
   }
+  static std::filesystem::path metrics_file(const std::filesystem::path& path);
   static std::filesystem::path checkpoint_folder(const std::filesystem::path& path) {
     return path / "checkpoints";
   }
 
   /// For a new run, or with `resumed_after` for one whose later steps are to be logged again.
-  RunFolder(std::filesystem::path path, std::optional<Index> resumed_after);
+  RunFolder(std::filesystem::path path, std::optional<Index> resumed_after,
+            std::string batch_log_line);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
   /// Gives the folder up if no step was logged, so that the same command can be tried again.
   ~RunFolder();
 
+  /// Nothing may be written by name unless it is in place.
+  const HeldFolder& held() const { return held_; }
   void log(const StepRecord& record, const StepConstants& constants);
   void sync_log() { metrics_.sync(); }
   void write_summary(const std::string& json);
   /// If an earlier job ended at this very point and its outputs are there, its summary; or nothing.
-  std::string standing_summary(Index steps, bool is_finished) const;
+  std::string standing_summary(const RunTotals& totals, bool is_finished) const;
 
  private:
+  void begin_log();
+
   std::filesystem::path path_;
   NewFile metrics_;
+  HeldFolder held_;
+  std::string batch_log_line_;
   bool has_logged_ = false;
 };
 

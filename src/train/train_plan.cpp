@@ -36,6 +36,8 @@ void check_counts(const TrainSettings& settings) {
   require_count("--shard-ranks", settings.shard_ranks, 0, std::numeric_limits<int>::max());
   require_count("--max-shard-size", settings.max_shard_size, 1, std::numeric_limits<Index>::max());
   require_count("--keep", settings.keep.value_or(0), 0, kMostSteps);
+  require_count("--keep-every", settings.keep_every.value_or(0), 0, kMostSteps);
+  require_count("--audit-every", settings.audit_every.value_or(0), 0, kMostSteps);
   require_count("--stop-after", settings.stop_after.value_or(1), 1, kMostSteps);
   require(settings.time_limit.value_or(1) > 0, "--time-limit must be positive, not {}",
           settings.time_limit.value_or(1));
@@ -116,7 +118,8 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                   .zero = settings.zero,
                   .shard_ranks = static_cast<int>(settings.shard_ranks),
                   .moment_dtype = settings.moment_dtype,
-                  .seed = static_cast<std::uint64_t>(settings.seed)};
+                  .seed = static_cast<std::uint64_t>(settings.seed),
+                  .skip_spikes = settings.skip_spikes};
   if (const std::optional<Group> muon = muon_group_of(settings)) options.groups = {*muon};
   if (settings.check_all) options.check_bytes = 0;
   if (has_rounds(options)) options.micro_batches = micro_batches;
@@ -145,8 +148,7 @@ std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settin
   const auto corpus =
       open_corpus("--data", settings.data, settings.data_format, source, notify, survey.data);
   const std::string name = "--data: " + corpus->name();
-  std::optional<Random> shuffle;
-  if (!settings.no_shuffle) shuffle = Random(settings.seed).fork("data");
+  const std::optional<Random> shuffle = data_shuffle(settings.seed, !settings.no_shuffle);
   const Windows whole = windows_of(name, corpus, {0, corpus->size()}, seq_len, shuffle);
 
   if (!settings.val_data.empty()) {

@@ -7,6 +7,7 @@
 #include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
 #include "model/layers/layer.hpp"
+#include "train/step_set.hpp"
 
 namespace lockstep {
 
@@ -47,6 +48,8 @@ struct TrainSettings {
   DType moment_dtype = DType::fp32;
   std::optional<double> loss_scale;
   Index max_skips = 50;
+  double skip_spikes = 0;
+  StepSet skip_steps;
 
   Reduction reduce = Reduction::scatter;
   int zero = 1;
@@ -57,12 +60,16 @@ struct TrainSettings {
   std::optional<Index> check_every;
   bool check_all = false;
   Index compare_every = Options().compare_every;
+  std::optional<Index> audit_every;
   Index eval_every = 500;
   Index eval_tokens = Index{10} << 20;
 
   Index checkpoint_every = 500;
   std::optional<Index> keep;
+  std::optional<Index> keep_every;
+  bool no_background_save = false;
   bool resume = false;
+  std::string resume_from;
   Index max_shard_size = 5'000'000'000;
   std::optional<Index> stop_after;
   std::optional<double> time_limit;

@@ -1,10 +1,13 @@
 #include "train/trainer.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "comm/activity.hpp"
+#include "lockstep/pieces.hpp"
 #include "optim/option_checks.hpp"
+#include "train/audit.hpp"
 
 namespace lockstep {
 
@@ -18,6 +21,15 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
               plan.micro_batch * plan.training.seq_len(), recompute_of(plan.settings)) {
   runtime_.enable_fast_paths(plan.settings.dtype);
+  // An audit costs at most one step, and by default comes when a checkpoint would need one anyway.
+  constexpr Index kUsualAuditPeriod = 500;
+  const std::optional<Index> asked = plan.settings.audit_every;
+  const std::string obstacle = obstacle_to_audits(runtime_, plan.settings.dtype);
+  if (obstacle.empty()) {
+    audit_period_ = asked.value_or(kUsualAuditPeriod);
+  } else if (asked > 0) {
+    runtime_.notifier()("--audit-every is off, since " + obstacle);
+  }
 }
 
 void Trainer::start_afresh() {
@@ -38,8 +50,8 @@ RunTotals Trainer::run(const Observer& observe, const CheckpointHooks& hooks) {
     if (error.reach() == Reach::all_ranks) catch_up(observe);
     throw;
   }
-  if (plan_.validation && totals_.steps == plan_.settings.steps && !totals_.val_loss)
-    totals_.val_loss = validate();
+  // Of a run that was resumed at its end.
+  if (totals_.steps == plan_.settings.steps && totals_.steps == at_start_.steps) validate(hooks);
   return current_totals();
 }
 
@@ -50,16 +62,20 @@ void Trainer::advance(const Observer& observe, const CheckpointHooks& hooks) {
   const bool is_last = totals_.steps == settings.steps;
   totals_.val_loss.reset();
   if (plan_.validation && (is_last || is_due(settings.eval_every))) {
-    totals_.val_loss = validate();
+    validate(hooks);
     read_step(launched, totals_.val_loss, observe);
   } else {
     unread_ = launched;
   }
-  if (!is_over() && !is_due(settings.checkpoint_every)) return;
+  const bool saves = is_over() || is_due(settings.checkpoint_every);
+  // So no checkpoint and no export holds a step that came after the last clean audit.
+  if (audit_period_ > 0 && (saves || is_due(audit_period_))) audit();
+  if (!saves) return;
 
   catch_up(observe);
   // A run that has any checkpoint ends with one, so that it is never resumed from an earlier step.
-  const bool wants_none = is_last && settings.checkpoint_every == 0 && at_start_.steps == 0;
+  const bool wants_none =
+      is_last && settings.checkpoint_every == 0 && at_start_.steps == 0 && !is_asked_to_stop_;
   if (hooks.save && !wants_none) hooks.save(current_totals());
 }
 
@@ -72,19 +88,40 @@ Trainer::Launched Trainer::launch_step(StepOptions options) {
   const Range windows{totals_.windows, totals_.windows + plan_.settings.global_batch};
   totals_.windows = windows.end;
   const Index micro_batches = plan_.micro_batches();
+  options.skip = plan_.settings.skip_steps.contains(step);
+  if (!options.skip) last_windows_ = windows;
   for (Index index = world.rank(); index < micro_batches; index += world.size()) {
     weights_.begin_micro_batch(index + world.size() >= micro_batches);
-    runner_.train(plan_.training, piece_of(windows, plan_.micro_batch, index),
-                  {.tally = optimizer_.tally(index),
-                   .loss_scale = static_cast<const float*>(optimizer_.loss_scale().data),
-                   .token_weight = static_cast<float>(1 / plan_.options.nominal_count)});
+    if (!options.skip)
+      compute(piece_of(windows, plan_.micro_batch, index), {.tally = optimizer_.tally(index)});
     plan_.training.prefetch(
         piece_of({windows.end, windows.end + windows.size()}, plan_.micro_batch, index));
     weights_.end_micro_batch();
   }
   // A GPU has not got this far, and the host must not wait for it.
   options.busy_seconds = runtime_.on_gpu() ? last_busy_seconds_ : clock.read().busy();
-  return {step, weights_.step(options), &clock};
+  return {step, weights_.step(options), &clock, windows};
+}
+
+void Trainer::compute(Range windows, Objective objective) {
+  objective.loss_scale = static_cast<const float*>(optimizer_.loss_scale().data);
+  objective.token_weight = static_cast<float>(1 / plan_.options.nominal_count);
+  runner_.train(plan_.training, windows, objective);
+}
+
+void Trainer::audit() {
+  optimizer_.begin_audit();
+  weights_.begin_micro_batch(true);
+  compute(piece_of(last_windows_, plan_.micro_batch, 0), {});
+  std::vector<int> odd_ranks = weights_.end_audit();
+  note_step(totals_.steps);
+  if (!odd_ranks.empty()) throw AuditError(runtime_, totals_.steps, std::move(odd_ranks));
+}
+
+double Trainer::sample_loss() {
+  const LossTally tally =
+      runner_.loss_over(plan_.training, piece_of(last_windows_, runtime_.world().size(), 0));
+  return tally.count > 0 ? tally.loss / tally.count : 0;
 }
 
 void Trainer::catch_up(const Observer& observe) {
@@ -92,9 +129,12 @@ void Trainer::catch_up(const Observer& observe) {
     read_step(*last, std::nullopt, observe);
 }
 
-double Trainer::validate() {
-  const LossTally tally = plan_.validation ? runner_.evaluate(*plan_.validation) : LossTally{};
-  return tally.loss / tally.count;
+void Trainer::validate(const CheckpointHooks& hooks) {
+  if (!plan_.validation) return;
+  const std::optional<LossTally> tally =
+      runner_.evaluate(*plan_.validation, {.is_interrupted = hooks.is_interrupted});
+  if (tally) totals_.val_loss = tally->loss / tally->count;
+  is_asked_to_stop_ |= !tally;
 }
 
 bool Trainer::is_over() const {
@@ -112,32 +152,68 @@ const RunTotals& Trainer::current_totals() {
 void Trainer::read_step(const Launched& launched, std::optional<double> val_loss,
                         const Observer& observe) {
   const StepReport& report = launched.report;
-  std::string skip_cause;
-  if (report.skipped()) {
-    ++totals_.skipped_steps;
-    skip_cause = describe(report.skip_reason());
-    if (!report.bad_tensor().empty()) skip_cause += " in " + report.bad_tensor();
-  }
+  if (report.skipped()) ++totals_.skipped_steps;
   is_asked_to_stop_ |= report.stop_requested();
-  totals_.final_skips = static_cast<Index>(report.skips_in_a_row());
+  const auto in_a_row = static_cast<Index>(report.skips_in_a_row());
+  totals_.final_skips = in_a_row - plan_.settings.skip_steps.count_in(
+                                       {launched.step + 1 - in_a_row, launched.step + 1});
   const PhaseSeconds phases = launched.clock->read();
   last_busy_seconds_ = phases.busy();
-  const StepRecord record{launched.step, report, phases.total(), phases, val_loss, skip_cause};
+  const StepRecord record{launched.step, report,   phases.total(),
+                          phases,        val_loss, explain_skip(launched)};
   observe(record);
   require_progress(record);
 }
 
+std::string Trainer::explain_skip(const Launched& launched) {
+  const StepReport& report = launched.report;
+  if (report.skip_reason() == SkipReason::not_finite && !std::isfinite(report.loss())) {
+    if (overflow_.empty()) overflow_ = find_overflow(launched.windows);
+    return fmt::format("{}, since the forward pass overflowed{}", describe(report.skip_reason()),
+                       overflow_);
+  }
+  overflow_.clear();
+  if (!report.skipped()) return {};
+  if (report.skip_reason() == SkipReason::requested) return "listed in --skip-steps";
+  const std::string tensor =
+      report.last_bad_tensor().empty() ? report.bad_tensor() : report.last_bad_tensor();
+  return describe(report.skip_reason()) + (tensor.empty() ? "" : " in " + tensor);
+}
+
+/// Runs the forward pass again, and looks at each layer's output. One more step may have been
+/// applied by now.
+std::string Trainer::find_overflow(Range windows) {
+  const SlowWork slow("the search for an overflow");
+  const auto none = static_cast<ParamId>(plan_.parameters.size());
+  ParamId first = none;
+  const auto watch = [&](TensorView output) {
+    if (weights_.last_acquired() >= first) return;
+    const Tensor tensor{.data = output.data,
+                        .dtype = output.dtype,
+                        .shape = {output.size()},
+                        .capacity = output.size()};
+    if (!measure_gradients(runtime_.context(), {tensor}).finite) first = weights_.last_acquired();
+  };
+  const LossTally tally = runner_.evaluate(plan_.training, {.positions = windows, .watch = watch})
+                              .value_or(LossTally{});
+  first = std::ranges::min(runtime_.world().all_gather(first));
+  if (first == none) return std::isfinite(tally.loss) ? "" : " in the head";
+  const std::string& name = plan_.parameters[first].name;
+  return ", first in or just after " + name.substr(0, name.rfind('.'));
+}
+
 void Trainer::require_progress(const StepRecord& record) const {
   const StepReport& report = record.report;
-  if (std::cmp_less(report.skips_in_a_row(), plan_.settings.max_skips)) return;
+  if (totals_.final_skips < plan_.settings.max_skips) return;
   const LossScaling& scaling = plan_.options.loss_scaling;
   const bool scale_may_cure = scaling.dynamic && report.skip_reason() == SkipReason::not_finite &&
+                              std::isfinite(report.loss()) &&
                               report.loss_scale() > static_cast<float>(scaling.floor);
   if (scale_may_cure) return;
-  throw Error(
+  throw TooManySkips(
       fmt::format("gave up at step {} after {} skipped steps in a row (--max-skips): {}, at "
                   "loss scale {:g}",
-                  record.step, report.skips_in_a_row(), record.skip_cause, report.loss_scale()),
+                  record.step, totals_.final_skips, record.skip_cause, report.loss_scale()),
       Reach::all_ranks);
 }
 

@@ -34,23 +34,30 @@ struct RunTotals {
   Index skipped_steps = 0;
   Index reference_checks = 0;
   double seconds = 0;
-  /// How many steps in a row were skipped at the end.
+  /// How many steps in a row were skipped at the end, beside those that were to be.
   Index final_skips = 0;
   /// If it was measured after the last step.
   std::optional<double> val_loss{};
 };
 
-/// The training loop. All calls but the last two are collective.
+struct CheckpointHooks {
+  /// Called on all ranks when a checkpoint is due. The observer has then heard of every step.
+  std::function<void(const RunTotals&)> save;
+  /// If this holds on any rank, all save and stop within two steps.
+  std::function<bool()> wants_stop;
+  /// The same, and they give up a validation for it.
+  std::function<bool()> is_interrupted{};
+};
+
+class TooManySkips : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The training loop. All calls but the accessors are collective.
 class Trainer {
  public:
   using Observer = std::function<void(const StepRecord&)>;
-
-  struct CheckpointHooks {
-    /// Called on all ranks when a checkpoint is due. The observer has then heard of every step.
-    std::function<void(const RunTotals&)> save;
-    /// If this holds on any rank, all save and stop within two steps.
-    std::function<bool()> wants_stop;
-  };
 
   Trainer(const World& world, const TrainPlan& plan);
 
@@ -62,6 +69,13 @@ class Trainer {
   /// Tells `observe` of every step, once and in order, on every rank.
   RunTotals run(const Observer& observe, const CheckpointHooks& hooks = {});
 
+  /// Of the weights as they are, on a few sequences that were trained on; or 0, if none of their
+  /// tokens counts.
+  double sample_loss();
+
+  bool is_over() const;
+  /// Or 0.
+  Index audit_period() const { return audit_period_; }
   ShardedAdamW& optimizer() { return optimizer_; }
   const ShardedAdamW& optimizer() const { return optimizer_; }
 
@@ -71,14 +85,18 @@ class Trainer {
     Index step;
     StepReport report;
     const PhaseClock* clock;
+    Range windows;
   };
 
   void advance(const Observer& observe, const CheckpointHooks& hooks);
   Launched launch_step(StepOptions options);
   void catch_up(const Observer& observe);
-  double validate();
+  void compute(Range windows, Objective objective);
+  void audit();
+  void validate(const CheckpointHooks& hooks);
+  std::string explain_skip(const Launched& launched);
+  std::string find_overflow(Range windows);
   bool is_due(Index period) const { return period > 0 && totals_.steps % period == 0; }
-  bool is_over() const;
   const RunTotals& current_totals();
   void read_step(const Launched& launched, std::optional<double> val_loss, const Observer& observe);
   void require_progress(const StepRecord& record) const;
@@ -97,6 +115,11 @@ class Trainer {
   std::optional<Launched> unread_;
   double last_busy_seconds_ = 0;
   bool is_asked_to_stop_ = false;
+  Index audit_period_ = 0;
+  /// Those of the last step that was computed.
+  Range last_windows_{0, plan_.settings.global_batch};
+  /// Where the forward pass overflows in the present run of skipped steps, once that is known.
+  std::string overflow_;
 };
 
 }  // namespace lockstep

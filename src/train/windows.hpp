@@ -29,6 +29,10 @@ class Windows {
   /// False if masks drop every one.
   bool has_a_target() const;
 
+  /// Its part of the corpus.
+  Range tokens() const { return tokens_; }
+  /// Where in the corpus the window at `position` of the series starts.
+  Index first_token_at(Index position) const;
   /// The window at `position` of the series.
   void read(Index position, std::span<Token> inputs, std::span<Token> targets) const;
 
@@ -38,7 +42,6 @@ class Windows {
  private:
   Index all_windows() const { return (tokens_.size() - 1) / seq_len_; }
   Index first_token_of(Index window) const;
-  Index first_token_at(Index position) const;
 
   std::shared_ptr<const Corpus> corpus_;
   Range tokens_;
@@ -46,5 +49,10 @@ class Windows {
   std::optional<Random> shuffle_;
   Index count_ = all_windows();
 };
+
+/// That of a run's training data.
+inline std::optional<Random> data_shuffle(Index seed, bool shuffles) {
+  return shuffles ? std::optional(Random(seed).fork("data")) : std::nullopt;
+}
 
 }  // namespace lockstep

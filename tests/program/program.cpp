@@ -57,7 +57,7 @@ Outcome during_run(const std::string& command, const std::string& out, const std
 }
 
 std::string tiny_run(const std::string& out) {
-  return fmt::format("train --data {} --model {} --out {} --steps 4{}",
+  return fmt::format("train --data {} --model {} --out {} --steps 4 --warmup 2{}",
                      shell_quoted(fixture("parity/text.txt")),
                      shell_quoted(fixture("parity/start")), shell_quoted(out),
                      zero_under_test() > 1 ? fmt::format(" --zero {}", zero_under_test()) : "");

@@ -8,9 +8,15 @@ Layer& Sequential::next(const ForwardContext& context, Index index, Index follow
   return *layers_[index];
 }
 
+Activation Sequential::forward_of(const ForwardContext& context, Index index,
+                                  Activation input) const {
+  Activation output = next(context, index, index + 1).forward(context, std::move(input));
+  if (context.watch != nullptr) (*context.watch)(output.view);
+  return output;
+}
+
 Activation Sequential::forward(const ForwardContext& context, Activation input) {
-  for (Index i = 0; i < std::ssize(layers_); ++i)
-    input = next(context, i, i + 1).forward(context, std::move(input));
+  for (Index i = 0; i < std::ssize(layers_); ++i) input = forward_of(context, i, std::move(input));
   return input;
 }
 
@@ -23,7 +29,7 @@ Activation Sequential::backward(const ForwardContext& context, Activation output
 Activation Sequential::forward_plus(const ForwardContext& context, Activation input,
                                     const Activation& addend) {
   for (Index i = 0; i + 1 < std::ssize(layers_); ++i)
-    input = next(context, i, i + 1).forward(context, std::move(input));
+    input = forward_of(context, i, std::move(input));
   return layers_.back()->forward_plus(context, std::move(input), addend);
 }
 

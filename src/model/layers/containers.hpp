@@ -32,6 +32,7 @@ class Sequential final : public Layer {
  private:
   /// That layer, once it and the one that will run after it have been prefetched.
   Layer& next(const ForwardContext& context, Index index, Index following) const;
+  Activation forward_of(const ForwardContext& context, Index index, Activation input) const;
 
   std::vector<std::unique_ptr<Layer>> layers_;
 };

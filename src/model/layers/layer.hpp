@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "core/param_access.hpp"
@@ -56,6 +57,8 @@ struct ForwardContext {
   Recompute recompute = Recompute::nothing;
   /// Off in a forward pass that will be recomputed.
   bool saves_for_backward = training;
+  /// If given, it sees the output of each layer of a Sequential.
+  const std::function<void(TensorView)>* watch = nullptr;
 
   /// A row for each token.
   Activation activation(Index cols) const { return activation(cols, dtype); }

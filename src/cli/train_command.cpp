@@ -1,0 +1,187 @@
+#include "cli/train_command.hpp"
+
+#include <sstream>
+#include <utility>
+
+#include "cli/counts.hpp"
+#include "cli/run_record.hpp"
+#include "cli/shared_options.hpp"
+#include "io/input_file.hpp"
+#include "model/families/registry.hpp"
+#include "train/run_folder.hpp"
+
+namespace lockstep {
+namespace {
+
+void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip_steps) {
+  options.section("Inputs and outputs");
+  add_data_options(options, s.data, s.data_format);
+  options.add("--val-data", s.val_data, "The same, to validate on");
+  options.add("--val-fraction", s.val_fraction, "Or else this last part of --data; 0 for none");
+  options.add("--model", s.model,
+              "nano, mini, gpt2, a config.json, or a Hugging Face folder or name");
+  options.add("--out", s.out, "A folder that holds no run yet, or one to --resume");
+  options.make_required("--out");
+
+  options.section("Batches");
+  options.add_count("--steps", s.steps, "Batches to consume");
+  options.add_count("--seq-len", s.seq_len,
+                    "Tokens per sequence (default: the model's context, up to 2048)");
+  options.add("--global-batch", s.global_batch, "Sequences per step, over all ranks");
+  options.add("--micro-batch", s.micro_batch,
+              "Sequences per micro-batch (default: what suits the device, and fits)");
+  options.add_flag("--recompute", s.recompute, "Save memory by running each block forward twice");
+  options.add_flag("--recompute-light", s.recompute_light,
+                   "Save less, and nearly free: repeat only norms and the activation");
+  options.add("--seed", s.seed, "Of fresh weights and of the order of the data");
+  options.add_flag("--no-shuffle", s.no_shuffle, "Take the data in order");
+
+  options.section("Optimizer");
+  options.add("--optimizer", s.optimizer, kOptimizers,
+              "muon is for the matrices in the blocks, and leaves the rest to AdamW");
+  options.add("--lr", s.lr, "Peak learning rate");
+  options.add("--min-lr", s.min_lr, "Where it decays to (default: a tenth of --lr)");
+  options.add_count("--warmup", s.warmup, "Updates over which it rises");
+  options.add("--schedule", s.schedule, kSchedules, "How it decays");
+  options.add("--beta1", s.beta1, "Decay of the first moment");
+  options.add("--beta2", s.beta2, "Decay of the second moment");
+  options.add("--eps", s.eps, "Added to the root of the second moment");
+  options.add("--weight-decay", s.weight_decay, "For tensors of two or more dimensions");
+  options.add("--clip", s.clip, "Largest global L2 norm; 0 for none");
+  options.add("--muon-lr", s.muon_lr, "Muon's peak learning rate (default: --lr)");
+  options.add("--muon-momentum", s.muon_momentum, "Its momentum (default: 0.95)");
+
+  add_precision_options(options, s.dtype, s.grad_dtype, s.moment_dtype);
+  options.add("--loss-scale", s.loss_scale,
+              "The first (default: 65536 and dynamic in fp16, else 1)");
+  options.add_count("--max-skips", s.max_skips, "Fail after so many skipped steps in a row");
+  options.add("--skip-spikes", s.skip_spikes,
+              "Skip a step whose norm is so many standard deviations high; 6 is usual, 0 for none");
+  options.add("--skip-steps", skip_steps,
+              "Consume the batches of steps such as 5-7,9, and apply nothing");
+
+  add_zero_options(options, s);
+  options.add_flag("--no-overlap", s.no_overlap, "Reduce only after backward");
+
+  options.section("Checks");
+  options.add_count("--check-every", s.check_every,
+                    "Steps between reference checks; 0 for never (default: 500; on a GPU 10000)");
+  options.add_flag("--check-all", s.check_all,
+                   "Check every element of a large model, and not a rotating sample");
+  options.add_count(
+      "--audit-every", s.audit_every,
+      "Steps between audits for a rank that computes wrongly; 0 for never (default: 500)");
+  options.add_count("--eval-every", s.eval_every,
+                    "Steps between validations; 0 for at the end only");
+  options.add_count("--eval-tokens", s.eval_tokens, "The most to validate on; 0 for all");
+  options.add_count(
+      "--compare-every", s.compare_every,
+      "Steps between comparisons of the ranks' weights; 0 for before checkpoints only");
+
+  options.add("--peak-tflops", s.peak_tflops,
+              "Of a rank's device, for the utilisation in metrics.jsonl");
+
+  options.section("Checkpoints");
+  options.add_count("--checkpoint-every", s.checkpoint_every,
+                    "Steps between them; 0 for only when stopping early");
+  options.add("--keep", s.keep, "How many stay; 0 for all (default: 2, or as before a --resume)");
+  options.add_count("--keep-every", s.keep_every,
+                    "Those at multiples of this step are never removed");
+  options.add_flag("--no-background-save", s.no_background_save,
+                   "Let training wait for each, which saves the memory of a snapshot");
+  options.add_flag("--resume", s.resume,
+                   "Go on from the newest in --out, if any; without --data, with its options");
+  options.add("--resume-from", s.resume_from,
+              "Start a new run in --out from this checkpoint of another");
+  options.add_count("--stop-after", s.stop_after,
+                    "Checkpoint and stop after this step, as SIGUSR1 does");
+  options.add("--time-limit", s.time_limit, "The same, after so many seconds");
+  options.add_count("--max-shard-size", s.max_shard_size,
+                    "Bytes of exported weights beyond which they go in several files");
+}
+
+StepSet parse_steps(const std::string& list) {
+  const std::string option = "--skip-steps";
+  StepSet steps;
+  std::istringstream parts(list);
+  for (std::string part; std::getline(parts >> std::ws, part, ',');) {
+    const std::size_t dash = part.find('-', 1);
+    const Index first = parse_count(option, part.substr(0, dash));
+    const Index last =
+        dash == std::string::npos ? first : parse_count(option, part.substr(dash + 1));
+    require(1 <= first && first <= last && last < Index{1} << 62,
+            "{} takes steps from 1, as in 5-7,9, not '{}'", option, part);
+    steps.add({first, last + 1});
+  }
+  return steps;
+}
+
+/// Leaves all of the options in `lasting`.
+std::optional<TrainCommand> parse_once(const Invocation& call) {
+  TrainCommand command;
+  std::string skip_steps;
+  CommandLine options("train", "Train or fine-tune a GPT-2, a Llama or a Qwen2");
+  options.add_flag("--json", command.json, "Print the summary, and nothing else, on stdout");
+  add_train_options(options, command.settings, skip_steps);
+  add_runtime_options(options, command.hardware);
+  if (!call.parse(options)) return std::nullopt;
+  command.settings.skip_steps =
+      call.world.run_and_sync_errors([&] { return parse_steps(skip_steps); });
+  command.lasting = options.given();
+  return command;
+}
+
+void keep_lasting(GivenOptions& options) {
+  for (const char* name :
+       {"--out", "--resume", "--resume-from", "--stop-after", "--time-limit", "--json", "--device",
+        "--threads", "--transport", "--timeout", "--share-gpu", "--peak-tflops"})
+    options.erase(name);
+  for (auto& [name, values] : options) {
+    for (std::string& value : values) {
+      const bool is_path = name == "--data" || name == "--val-data" ||
+                           (name == "--model" && !preset_named(value) && is_there(value));
+      if (is_path && !value.empty()) value = std::filesystem::absolute(value).string();
+    }
+  }
+}
+
+/// On rank 0.
+std::string find_last_record(const TrainSettings& settings) {
+  RunFolder::require_usable(settings.out, settings.resume);
+  std::string newest = settings.resume ? newest_record_in(settings.out) : std::string();
+  if (settings.resume_from.empty()) return newest;
+  std::error_code absent;
+  require(!equivalent(RunFolder::checkpoint_folder(settings.out),
+                      std::filesystem::path(settings.resume_from) / "..", absent),
+          "--resume-from starts a new run, and so needs another --out than {}", settings.out);
+  return newest.empty()
+             ? for_option("--resume-from", [&] { return record_of(settings.resume_from); })
+             : newest;
+}
+
+}  // namespace
+
+std::optional<TrainCommand> parse_train_command(const Invocation& call) {
+  std::optional<TrainCommand> command = parse_once(call);
+  if (!command) return command;
+  const HostGroup& world = call.world;
+  const std::string record = world.broadcast(world.run_and_sync_errors(
+      [&] { return world.is_root() ? find_last_record(command->settings) : std::string(); }));
+  world.require_agreement({command->settings.data.empty() ? "no --data" : "--data"});
+  if (command->settings.data.empty()) {
+    GivenOptions options = std::move(command->lasting);
+    options.merge(world.run_and_sync_errors([&] { return options_in(record); }));
+    std::vector<std::string> arguments;
+    for (const auto& [name, values] : options) {
+      for (const std::string& value : values)
+        arguments.push_back(fmt::format("{}={}", name, value));
+    }
+    command = parse_once({world, call.console, arguments});
+  }
+  if (!command) return command;
+  keep_lasting(command->lasting);
+  command->last_record = record;
+  return command;
+}
+
+}  // namespace lockstep

@@ -12,7 +12,7 @@ install(DIRECTORY include/lockstep TYPE INCLUDE)
 install(PROGRAMS python/lockstep_tokenize.py TYPE BIN RENAME lockstep-tokenize)
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
-install(PROGRAMS launch/run launch/multi-host launch/slurm.sbatch DESTINATION "${CMAKE_INSTALL_DOCDIR}/launch")
+install(PROGRAMS launch/run launch/supervise.sh launch/multi-host launch/slurm.sbatch DESTINATION "${CMAKE_INSTALL_DOCDIR}/launch")
 
 # A program written for one release builds with every later one.
 write_basic_package_version_file("${PROJECT_BINARY_DIR}/lockstep-config-version.cmake"

@@ -21,3 +21,5 @@ dependencies:
   - libboost-devel
   - zlib
   - pip
+  - coreutils
+  - util-linux

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <vector>
 
 #include "core/device.hpp"
 #include "lockstep/tensor.hpp"
@@ -21,23 +20,27 @@ struct Activation {
   /// Set if a caller of the public layers has it too, who may not see it change.
   std::shared_ptr<const Tensor> tensor{};
 
-  /// Whether another Activation sees this memory too. The pool holds one reference of its own.
-  bool is_shared() const { return tensor || memory.use_count() > 2; }
+  /// Whether another Activation sees this memory too.
+  bool is_shared() const { return tensor || memory.use_count() > 1; }
 };
 
 /// Recycles the memory of one stream's activations, where stream order makes that safe at once.
-/// After the first micro-batch of each kind it allocates nothing, and hands out the same addresses.
+/// After the first micro-batch of each kind it allocates nothing.
 class ActivationPool {
  public:
-  explicit ActivationPool(Device& device) : device_(device) {}
+  explicit ActivationPool(Device& device);
 
   /// Its memory would hold `most_rows`, so that short micro-batches and long ones can share it.
   Activation take(DType dtype, Index rows, Index cols, Index most_rows);
-  Index bytes() const;
+  Index bytes() const { return bytes_; }
 
  private:
+  struct Shelves;
+
   Device& device_;
-  std::vector<std::shared_ptr<const Buffer>> buffers_;
+  /// A loan that outlives them frees its memory.
+  std::shared_ptr<Shelves> shelves_;
+  Index bytes_ = 0;
 };
 
 }  // namespace lockstep

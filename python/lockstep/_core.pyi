@@ -64,6 +64,18 @@ class SkipReason(enum.Enum):
     too_large = 3
     requested = 4
     ranks_disagree = 5
+    spike = 6
+
+class Spike:
+    """A gradient norm far above the recent ones."""
+
+    @property
+    def deviations(self) -> float:
+        """Standard deviations above their mean."""
+
+    @property
+    def rises(self) -> list[tuple[str, float]]:
+        """Up to three parameters whose norms rose most, each with the factor."""
 
 class StepReport:
     """What a step found, which is the same on all ranks. On a GPU, the first read waits for it."""
@@ -86,6 +98,12 @@ class StepReport:
     def skipped(self) -> bool: ...
     @property
     def skip_reason(self) -> SkipReason: ...
+    @property
+    def spike(self) -> Spike | None:
+        """Beyond `skip_spikes`; or, if no spike is skipped, beyond six standard deviations."""
+
+    @property
+    def last_bad_tensor(self) -> str: ...
     @property
     def bad_tensor(self) -> str:
         """The name of a parameter whose gradient is to blame for a skip, or empty."""
@@ -118,6 +136,7 @@ class Options:
     adamw: AdamW
     groups: Sequence[Group]
     max_norm: float
+    skip_spikes: float
     loss_scaling: LossScaling
     sharded: bool
     bucket_size: int | None
@@ -160,4 +179,6 @@ class Optimizer:
 class Checkpoints:
     def __init__(self, world: World, folder: _Path, keep: int, /) -> None: ...
     def resume(self, into: Optimizer, /) -> tuple[int, _Loaded] | None: ...
-    def save(self, optimizer: Optimizer, step: int, extra: bytes, /) -> None: ...
+    def save(self, optimizer: Optimizer, step: int, extra: bytes, background: bool, /) -> None: ...
+    def wait(self) -> None: ...
+    def set_keep_every(self, period: int, /) -> None: ...

@@ -102,6 +102,7 @@ void bind_options(nb::module_& module) {
       .def_rw("adamw", &Options::adamw)
       .def_rw("groups", &Options::groups)
       .def_rw("max_norm", &Options::max_norm)
+      .def_rw("skip_spikes", &Options::skip_spikes)
       .def_rw("loss_scaling", &Options::loss_scaling)
       .def_rw("sharded", &Options::sharded)
       .def_rw("bucket_size", &Options::bucket_size, nb::for_setter(nb::arg().none()))
@@ -126,14 +127,22 @@ void bind_checkpoints(nb::module_& module) {
     if (!resumed) return nb::none();
     return nb::make_tuple(resumed->step, tuple_of(*resumed));
   };
-  const auto save = [](const Self& self, const Optimizer& from, Index step,
-                       const nb::bytes& extra) {
+  const auto save = [](const Self& self, const Optimizer& from, Index step, const nb::bytes& extra,
+                       bool in_background) {
     const std::string_view bytes = view_of(extra);
-    without_gil([&] { self->save(from->optimizer, step, bytes); });
+    without_gil([&] {
+      if (!in_background) return self->save(from->optimizer, step, bytes);
+      self->save_in_background(from->optimizer, step, bytes);
+    });
   };
   nb::class_<Self>(module, "Checkpoints")
       .def("__init__", open, WithoutGil())
       .def("resume", resume)
+      .def(
+          "wait", [](const Self& self) { self->wait(); }, WithoutGil())
+      .def(
+          "set_keep_every", [](const Self& self, Index period) { self->set_keep_every(period); },
+          WithoutGil())
       .def("save", save);
 }
 

@@ -1,3 +1,5 @@
+#include <nanobind/stl/pair.h>
+
 #include "bindings.hpp"
 #include "lockstep/step_report.hpp"
 
@@ -11,7 +13,12 @@ void bind_report(nb::module_& module) {
       .value("too_large", SkipReason::too_large)
       .value("requested", SkipReason::requested)
       .value("ranks_disagree", SkipReason::ranks_disagree)
+      .value("spike", SkipReason::spike)
       .def("__str__", describe);
+
+  nb::class_<Spike>(module, "Spike")
+      .def_ro("deviations", &Spike::deviations)
+      .def_ro("rises", &Spike::rises);
 
   nb::class_<StepReport>(module, "StepReport")
       .def_prop_ro("grad_norm", &StepReport::grad_norm, WithoutGil())
@@ -21,6 +28,8 @@ void bind_report(nb::module_& module) {
       .def_prop_ro("skipped", &StepReport::skipped, WithoutGil())
       .def_prop_ro("skip_reason", &StepReport::skip_reason, WithoutGil())
       .def_prop_ro("bad_tensor", &StepReport::bad_tensor, WithoutGil())
+      .def_prop_ro("last_bad_tensor", &StepReport::last_bad_tensor, WithoutGil())
+      .def_prop_ro("spike", &StepReport::spike, WithoutGil())
       .def_prop_ro("stop_requested", &StepReport::stop_requested, WithoutGil());
 }
 

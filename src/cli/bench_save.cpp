@@ -1,13 +1,17 @@
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <random>
 
+#include "checkpoint/step_names.hpp"
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
 #include "comm/activity.hpp"
 #include "core/host.hpp"
 #include "core/stopwatch.hpp"
 #include "io/json.hpp"
+#include "io/new_file.hpp"
+#include "lockstep/checkpoints.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "train/inputs.hpp"
 #include "train/optimized_weights.hpp"
@@ -90,7 +94,18 @@ void run_bench_save(const Invocation& call) {
   std::vector<double> saves;
   std::vector<double> writes;
   std::vector<double> ratios;
+  std::vector<double> pauses;
+  std::optional<Checkpoints> background(std::in_place, ranks, folder / "background", 0);
   for (Index round = 0; round < rounds; ++round) {
+    const Stopwatch pausing;
+    background->save_in_background(optimizer, round);
+    pauses.push_back(std::ranges::max(world.all_gather(pausing.seconds())));
+    background->wait();
+    world.run_and_sync_errors([&] {
+      if (!world.is_root()) return;
+      retract(folder / "background" / checkpoint::name_for(round));
+      replace_file(folder / "settled", {});  // So that none pays for another's removal.
+    });
     const Stopwatch saving;
     optimizer.save(folder / "checkpoint");
     saves.push_back(saving.seconds());
@@ -98,15 +113,16 @@ void run_bench_save(const Invocation& call) {
       if (!world.is_root()) return;
       bytes = bytes_under(folder / "checkpoint");
       retract(folder / "checkpoint");
-      write_new_file(folder / "settled", {});  // So that neither pays for the other's removal.
+      replace_file(folder / "settled", {});
       const Stopwatch writing;
       write_plainly(folder / "plain", bytes, noise);
       writes.push_back(writing.seconds());
       ratios.push_back(saves.back() / writes.back());
-      remove_path(folder);
-      make_folder(folder);
+      remove_path(folder / "plain");
+      replace_file(folder / "settled", {});
     });
   }
+  background.reset();
   if (!world.is_root()) return;
 
   remove_path(folder);
@@ -115,14 +131,16 @@ void run_bench_save(const Invocation& call) {
       json ? to_text(nlohmann::ordered_json{{"bytes", bytes},
                                             {"save_s", middle_of(saves)},
                                             {"write_s", middle_of(writes)},
+                                            {"background_pause_s", middle_of(pauses)},
+                                            {"first_background_pause_s", pauses.front()},
                                             {"ratio", middle_of(ratios)},
                                             {"min_ratio", least},
                                             {"max_ratio", most},
                                             {"ranks", world.size()}})
-           : fmt::format(
-                 "{}: saved in {:.2f} s, written plainly in {:.2f} s; {:.2f}x ({:.2f} to {:.2f})\n",
-                 format_bytes(bytes), middle_of(saves), middle_of(writes), middle_of(ratios), least,
-                 most));
+           : fmt::format("{}: saved in {:.2f} s, written plainly in {:.2f} s; {:.2f}x ({:.2f} to "
+                         "{:.2f}). In the background, training waits {:.2f} s\n",
+                         format_bytes(bytes), middle_of(saves), middle_of(writes),
+                         middle_of(ratios), least, most, middle_of(pauses)));
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, overload
 
@@ -42,6 +43,8 @@ class ShardedAdamW(torch.optim.Optimizer):
             500, and on a GPU 10,000.
         compare_every: Steps between comparisons of the ranks' weights, or 0 for none.
         max_skips: So many skipped steps in a row raise an error. With 0, none do.
+        skip_spikes: Skips a step whose gradient norm is more than so many standard deviations
+            above its recent mean; 6 is usual.
     """
 
     # GradScaler then shows itself to step(), rather than unscale and skip on each rank alone.
@@ -72,6 +75,7 @@ class ShardedAdamW(torch.optim.Optimizer):
         check_every: int | None = None,
         compare_every: int = 500,
         max_skips: int = 50,
+        skip_spikes: float | None = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"amsgrad": amsgrad, "maximize": maximize}
@@ -89,6 +93,7 @@ class ShardedAdamW(torch.optim.Optimizer):
 
         options = _core.Options()
         options.max_norm = float(max_norm or 0)
+        options.skip_spikes = float(skip_spikes or 0)
         options.overlap, options.sharded, options.bucket_size = overlap, sharded, bucket_size
         options.check_every, options.compare_every = check_every, compare_every
         if loss_scaling:
@@ -307,13 +312,26 @@ class ShardedAdamW(torch.optim.Optimizer):
 class Checkpoints:
     """A folder of one run's checkpoints, locked against other jobs. All calls are collective.
 
-    The newest `keep` stay, or with 0 all.
+    The newest `keep` stay, or with 0 all; and so does each at a multiple of `keep_every`. With
+    `background`, save() returns once it has copied the state, if the host has the memory for that.
     """
 
-    def __init__(self, optimizer: ShardedAdamW, folder: _Path, keep: int = 2) -> None:
+    def __init__(
+        self,
+        optimizer: ShardedAdamW,
+        folder: _Path,
+        keep: int = 2,
+        *,
+        keep_every: int = 0,
+        background: bool = False,
+    ) -> None:
         optimizer._prepare_for_checkpoint()
         self._optimizer = optimizer
         self._native = _core.Checkpoints(optimizer.world._native, folder, keep)
+        self._native.set_keep_every(keep_every)
+        self._background = background
+        if background:
+            weakref.finalize(self, _finish_writing, self._native, os.getpid())
 
     def resume(self, *, weights_only: bool = True) -> Resumed | None:
         """Loads the newest that is whole. Returns None only if there are none at all."""
@@ -326,4 +344,18 @@ class Checkpoints:
 
     def save(self, step: int, extra: object = None) -> None:
         """As ShardedAdamW.save(). Old ones are removed only once this one is whole."""
-        self._native.save(self._optimizer._engine.native, step, self._optimizer._pack(extra))
+        self._native.save(
+            self._optimizer._engine.native, step, self._optimizer._pack(extra), self._background
+        )
+
+    def wait(self) -> None:
+        """Returns once the last checkpoint is whole, or raises why it is not.
+
+        Each save() and resume() starts with this, and so does the end of the program.
+        """
+        self._native.wait()
+
+
+def _finish_writing(checkpoints: _core.Checkpoints, process: int) -> None:
+    if process == os.getpid():  # A forked worker has no such thread.
+        checkpoints.wait()

@@ -5,6 +5,7 @@
 #
 # Five minutes before the limit Slurm sends the ranks SIGUSR1, on which they save and stop; the job
 # then queues itself again. Leave time for two steps, a checkpoint and the export of the model.
+# When Slurm pre-empts or cancels the job, the ranks save on its SIGTERM, within its KillWait.
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -18,7 +19,7 @@ set -euo pipefail
 
 # Some versions of srun do not take the cores of a task from the job.
 summary=$(srun --mpi="${SLURM_MPI_TYPE:-pmix}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-  --kill-on-bad-exit "${LOCKSTEP:-lockstep}" train --resume --json "$@")
+  --disable-status --kill-on-bad-exit "${LOCKSTEP:-lockstep}" train --resume --json "$@")
 
 if [[ $summary == *'"stopped_by": "SIGUSR1"'* ]]; then
   scontrol requeue "$SLURM_JOB_ID"

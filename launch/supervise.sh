@@ -26,8 +26,10 @@ on_signal() {
   local now=${EPOCHREALTIME//[!0-9]/}
   asked_to_stop=$1 unsent=$1
   if [[ $1 != USR1 ]]; then
-    # `timeout`, for one, sends its signal twice within a moment.
-    if ((terminated_at > 0 && now - terminated_at > 50000)); then kill_job; fi
+    # `timeout` sends its signal twice within a moment, and Slurm its SIGTERM at any distance.
+    if ((terminated_at > 0 && now - terminated_at > 50000)) && [[ $1 == INT || ! -v SLURM_JOB_ID ]]; then
+      kill_job
+    fi
     ((terminated_at > 0)) || terminated_at=$now
     # mpirun would kill the ranks within a second of the signal itself, but passes these on.
     if $is_training; then unsent=$([[ $1 == TERM ]] && echo USR2 || echo ALRM); else unsent=TERM; fi
@@ -54,7 +56,9 @@ follow_job() {
     line+=$part
     if ((status == 0)); then
       take_line "$line"
-      [[ $line != *"lockstep: error"* || $deadline != 0 || ${entries[0]} == :* ]] || deadline=$((SECONDS + 5))
+      if [[ $line == *"lockstep: error"*"gave up after"* && $deadline == 0 && ${entries[0]} != :* ]]; then
+        deadline=$((SECONDS + 5))
+      fi
       line=''
     elif ((status <= 128)) || ! kill -0 "$job" 2>/dev/null; then
       break
@@ -99,7 +103,7 @@ probe_host() {
   local name=$HOSTNAME suspect
   if [[ $1 != :* ]]; then
     name=$(timeout --signal=KILL "$host_timeout" mpirun -np 1 --host "${1%:*}" "${options[@]}" \
-      uname -n </dev/null 2>/dev/null | head -n 1) || true
+      sh -c "printf 'host: ' && uname -n" </dev/null 2>/dev/null | sed -n 's/^host: //p') || true
   fi
   [[ -n $name ]] || { say "${1%:*} does not answer, and is left out" && return; }
   for suspect in "${voted_out[@]}"; do

@@ -47,7 +47,7 @@ std::pair<Object, Object> run_checks(const Console& console, const Runtime& runt
                                      const StepContext& steps, Index bytes) {
   Object findings = Object::array();
   const doctor::Report report = [&](const doctor::Finding& finding) {
-    console.line(fmt::format("{:<24}{}", finding.check,
+    console.line(fmt::format("{:<30}{}", finding.check,
                              finding.fault.empty() ? "ok" : "FAILED " + finding.fault));
     findings.push_back(
         {{"check", finding.check}, {"passed", finding.fault.empty()}, {"fault", finding.fault}});

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <utility>
 
 #include "comm/activity.hpp"
@@ -18,6 +19,8 @@ namespace {
 constinit std::atomic<StopSignal> strongest = StopSignal::none;
 constinit std::atomic<bool> catches_termination = false;
 constinit std::atomic<bool> reports_termination = false;
+/// It sends SIGTERM more than once, and SIGKILL when it means that.
+constinit std::atomic<bool> is_under_slurm = false;
 /// On the steady clock, or 0.
 constinit std::atomic<std::int64_t> terminated_at_ms = 0;
 
@@ -47,7 +50,8 @@ void end_by(int signal) {
 }
 
 /// `timeout`, for one, sends its signal twice: to the process, and to its group.
-bool is_second_termination() {
+bool is_second_termination(int signal) {
+  if (signal == SIGTERM && is_under_slurm) return false;
   using namespace std::chrono;
   constexpr std::int64_t kEchoMs = 50;
   const std::int64_t now =
@@ -57,7 +61,7 @@ bool is_second_termination() {
 }
 
 void on_termination(int signal) {
-  const bool ends_now = !catches_termination || is_second_termination();
+  const bool ends_now = !catches_termination || is_second_termination(signal);
   if (const Activity activity = current_activity(); reports_termination && activity.step > 0) {
     const bool waits = activity.awaited != nullptr;
     say("lockstep: terminated at step {}{}{}{}\n", activity.step,
@@ -92,6 +96,8 @@ void catch_signals() {
 
 void catch_termination() {
   catches_termination = true;
+  is_under_slurm =
+      std::getenv("SLURM_JOB_ID") != nullptr;  // NOLINT(concurrency-mt-unsafe): one thread
   for (const int signal : {SIGTERM, SIGINT}) handle(signal, on_termination);
   // mpirun kills its ranks within a second of either, so launch/run sends these in their place.
   handle(SIGUSR2, [](int /*signal*/) { note(StopSignal::sigterm); });

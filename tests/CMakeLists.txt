@@ -123,6 +123,7 @@ add_library(api_suite OBJECT
   api/sharing_test.cpp
   api/stall_test.cpp
   api/support.cpp
+  api/vigilance_test.cpp
   api/worlds_test.cpp
   api/zero_test.cpp)
 target_include_directories(api_suite PRIVATE "${PROJECT_SOURCE_DIR}/examples")
@@ -164,6 +165,7 @@ add_executable(program_tests
   program/real_models_test.cpp
   program/resume_test.cpp
   program/study_test.cpp
+  program/unattended_test.cpp
   program/zero_test.cpp)
 add_library(fault_injector MODULE program/fault_injector.cpp)
 target_link_libraries(fault_injector PRIVATE ${CMAKE_DL_LIBS})
@@ -177,9 +179,11 @@ target_compile_definitions(program_tests PRIVATE
   LOCKSTEP_PROGRAM="$<TARGET_FILE:lockstep_cli>" LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(program_tests PRIVATE lockstep_test_support ${cuda_back_end} GTest::gtest_main)
 lockstep_add_test(program program program_tests
-  ARGUMENTS --gtest_filter=-OnHost.*:Resume.*:LostRank.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+  ARGUMENTS --gtest_filter=-OnHost.*:Resume.*:LostRank.*:Unattended.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 lockstep_add_test(program_resume program program_tests
   ARGUMENTS --gtest_filter=Resume.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+lockstep_add_test(program_unattended program program_tests
+  ARGUMENTS --gtest_filter=Unattended.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 lockstep_add_test(program_lost_rank program program_tests
   ARGUMENTS --gtest_filter=LostRank.* ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 
@@ -198,10 +202,15 @@ if(Python3_FOUND)
   endforeach()
 endif()
 
-foreach(script two-hosts slurm)
+add_test(NAME launch_soak
+  COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/launch/on-two-hosts" "${PROJECT_SOURCE_DIR}/tools/soak" --faults 16 --steps 0)
+foreach(script two-hosts slurm real-slurm supervision)
   add_test(NAME launch_${script} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/launch/${script}")
+endforeach()
+foreach(script two-hosts slurm real-slurm supervision soak)
   set_tests_properties(launch_${script} PROPERTIES LABELS launch SKIP_RETURN_CODE 77 TIMEOUT 300)
-  lockstep_set_environment(launch_${script} CUDA_VISIBLE_DEVICES= LOCKSTEP=$<TARGET_FILE:lockstep_cli>)
+  lockstep_set_environment(launch_${script} CUDA_VISIBLE_DEVICES=
+    LOCKSTEP=$<TARGET_FILE:lockstep_cli> FAULT_INJECTOR=$<TARGET_FILE:fault_injector>)
 endforeach()
 
 if(NOT LOCKSTEP_HAS_CUDA)

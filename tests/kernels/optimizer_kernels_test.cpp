@@ -230,6 +230,35 @@ TEST(Divide, KeepsWhatIsNotFinite) {
   });
 }
 
+TEST(Checksum, SeesEachBitAndPositionAndIsTheSameOnEveryDevice) {
+  const auto checksum = [](DType dtype, const Values& values) {
+    Trial trial = new_trial();
+    auto* words = trial.array(std::vector<std::uint64_t>(kChecksumWords));
+    ops().checksum({trial.tensor(dtype, 1, std::ssize(values), values), words}, stream());
+    return download(stream(), words, kChecksumWords);
+  };
+  Values values = small_integers(kBlockSize + 5, 0);
+  values.back() = 9;
+  std::vector<std::uint64_t> right(kChecksumWords);
+  for (Index i = 0; i < std::ssize(values); ++i)
+    right[i / kBlockSize] += ChecksumArgs::term(static_cast<float>(values[i]), i);
+  for (const Index word : {0, 1}) right[word] = Random::scramble(right[word]);
+  on_each_target([&](DType dtype) { EXPECT_EQ(checksum(dtype, values), right); });
+  std::swap(values[kBlockSize], values.back());
+  EXPECT_NE(checksum(DType::fp32, values), right);
+}
+
+TEST(SumByTensor, AddsEachTensorsRuns) {
+  Trial trial = new_trial();
+  std::vector<BlockStats> stats(100);
+  for (double number = 0; BlockStats& block : stats) block.sum_squares = number++;
+  auto* squares = trial.array(Values(3, kNan));
+  ops().sum_by_tensor({trial.array(stats), trial.array<Range>({{90, 92}, {0, 80}, {99, 100}}),
+                       trial.array<Index>({0, 2, 2, 3}), 3, squares},
+                      stream());
+  EXPECT_EQ(download(stream(), squares, 3), (Values{181 + 79 * 40, 0, 99}));
+}
+
 TEST(Store, WritesItsValueAndNoMore) {
   Trial trial = new_trial();
   auto* values = trial.array<double>({1, 2, 3});

@@ -3,7 +3,9 @@
 
 #include <cmath>
 
+#include <filesystem>
 #include "core/host.hpp"
+
 #include "program/program.hpp"
 
 namespace lockstep::test {
@@ -126,8 +128,8 @@ TEST_F(Program, DropoutGetsOneNotice) {
 }
 
 TEST_F(Program, Fp16RecoversFromALossScaleThatIsFarTooHigh) {
-  const Outcome outcome =
-      run_program(2, tiny_run(run) + " --dtype fp16 --loss-scale 1e12 --steps 40 --max-skips 3");
+  const Outcome outcome = run_program(
+      2, tiny_run(run) + " --dtype fp16 --loss-scale 1e12 --warmup 100 --steps 40 --max-skips 3");
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   const std::vector<Json> metrics = read_metrics(run);
   EXPECT_TRUE(metrics.front()["skipped"]);
@@ -143,14 +145,13 @@ TEST_F(Program, S9FailsOnAllRanksAfterTheStatedNumberOfSkips) {
   const Outcome outcome = run_program(
       2, tiny_run(run) + " --dtype fp16 --loss-scale 8 --lr 1e9 --steps 40 --max-skips 6");
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(outcome.messages(),
-              ElementsAre(AllOf(HasSubstr("6 skipped steps in a row"),
-                                HasSubstr("not finite in transformer.wte.weight"))));
+  EXPECT_THAT(outcome.messages(), ElementsAre(AllOf(HasSubstr("6 skipped steps in a row"),
+                                                    HasSubstr("the forward pass overflowed"))));
   std::vector<double> scales;
   for (const Json& record : read_metrics(run)) {
     if (record["skipped"]) scales.push_back(record["loss_scale"]);
   }
-  EXPECT_THAT(scales, ElementsAre(8, 4, 2, 1, 1, 1));
+  EXPECT_THAT(scales, ElementsAre(8, 8, 8, 8, 8, 8));
   EXPECT_THAT(outcome.out, HasSubstr("step 7 skipped"));
 }
 
@@ -158,8 +159,15 @@ TEST_F(Program, ARunThatDivergesNearItsEndFails) {
   const Outcome outcome = run_program(2, tiny_run(run) + " --lr 1e30 --warmup 0");
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.messages(), ElementsAre(HasSubstr("diverged")));
+  EXPECT_FALSE(std::filesystem::exists(run + "/model"));
+
+  // Weights that fp32 holds, with a loss that it does not.
+  std::string weights = read_file(fixture("parity/start/model.safetensors"));
+  std::fill(weights.end() - 400, weights.end(), '\x7e');
+  folder.write("huge/config.json", read_file(fixture("parity/start/config.json")));
+  folder.write("huge/model.safetensors", weights);
   EXPECT_EQ(
-      run_program(0, fmt::format("eval --model {} --data {}", shell_quoted(run + "/model"), text))
+      run_program(0, fmt::format("eval --model {} --data {}", shell_quoted(folder / "huge"), text))
           .status,
       1);
 }

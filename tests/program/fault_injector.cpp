@@ -2,7 +2,9 @@
 //   FAULT_RANK   on which rank;
 //   FAULT_AT     part of the path that is written, synced or renamed; or MPI_Finalize;
 //   FAULT_COUNT  at which such call, from 1;
-//   FAULT        kill, stop, full (from then on), or the seconds that the call is to take.
+//   FAULT        kill, stop, full (from then on), or the seconds that the call is to take; or
+//   truncate, which
+//                makes that thread round toward zero from then on.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -10,6 +12,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <cfenv>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -38,6 +41,7 @@ bool strikes(const char* subject) {
   if (overdue != 0) return false;
   if (is("FAULT", "kill")) static_cast<void>(std::raise(SIGKILL));
   if (is("FAULT", "stop")) static_cast<void>(std::raise(SIGSTOP));
+  if (is("FAULT", "truncate")) std::fesetround(FE_TOWARDZERO);
   usleep(static_cast<useconds_t>(1e6 * std::strtod(setting("FAULT"), nullptr)));
   return false;
 }

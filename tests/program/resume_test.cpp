@@ -116,6 +116,33 @@ TEST_F(Resume, R4AfterAKillAtEachWriteSyncAndRenameOfASave) {
   EXPECT_GT(kills, 20);
 }
 
+TEST_F(Resume, AfterAKillAtEachWriteSyncAndRenameOfASaveInTheBackground) {
+  const std::string options =
+      "--steps 1000 --seq-len 4 --global-batch 2 --keep 1 --checkpoint-every 2 --stop-after ";
+  const Json hash = unbroken_hash(options + "3");
+  run_program(0, job(options + "1"));
+  fs::rename(run, folder / "start");
+  int kills = 0;
+  for (const int rank : {0, 1}) {
+    // The save of step 2 is the one in the background. It is over once that of step 3 has begun.
+    for (int count = 1;; ++count, ++kills) {
+      SCOPED_TRACE(fmt::format("rank {}, call {}", rank, count));
+      fs::remove_all(run);
+      fs::copy(folder / "start", run, fs::copy_options::recursive);
+      ASSERT_NE(run_shell(program_on(2, with_fault("kill", rank, "/checkpoints", count)) +
+                          job(options + "3"))
+                    .status,
+                0);
+      if (checkpoints().find("step-00000003") != std::string::npos) break;
+      const Outcome restart = run_program(0, job(options + "3"));
+      ASSERT_THAT(restart.out, HasSubstr("resuming after step")) << restart.err;
+      EXPECT_THAT(restart.messages(), ElementsAre());
+      expect_end_at(hash, 3);
+    }
+  }
+  EXPECT_GT(kills, 20);
+}
+
 TEST_F(Resume, AfterAKillBeforeTheFirstCheckpointOrDuringTheExport) {
   const Json hash = unbroken_hash();
   EXPECT_NE(run_shell(program_on(1, with_fault("kill", 0, "metrics.jsonl", 3)) + job()).status, 0);

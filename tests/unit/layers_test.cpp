@@ -398,5 +398,20 @@ TEST_F(LayerTest, ActivationsStayWithinTheirBoundAndStopGrowing) {
   }
 }
 
+TEST(ActivationPool, R25HandsOutTheLastBufferToReturnWithoutASearch) {
+  const Backend backend = make_cpu_backend(1);
+  auto pool = std::make_unique<ActivationPool>(*backend.device);
+  std::vector<Activation> loans(3);
+  for (Activation& loan : loans) loan = pool->take(DType::fp32, 1, 4, 2);
+  const void* last = loans[2].view.data;
+  loans[0] = {};
+  loans[2] = {};
+  const Activation again = pool->take(DType::bf16, 2, 8, 2);
+  EXPECT_EQ(again.view.data, last);
+  EXPECT_EQ(pool->bytes(), 3 * 32);
+  pool.reset();
+  EXPECT_EQ(loans[1].memory->bytes(), 32) << "a loan may outlive its pool";
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -6,10 +6,10 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
+#include "core/environment.hpp"
 #include "core/file_descriptor.hpp"
 #include "core/host.hpp"
 
@@ -19,11 +19,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kClearLine = "\r\033[K";
-
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets it now
-  return value != nullptr ? value : "";
-}
 
 fs::path stdout_of(pid_t process) {
   std::error_code unknown;

@@ -11,6 +11,7 @@
 #include "cli/commands.hpp"
 #include "cli/signals.hpp"
 #include "comm/activity.hpp"
+#include "core/environment.hpp"
 #include "lockstep/version.hpp"
 
 namespace lockstep {
@@ -118,8 +119,7 @@ int status_for(const std::exception& error) {
 /// Under a launcher, every rank but the first leaves the work to that one.
 int run_alone(void (*command)(const LoneInvocation&), std::span<const std::string> arguments) {
   for (const char* name : {"PMIX_RANK", "OMPI_COMM_WORLD_RANK"}) {
-    const char* rank = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): there is one thread
-    if (rank != nullptr && std::string_view(rank) != "0") return 0;
+    if (const std::string_view rank = environment(name); !rank.empty() && rank != "0") return 0;
   }
   Console console(true);
   try {

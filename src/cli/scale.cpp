@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "cli/commands.hpp"
+#include "core/environment.hpp"
 #include "core/host.hpp"
 #include "io/input_file.hpp"
 #include "io/mapped_file.hpp"
@@ -164,8 +165,7 @@ void run_scale(const LoneInvocation& call) {
 
   const std::filesystem::path out = settings.out;
   std::error_code unreadable;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread
-  require(std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr,
+  require(environment("OMPI_COMM_WORLD_SIZE").empty(),
           "scale starts the launcher itself; run it without mpirun");
   require(!out.empty() && (!is_there(out) || std::filesystem::is_empty(out, unreadable)),
           "--out: choose a new or empty folder, and not '{}'", settings.out);

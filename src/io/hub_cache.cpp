@@ -2,21 +2,18 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <locale>
 #include <string_view>
 #include <utility>
 
+#include "core/environment.hpp"
 #include "core/error.hpp"
 #include "io/input_file.hpp"
 
 namespace lockstep {
 namespace {
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
-  return value != nullptr ? value : "";
-}
+std::string variable(const char* name) { return std::string(environment(name)); }
 
 bool is_hub_word(std::string_view word) {
   const auto is_allowed = [](char letter) {

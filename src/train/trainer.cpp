@@ -119,9 +119,14 @@ void Trainer::audit() {
 }
 
 double Trainer::sample_loss() {
-  const LossTally tally =
-      runner_.loss_over(plan_.training, piece_of(last_windows_, runtime_.world().size(), 0));
-  return tally.count > 0 ? tally.loss / tally.count : 0;
+  const Index few = std::min<Index>(runtime_.world().size(), last_windows_.size());
+  // Under a mask, the first may have no target that counts.
+  for (Index passed = 0; passed < plan_.training.count(); passed += few) {
+    const Index first = last_windows_.begin + passed;
+    const LossTally tally = runner_.loss_over(plan_.training, {first, first + few});
+    if (tally.count > 0) return tally.loss / tally.count;
+  }
+  return 0;
 }
 
 void Trainer::catch_up(const Observer& observe) {

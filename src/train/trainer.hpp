@@ -69,8 +69,8 @@ class Trainer {
   /// Tells `observe` of every step, once and in order, on every rank.
   RunTotals run(const Observer& observe, const CheckpointHooks& hooks = {});
 
-  /// Of the weights as they are, on a few sequences that were trained on; or 0, if none of their
-  /// tokens counts.
+  /// Of the weights as they are, on a few sequences of the last batch, or the next that have a
+  /// target.
   double sample_loss();
 
   bool is_over() const;

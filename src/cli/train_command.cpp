@@ -145,6 +145,20 @@ void keep_lasting(GivenOptions& options) {
   }
 }
 
+std::vector<std::string> arguments_for(const GivenOptions& options) {
+  std::vector<std::string> arguments;
+  for (const auto& [name, values] : options) {
+    for (const std::string& value : values) {
+      if (value.empty()) {
+        arguments.insert(arguments.end(), {name, ""});  // "NAME=" would take the next as its value.
+      } else {
+        arguments.push_back(fmt::format("{}={}", name, value));
+      }
+    }
+  }
+  return arguments;
+}
+
 /// On rank 0.
 std::string find_last_record(const TrainSettings& settings) {
   RunFolder::require_usable(settings.out, settings.resume);
@@ -170,12 +184,10 @@ std::optional<TrainCommand> parse_train_command(const Invocation& call) {
   world.require_agreement({command->settings.data.empty() ? "no --data" : "--data"});
   if (command->settings.data.empty()) {
     GivenOptions options = std::move(command->lasting);
-    options.merge(world.run_and_sync_errors([&] { return options_in(record); }));
-    std::vector<std::string> arguments;
-    for (const auto& [name, values] : options) {
-      for (const std::string& value : values)
-        arguments.push_back(fmt::format("{}={}", name, value));
-    }
+    GivenOptions saved = world.run_and_sync_errors([&] { return options_in(record); });
+    if (options.contains("--val-fraction")) saved.erase("--val-data");  // It would prevail.
+    options.merge(saved);
+    const std::vector<std::string> arguments = arguments_for(options);
     command = parse_once({world, call.console, arguments});
   }
   if (!command) return command;

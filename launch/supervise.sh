@@ -8,7 +8,9 @@ is_training=false # Only train saves on a signal
 is_ready=false    # Its ranks have their handlers
 unsent=''         # The signal that they have yet to get
 asked_to_stop='' terminated_at=0
-log='' suspects=()
+log=''         # Known once a job has found --out usable
+is_final=false # A restart would write where it must not, or train on changed data
+suspects=()
 
 kill_job() {
   local children=()
@@ -40,6 +42,7 @@ on_signal() {
 take_line() {
   case $1 in
     'lockstep-event: ready'*) is_ready=true && send_signal ;;
+    'lockstep-event: final'*) is_final=true ;;
     'lockstep-event: log '*) log=${1#*log } ;;
     'lockstep-event: suspect '*) suspects+=("${1#*suspect }") ;;
     *) printf '%s\n' "$1" >&2 || true ;;
@@ -140,9 +143,11 @@ supervise() {
     on_signal "$early_signal"
   fi
   for ((restart = 1; ; ++restart)); do
-    run_job "$@"
+    run_job "$@" ${log:+--resume}
     # Trying again cannot mend bad input, which has the status 2.
-    if ((status == 0 || status == 2 || restart > restarts)) || [[ -n $asked_to_stop ]]; then exit "$status"; fi
+    if ((status == 0 || status == 2 || restart > restarts)) || [[ -n $asked_to_stop ]] || $is_final; then
+      exit "$status"
+    fi
 
     voted_out+=("${suspects[@]}")
     step=$(last_logged_step) place="$step ${present[*]}"
@@ -157,6 +162,5 @@ supervise() {
     fi
     last_place=$place
     say "the job ended with status $status; restart $restart of $restarts, on $(ranks_of "${present[@]}") ranks"
-    if $is_training && ((restart == 1)); then set -- "$@" --resume; fi
   done
 }

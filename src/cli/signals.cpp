@@ -7,10 +7,10 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
-#include <cstdlib>
 #include <utility>
 
 #include "comm/activity.hpp"
+#include "core/environment.hpp"
 #include "io/token_file.hpp"
 
 namespace lockstep {
@@ -21,6 +21,7 @@ constinit std::atomic<bool> catches_termination = false;
 constinit std::atomic<bool> reports_termination = false;
 /// It sends SIGTERM more than once, and SIGKILL when it means that.
 constinit std::atomic<bool> is_under_slurm = false;
+constinit std::atomic<bool> is_supervised = false;
 /// On the steady clock, or 0.
 constinit std::atomic<std::int64_t> terminated_at_ms = 0;
 
@@ -75,6 +76,7 @@ void on_termination(int signal) {
 void on_bus_error(int signal, siginfo_t* info, void* /*context*/) {
   const char* path = TokenFile::path_mapped_at(info->si_addr);
   if (path == nullptr) return end_by(signal);
+  if (is_supervised) say("lockstep-event: final\n");
   say("lockstep: error: {} has been truncated during the run, or its disk has failed\n", path);
   _exit(1);
 }
@@ -96,8 +98,8 @@ void catch_signals() {
 
 void catch_termination() {
   catches_termination = true;
-  is_under_slurm =
-      std::getenv("SLURM_JOB_ID") != nullptr;  // NOLINT(concurrency-mt-unsafe): one thread
+  is_under_slurm = !environment("SLURM_JOB_ID").empty();
+  is_supervised = !environment("LOCKSTEP_SUPERVISED").empty();
   for (const int signal : {SIGTERM, SIGINT}) handle(signal, on_termination);
   // mpirun kills its ranks within a second of either, so launch/run sends these in their place.
   handle(SIGUSR2, [](int /*signal*/) { note(StopSignal::sigterm); });

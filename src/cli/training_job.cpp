@@ -35,6 +35,13 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
   return constants;
 }
 
+std::string find_change(const Corpus& corpus) {
+  for (const TokenFile& file : corpus.files()) {
+    if (std::string change = file.find_change(); !change.empty()) return change;
+  }
+  return {};
+}
+
 }  // namespace
 
 TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const GivenOptions& options,
@@ -129,13 +136,27 @@ bool TrainingJob::wants_stop() const {
          checkpoints_.has_failed() || (folder_ && !folder_->held().is_in_place());
 }
 
-void TrainingJob::require_files_intact() const {
+void TrainingJob::require_folder_in_place() const {
   world_.run_and_sync_errors([&] {
-    if (!folder_) return;
+    if (!folder_ || folder_->held().is_in_place()) return;
+    console_.tell_launcher("final");
     folder_->held().require_in_place();
-    for (const TokenFile& file : plan_.training.corpus().files()) file.require_unchanged();
-    if (settings_.val_data.empty() || !plan_.validation) return;
-    for (const TokenFile& file : plan_.validation->corpus().files()) file.require_unchanged();
+  });
+}
+
+/// A mere `touch` cannot be told from a change, so the steps so far are kept.
+void TrainingJob::require_data_unchanged(const RunTotals& totals) {
+  std::string change = find_change(plan_.training.corpus());
+  if (change.empty() && !settings_.val_data.empty() && plan_.validation)
+    change = find_change(plan_.validation->corpus());
+  if (std::ranges::max(world_.all_gather(change.empty() ? 0 : 1)) == 0) return;
+  console_.tell_launcher("final");
+  if (saved_step_ != totals.steps) write_checkpoint(totals, /*is_sound=*/false, /*waits=*/true);
+  world_.run_and_sync_errors([&] {
+    require<Error>(change.empty(),
+                   "{}. Step {} is saved; if the file holds what it did, as after a touch, go on "
+                   "with --resume{}",
+                   change, totals.steps, retention_.sound_checkpoint.empty() ? "" : way_back());
   });
 }
 
@@ -146,8 +167,13 @@ bool TrainingJob::is_sane(double loss) const {
 
 void TrainingJob::save(const RunTotals& totals) {
   const SlowWork slow("a checkpoint");
-  require_files_intact();
-  const bool is_sound = is_sane(trainer_.sample_loss()) && totals.final_skips == 0;
+  require_folder_in_place();
+  require_data_unchanged(totals);
+  write_checkpoint(totals, is_sane(trainer_.sample_loss()) && totals.final_skips == 0,
+                   trainer_.is_over() || settings_.no_background_save);
+}
+
+void TrainingJob::write_checkpoint(const RunTotals& totals, bool is_sound, bool waits) {
   checkpoints_.wait();
   world_.run_and_sync_errors([&] {
     if (folder_) folder_->sync_log();
@@ -157,7 +183,7 @@ void TrainingJob::save(const RunTotals& totals) {
   if (is_sound) retention_.sound_checkpoint = checkpoint::name_for(totals.steps);
   const std::string record = record_.text(totals, retention_);
   try {
-    if (trainer_.is_over() || settings_.no_background_save) {
+    if (waits) {
       checkpoints_.save(trainer_.optimizer(), totals.steps, record);
     } else {
       checkpoints_.save_in_background(trainer_.optimizer(), totals.steps, record);
@@ -209,7 +235,8 @@ std::string TrainingJob::way_back() const {
 
 std::string TrainingJob::conclude(const RunTotals& totals) {
   const SlowWork slow("the export");
-  require_files_intact();
+  require_folder_in_place();
+  require_data_unchanged(totals);
   Ending ending = ending_of(totals);
   std::string summary = world_.broadcast(world_.run_and_sync_errors([&] {
     const bool may_stand = folder_ && totals.steps == start_.steps;
@@ -222,7 +249,7 @@ std::string TrainingJob::conclude(const RunTotals& totals) {
     ending.is_exported = !ending.is_urgent && divergence.empty();
     if (ending.is_exported) export_model(world_, trainer_.optimizer(), plan_, model);
     summary = summarize(runtime_, plan_, trainer_.optimizer(), totals, ending);
-    require_files_intact();
+    require_folder_in_place();
     world_.run_and_sync_errors([&] {
       if (folder_) folder_->write_summary(summary);
     });

@@ -29,8 +29,10 @@ class TrainingJob {
 
   bool wants_stop() const;
   void save(const RunTotals& totals);
-  /// Throws if --out or the data is no longer what it was.
-  void require_files_intact() const;
+  void write_checkpoint(const RunTotals& totals, bool is_sound, bool waits);
+  /// Each of these ends the run, and tells the launcher that a restart would do harm.
+  void require_folder_in_place() const;
+  void require_data_unchanged(const RunTotals& totals);
   bool is_sane(double loss) const;
 
   Ending ending_of(const RunTotals& totals) const;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <cerrno>
 #include <utility>
 
 #include "core/error.hpp"
@@ -18,8 +19,10 @@ HeldFolder::HeldFolder(std::filesystem::path path)
 bool HeldFolder::is_in_place() const {
   struct stat held{};
   struct stat named{};
-  return fstat(folder_.get(), &held) == 0 && stat(path_.c_str(), &named) == 0 &&
-         held.st_dev == named.st_dev && held.st_ino == named.st_ino;
+  // Any other fault of a network's file system may pass.
+  if (fstat(folder_.get(), &held) != 0 || stat(path_.c_str(), &named) != 0)
+    return errno != ENOENT && errno != ENOTDIR && errno != ESTALE;
+  return held.st_dev == named.st_dev && held.st_ino == named.st_ino;
 }
 
 void HeldFolder::require_in_place() const {

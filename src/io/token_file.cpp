@@ -57,6 +57,7 @@ TokenFile::TokenFile(const std::filesystem::path& path, RawFormat raw)
 
 const MappedFile& TokenFile::file() const {
   if (file_) return *file_;
+  stamp_ = FileStamp::of(path_);
   MappedFile opened(path_);
   require<MismatchError>(hash_of_ends(opened.bytes()) == hash_,
                          "the ranks disagree: {} is not the file that rank 0 has", path_.string());
@@ -66,6 +67,7 @@ const MappedFile& TokenFile::file() const {
 
 const char* TokenFile::bytes_to_read() const {
   last_reading = {file().bytes(), path_.c_str()};
+  was_read_ = true;
   return last_reading.bytes.data();
 }
 
@@ -75,10 +77,12 @@ const char* TokenFile::path_mapped_at(const void* address) {
   return offset < last_reading.bytes.size() ? last_reading.path : nullptr;
 }
 
-void TokenFile::require_unchanged() const {
+std::string TokenFile::find_change() const {
+  if (!std::exchange(was_read_, false) && !hash_.empty()) return {};
   const FileStamp now = FileStamp::of(path_);
-  require<Error>(now.inode != stamp_.inode || now == stamp_, "{} has been {} during the run",
-                 path_.string(), now.size < stamp_.size ? "truncated" : "written to");
+  if (now.inode != stamp_.inode || now == stamp_) return {};
+  return fmt::format("{} has been {} during the run", path_.string(),
+                     now.size < stamp_.size ? "truncated" : "written to");
 }
 
 TokenFile::Summary TokenFile::summary() const { return {layout_, hash_of_ends(file().bytes())}; }

@@ -38,9 +38,10 @@ class TokenFile {
   bool keeps_target_of(Index input) const;
   void prefetch(Range tokens) const;
 
-  /// Throws Error if it has been written to since it was opened by its path alone. One that was
-  /// removed, or renamed over, is still what it was to those who have it open.
-  void require_unchanged() const;
+  /// Says so if it has been written to since it was opened. One that was removed, or renamed over,
+  /// is still what it was to those who have it open. One that came from a summary is looked at only
+  /// if it has been read since the last call, so that many ranks do not ask after many files.
+  std::string find_change() const;
   /// For a handler of SIGBUS: the path of the file that this thread was reading there, or null.
   static const char* path_mapped_at(const void* address);
 
@@ -49,8 +50,9 @@ class TokenFile {
   const char* bytes_to_read() const;
 
   std::filesystem::path path_;
-  FileStamp stamp_;
+  mutable FileStamp stamp_;
   mutable std::optional<MappedFile> file_;
+  mutable bool was_read_ = false;
   TokenLayout layout_;
   std::string hash_;
 };

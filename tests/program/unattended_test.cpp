@@ -10,6 +10,7 @@
 
 #include "io/safetensors.hpp"
 #include "program/program.hpp"
+#include "support/token_files.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -140,6 +141,15 @@ TEST_F(Unattended, R18ARunThatDivergesOrNeverStepsFailsWithoutAnExport) {
   }
 }
 
+TEST_F(Unattended, R18DivergenceIsSeenThoughMostSequencesAreMasked) {
+  std::string mask(64, 0);
+  mask[3] = 1;  // In the second sequence alone.
+  const std::string data = folder.write("masked.bin", llmq_file(Ids(512, 1), mask));
+  EXPECT_THAT(
+      run_program(0, job_on(data, "--lr 1e30 --steps 4 --no-shuffle --global-batch 31")).messages(),
+      says("its loss is not finite"));
+}
+
 TEST_F(Unattended, R19AForwardPassThatOverflowsIsTracedAndSparesTheLossScale) {
   ASSERT_EQ(
       run_program(0, job("--lr 0 --model " + shell_quoted(fixture("parity/llama/start")))).status,
@@ -179,6 +189,26 @@ TEST_F(Unattended, R20DataThatChangesUnderTheRunIsNamed) {
     EXPECT_EQ(outcome.status, 1);
     EXPECT_THAT(outcome.messages(), says(fmt::format("data.txt {}", words)));
   }
+}
+
+TEST_F(Unattended, ATouchOfTheDataLosesNoStep) {
+  const std::string data = folder.write("data.txt", long_text(100));
+  const Outcome outcome =
+      during_run(program_on(0) + job_on(data, "--steps 1e6 --checkpoint-every 0"), run,
+                 fmt::format("touch {}; kill $JOB", shell_quoted(data)));
+  EXPECT_EQ(outcome.status, 1);
+  const std::size_t steps = read_metrics(run).size();
+  EXPECT_THAT(outcome.messages(), says(fmt::format("written to.* Step {} is saved", steps)));
+  EXPECT_EQ(checkpoints(), fmt::format("step-{:08}\n", steps));
+}
+
+TEST_F(Unattended, SavedOptionsCanBeTakenBack) {
+  run_program(0, job("--skip-steps 2,5 --val-data " + shell_quoted(fixture("parity/text.txt"))));
+  const std::string resume = "train --resume --out " + shell_quoted(run);
+  ASSERT_EQ(run_program(0, resume + " --skip-steps '' --val-fraction 0 --steps 6").status, 0);
+  EXPECT_EQ(read_summary(run)["skipped_steps"], 1);
+  EXPECT_TRUE(read_summary(run)["val_loss"].is_null());
+  EXPECT_EQ(run_program(0, resume).status, 0);
 }
 
 TEST_F(Unattended, R21R22R23AResumeSaysWhatHasChanged) {

@@ -107,6 +107,22 @@ def test_a_checkpoint_resumes_to_the_bit(folder):
     assert resumed.optimizer.report.loss_scale == 16
 
 
+def test_a_background_save_holds_the_state_as_it_was(folder):
+    first, second = Run(0), Run(1)
+    checkpoints = Checkpoints(first.optimizer, folder, 1, keep_every=2, background=True)
+    for step in range(5):
+        first.train([step])
+        checkpoints.save(step + 1, first.scheduler.state_dict())
+    first.train([5])
+    checkpoints.wait()
+    assert sorted(path.name[-1] for path in folder.glob("step-*")) == ["2", "4", "5"]
+    del checkpoints
+
+    second.scheduler.load_state_dict(Checkpoints(second.optimizer, folder).resume().extra)
+    second.train([5])
+    second.assert_equal(first)
+
+
 def test_a_state_dict_keeps_the_masters():
     first, second = Run(0), Run(1)
     first.train(range(3))

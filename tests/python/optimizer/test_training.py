@@ -327,3 +327,15 @@ def test_the_current_stream_is_followed():
             twins.step(batch_at(step))
         torch.cuda.current_stream().wait_stream(stream)
     twins.assert_same()
+
+
+def test_a_spike_is_skipped_and_traced():
+    model = nn.Linear(3, 2)
+    optimizer = sharded(model.named_parameters(), skip_spikes=6)
+    for step, bias in enumerate([1] * 70 + [100]):
+        before = model.weight.detach().clone()
+        optimizer.zero_grad()
+        ((1 + step % 3 / 10) * model.weight.sum() + bias * model.bias.sum()).backward()
+        optimizer.step()
+        assert optimizer.report.skipped == torch.equal(model.weight, before) == (bias > 1)
+    assert optimizer.report.spike.rises[0] == ("bias", pytest.approx(100))

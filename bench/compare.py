@@ -158,7 +158,7 @@ def stage_contests(program: Path, scratch: Path) -> list[Contest]:
 
 
 def muon_contests(program: Path, scratch: Path, text: Path) -> list[Contest]:
-    """Whole runs to tuned AdamW's loss on Tiny Shakespeare. PyTorch is given Muon's count of steps."""
+    """Whole runs to tuned AdamW's loss on Tiny Shakespeare. PyTorch gets Muon's count of steps."""
     loss, adamw_steps, muon_steps = 1.775, 2000, 850
 
     def run(steps: int, *options: object) -> Timer:

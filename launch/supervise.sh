@@ -49,25 +49,39 @@ take_line() {
   esac
 }
 
-# Passes mpirun's stderr on, until it ends. Once the ranks have given up on a host that is cut off,
-# mpirun still waits for its daemon there for as long as TCP tries, which is many minutes.
+# Wakes follow_job while process $1 lives, and then says so: a daemon of it may keep the pipe open.
+# `read -t` cannot do that, since its time-out may drop a line's end, or cut a signal's trap short.
+tick_beside() {
+  local silent
+  trap '' USR1 TERM INT
+  exec {silent}<> <(:)
+  while kill -0 "$1" 2>/dev/null; do
+    read -r -t 0.1 -u "$silent" || echo 'lockstep-event: tick' || return 0
+  done
+  echo 'lockstep-event: end'
+}
+
+# Passes mpirun's stderr on, until it ends. It may outlive a failed job: it waits for the daemon of a
+# host that is cut off for as long as TCP tries, and can hang for good if a rank dies as it connects.
 follow_job() {
-  local line='' part status deadline=0
-  while true; do
-    status=0
-    IFS= read -r -t 0.2 -u "$1" part || status=$?
+  local line='' part deadline=0
+  while IFS= read -r -u "$1" part; do
     line+=$part
-    if ((status == 0)); then
-      take_line "$line"
-      if [[ $line == *"lockstep: error"*"gave up after"* && $deadline == 0 && ${entries[0]} != :* ]]; then
-        deadline=$((SECONDS + 5))
-      fi
-      line=''
-    elif ((status <= 128)) || ! kill -0 "$job" 2>/dev/null; then
-      break
-    fi
+    case $line in
+      *'lockstep-event: end') line=${line%'lockstep-event: end'} && break ;;
+      *'lockstep-event: tick') line=${line%'lockstep-event: tick'} ;;
+      *)
+        take_line "$line"
+        if [[ $line == *"lockstep: error"*"gave up after"* && ${entries[0]} != :* ]]; then
+          ((deadline != 0 && deadline < SECONDS + 5)) || deadline=$((SECONDS + 5))
+        elif [[ $line == *"lockstep: error"* || $line == *"the job has been aborted"* ]]; then
+          ((deadline != 0)) || deadline=$((SECONDS + host_timeout))
+        fi
+        line=''
+        ;;
+    esac
     if ((deadline > 0 && SECONDS >= deadline)); then
-      say "ending mpirun, which waits for a host that is cut off"
+      say "ending mpirun, which has outlived the job"
       kill_job && deadline=-1
     fi
   done
@@ -90,8 +104,12 @@ run_job() {
     shield=(env '--block-signal=TERM,INT' LOCKSTEP_SUPERVISED=1) is_ready=false
     placement+=(-x LOCKSTEP_SUPERVISED)
   fi
-  exec {errors}< <(exec setpriv --pdeathsig KILL "${shield[@]}" \
-    mpirun "${placement[@]}" "${options[@]}" "$@" 2>&1 >&"$output" <&"$input")
+  exec {errors}< <(
+    job=$BASHPID
+    (tick_beside "$job" {input}<&- {output}>&- 2>/dev/null &)
+    exec setpriv --pdeathsig KILL "${shield[@]}" \
+      mpirun "${placement[@]}" "${options[@]}" "$@" 2>&1 >&"$output" <&"$input"
+  )
   job=$!
   follow_job "$errors"
   exec {errors}<&-

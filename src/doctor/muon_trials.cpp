@@ -50,7 +50,7 @@ void try_orthogonalization(Trial& trial, OptimizerOps& ops, const MatricesCase& 
   ops.newton_schulz(args, trial.stream());
 
   // Each result follows from the operands that it really had, none of which exceeds 4.
-  constexpr double kNoise = 4e-6;
+  constexpr double kSumNoise = 4e-6;
   const Values raw = trial.read(all_of(input));
   const Values x = trial.read(all_of(args.x));
   const Values gram = trial.read(all_of(args.gram));
@@ -61,7 +61,7 @@ void try_orthogonalization(Trial& trial, OptimizerOps& ops, const MatricesCase& 
   trial.expect("a normalized matrix", all_of(args.x),
                tabulate(args.x, [&](Index m, Index i,
                                     Index j) { return raw[m * size + i * cols + j] / norms[m]; }),
-               kNoise);
+               kSumNoise);
   trial.expect("the Gram matrix", all_of(args.gram),
                tabulate(args.gram,
                         [&](Index m, Index i, Index j) {
@@ -69,7 +69,7 @@ void try_orthogonalization(Trial& trial, OptimizerOps& ops, const MatricesCase& 
                           return rows > cols ? dot(own + i, cols, own + j, cols, rows)
                                              : dot(own + i * cols, 1, own + j * cols, 1, cols);
                         }),
-               kNoise);
+               kSumNoise);
   trial.expect("its polynomial", all_of(args.polynomial),
                tabulate(args.gram,
                         [&](Index m, Index i, Index j) {
@@ -77,7 +77,7 @@ void try_orthogonalization(Trial& trial, OptimizerOps& ops, const MatricesCase& 
                           return (i == j ? 3.4445 : 0) - 4.7750 * own[i * edge + j] +
                                  2.0315 * dot(own + i * edge, 1, own + j, edge, edge);
                         }),
-               kNoise);
+               kSumNoise);
   trial.expect("the next matrix", all_of(args.next),
                tabulate(args.next,
                         [&](Index m, Index i, Index j) {
@@ -86,7 +86,7 @@ void try_orthogonalization(Trial& trial, OptimizerOps& ops, const MatricesCase& 
                           return rows > cols ? dot(own + i * cols, 1, factor + j, edge, edge)
                                              : dot(factor + i * edge, 1, own + j, cols, edge);
                         }),
-               kNoise);
+               kSumNoise);
 }
 
 void try_muon_passes(Trial& trial, OptimizerOps& ops, DType dtype, Index size) {
@@ -120,11 +120,11 @@ void try_muon_passes(Trial& trial, OptimizerOps& ops, DType dtype, Index size) {
     right_direction[i] = 0.75 * right_momentum[i] + 0.25 * g[i] / 2;
     right_weights[i] = right_weights[i] * (1 - 0.25 * 0.25) - 0.25 * 2 * moves[i];
   }
-  constexpr double kNoise = 1e-6;
-  trial.expect("the momentum", momentum, right_momentum, kNoise);
-  trial.expect("the direction", direction, right_direction, kNoise);
-  trial.expect("the weights", weights, right_weights, kNoise);
-  if (master.is_given()) trial.expect("the masters", master, right_weights, kNoise);
+  constexpr double kStepNoise = 1e-6;
+  trial.expect("the momentum", momentum, right_momentum, kStepNoise);
+  trial.expect("the direction", direction, right_direction, kStepNoise);
+  trial.expect("the weights", weights, right_weights, kStepNoise);
+  if (master.is_given()) trial.expect("the masters", master, right_weights, kStepNoise);
 }
 
 }  // namespace lockstep::doctor

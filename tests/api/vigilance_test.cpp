@@ -85,6 +85,16 @@ TEST_F(Spikes, AreOnlyReportedByDefault) {
   EXPECT_THAT([] { make({.skip_spikes = -1}); }, throws<OptionError>("`skip_spikes`"));
 }
 
+void backward_to_audit(ShardedAdamW& optimizer, bool is_faulty) {
+  for (ParamId id = 0; id < 4; ++id) optimizer.weight(id);
+  for (ParamId id = 3; id >= 0; --id) {
+    Values gradient = values_in(optimizer.weight(id));
+    if (is_faulty && id == 3) gradient.back() *= 1 + 0x1p-23;
+    fill(optimizer.gradient(id), gradient);
+    optimizer.finish_gradient(id);
+  }
+}
+
 TEST(Audit, NamesTheRankWithOneOtherBitAndLeavesNoTraceAtAnyStage) {
   constexpr Index kSize = 2 * kBlockSize + 3;
   for (const int stage : {0, 1, 2, 3}) {
@@ -95,15 +105,6 @@ TEST(Audit, NamesTheRankWithOneOtherBitAndLeavesNoTraceAtAnyStage) {
                             .value = Flat{{kSize}},
                             .grad = Flat{{kSize}, kAllDTypes[unit % 3]},
                             .unit = unit});
-    const auto backward = [&](ShardedAdamW& optimizer, bool is_faulty) {
-      for (ParamId id = 0; id < 4; ++id) optimizer.weight(id);
-      for (ParamId id = 3; id >= 0; --id) {
-        Values gradient = values_in(optimizer.weight(id));
-        if (is_faulty && id == 3) gradient.back() *= 1 + 0x1p-23;
-        fill(optimizer.gradient(id), gradient);
-        optimizer.finish_gradient(id);
-      }
-    };
     std::vector<std::string> hashes;
     for (const bool audits : {false, true}) {
       ShardedAdamW optimizer(shared_world(), parameters,
@@ -114,11 +115,11 @@ TEST(Audit, NamesTheRankWithOneOtherBitAndLeavesNoTraceAtAnyStage) {
       for (int step = 0; step < 2; ++step) {
         if (audits) {
           optimizer.begin_audit();
-          backward(optimizer, step == 0 && rank() + 1 == ranks());
+          backward_to_audit(optimizer, step == 0 && rank() + 1 == ranks());
           const std::vector<std::vector<int>> by_ranks{{}, {0, 1}, {ranks() - 1}};
           EXPECT_EQ(optimizer.end_audit(), by_ranks[step == 0 ? std::min(ranks(), 3) - 1 : 0]);
         }
-        backward(optimizer, false);
+        backward_to_audit(optimizer, false);
         if (stage >= 2) optimizer.end_micro_batch();
         optimizer.step();
       }

@@ -213,7 +213,7 @@ INSTANTIATE_TEST_SUITE_P(In, MuonPlantedFault,
 
 TEST(Muon, TheCheckNamesAMatrixThatNoRankTook) {
   const Setting setting = muon_setting(DType::fp32);
-  Rig rig({{"w", {4, 4}}}, test_options(), setting);
+  const Rig rig({{"w", {4, 4}}}, test_options(), setting);
   const MuonPlan plan(rig.optimizer.layout(), *setting.rule, 1);
   MuonTrace trace(rig.optimizer.context(), rig.optimizer.layout(), plan, DType::fp32, {});
   SampleSender sender(rig.optimizer.context());

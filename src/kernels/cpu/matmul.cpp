@@ -225,6 +225,13 @@ void prefetch_epilogue(const Epilogue& epilogue, const Strip& strip) {
   }
 }
 
+/// Within the part. Blocks that lie wholly below the diagonal may be left out.
+Index first_col_of(const Part& part) {
+  const Index below = part.args.upper_only ? part.rows.begin - part.cols.begin : 0;
+  if (below >= part.cols.size()) return part.cols.size();
+  return std::max<Index>(0, below) / kBlockCols * kBlockCols;
+}
+
 void multiply_part(const Part& part) {
   const auto& [args, packer, rows, cols, scratch] = part;
   const bool in_place = args.c.dtype == DType::fp32;
@@ -242,9 +249,8 @@ void multiply_part(const Part& part) {
     const bool finishes = has_finish && slab == slabs - 1;
     const bool accumulates = slab > 0 || (in_place && args.accumulate);
     part.pack_a(depth);
-    for (Index col = 0; col < cols.size(); col += kBlockCols) {
+    for (Index col = first_col_of(part); col < cols.size(); col += kBlockCols) {
       const Range block = piece_of(cols, kBlockCols, col / kBlockCols);
-      if (args.upper_only && block.end <= rows.begin) continue;
       part.pack_b(block, depth);
       float* bias = args.bias.is_given() ? scratch.staged.data() : nullptr;
       if (bias != nullptr) widen(args.bias, block.begin, block.size(), bias);

@@ -98,6 +98,7 @@ add_library(rank_suite OBJECT
   ranks/same_bits_test.cpp
   ranks/scale_test.cpp
   ranks/step_test.cpp
+  ranks/tcp_test.cpp
   ranks/trainer_test.cpp
   ranks/update_rule_test.cpp)
 target_link_libraries(rank_suite PUBLIC rank_support allocation_counter)
@@ -138,6 +139,14 @@ lockstep_add_test(api_2_plain_mpi_init api api_tests
 
 lockstep_add_test(api_8_checkpoints api api_tests
   RANKS 8 ARGUMENTS --gtest_filter=*.R1* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
+
+# Over TCP in place of MPI: the conformance suites, and all that uses a group in another way.
+set(over_tcp "--gtest_filter=*Groups.*:HostGroup.*:*Conformance.*:Transport.*:Overlap.*:Muon.Pa*:*SameBits*-*S12*")
+foreach(ranks 2 3 5)
+  lockstep_add_test(tcp_ranks_${ranks} ranks rank_tests
+    RANKS ${ranks} ARGUMENTS ${over_tcp} ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu LOCKSTEP_TEST_TCP=1)
+endforeach()
+lockstep_add_test(tcp_api_3 api api_tests RANKS 3 ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu LOCKSTEP_TEST_TCP=1)
 
 # The step's, the check's and the checkpoint's tests again, at the later stages.
 set(at_each_stage "--gtest_filter=Step.*:Muon.Pa*:*PlantedFault*:SampledCheck.*:*NoFalseAlarm*:PyTorchParity.*:Overlap.S18*:Overlap.ASteady*")
@@ -280,6 +289,8 @@ foreach(zero 2 3)
 endforeach()
 lockstep_add_test(on_host_api_4_on_one_gpu cuda-on-host api_tests_on_host RANKS 4 ARGUMENTS --gtest_filter=Worlds.*
   ENVIRONMENT LOCKSTEP_TEST_DEVICE=cuda CUDA_VISIBLE_DEVICES=0 LOCKSTEP_TEST_PLAIN_MPI_INIT=1)
+lockstep_add_test(on_host_tcp_2 cuda-on-host rank_tests_on_host RANKS 2
+  ARGUMENTS --gtest_filter=*Conformance.*:Overlap.* ENVIRONMENT ${gpus} LOCKSTEP_TEST_TCP=1)
 lockstep_add_test(on_host_ranks_2_eager cuda-on-host rank_tests_on_host
   RANKS 2 ARGUMENTS ${quick} ENVIRONMENT ${gpus} LOCKSTEP_STREAM_ORDER=-1)
 

@@ -12,6 +12,7 @@
 #include "lockstep/options.hpp"
 #include "lockstep/parameter.hpp"
 #include "lockstep/pieces.hpp"
+#include "lockstep/rendezvous.hpp"
 #include "lockstep/rope.hpp"
 #include "lockstep/sharded_adamw.hpp"
 #include "lockstep/step_report.hpp"

@@ -6,10 +6,12 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "lockstep/context.hpp"
+#include "lockstep/rendezvous.hpp"
 
 namespace lockstep {
 
@@ -22,7 +24,7 @@ enum class DeviceChoice : std::uint8_t {
 };
 
 enum class TransportChoice : std::uint8_t {
-  /// NCCL between GPUs. Between CPUs, shared memory within a host, and MPI messages beyond it.
+  /// NCCL between GPUs. Between CPUs, shared memory within a host, and messages beyond it.
   automatic,
   messages,
 };
@@ -63,15 +65,24 @@ class World {
   /// Collective. It works on a duplicate of `comm`. If MPI has not been started, it starts it, and
   /// ends it when the program exits with status 0.
   explicit World(MPI_Comm comm = MPI_COMM_WORLD, const WorldOptions& options = {});
+  /// Collective. It starts no MPI: what would be MPI's messages go over TCP.
+  explicit World(const Rendezvous& rendezvous, const WorldOptions& options = {});
 
   int rank() const;
   int size() const;
+  /// The ranks on this host, this one included, in ascending order.
+  const std::vector<int>& host_ranks() const;
   const Context& context() const;
 
   /// Collective. Returns rank 0's bytes.
   std::string broadcast(std::string bytes) const;
   /// Collective. Returns each rank's bytes.
   std::vector<std::string> all_gather(const std::string& bytes) const;
+  /// Collective. Leaves the same sums over the ranks on all of them. It is for metrics: the values
+  /// travel between hosts' memories, and not by NCCL.
+  void sum(std::span<double> values) const;
+  /// Collective.
+  void barrier() const;
 
  private:
   friend struct detail::Access;

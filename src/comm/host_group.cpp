@@ -61,6 +61,21 @@ std::vector<std::string> HostGroup::all_gather(const std::string& text) const {
   return texts;
 }
 
+void HostGroup::sum(std::span<double> values) const {
+  // Up a binomial tree, so that no rank receives more than log2(W) arrays.
+  const auto bytes = static_cast<Index>(values.size_bytes());
+  std::vector<double> theirs;
+  int distance = 1;
+  for (; distance < size() && rank() % (2 * distance) == 0; distance *= 2) {
+    if (rank() + distance >= size()) continue;
+    theirs.resize(values.size());
+    receive(rank() + distance, theirs.data(), bytes);
+    std::ranges::transform(values, theirs, values.begin(), std::plus{});
+  }
+  if (!is_root()) send(rank() - distance, values.data(), bytes);
+  broadcast_bytes(values.data(), bytes);
+}
+
 void HostGroup::require_agreement(const std::vector<std::string>& facts) const {
   std::string own;
   for (const std::string& fact : facts) own += fact + '\0';

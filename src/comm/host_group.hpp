@@ -19,7 +19,7 @@ std::string name_ranks(const std::vector<int>& ranks);
 inline constexpr Index kLongestMessage = Index{1} << 30;
 
 /// Sends and receives that are in flight together. Those between two ranks of a group are matched
-/// in the order in which they were started.
+/// in the order in which they were started, and must be of one size.
 class MessageBatch : public Interface {
  public:
   virtual void start_send(int to, const void* data, Index bytes, const char* operation) = 0;
@@ -92,6 +92,9 @@ class HostGroup : public Interface {
 
   /// Rank 0's.
   std::string broadcast(std::string text) const;
+
+  /// In place, with the same bits on all ranks.
+  void sum(std::span<double> values) const;
 
   /// Unless all ranks state the same facts, all throw MismatchError, naming the first that differs.
   void require_agreement(const std::vector<std::string>& facts) const;

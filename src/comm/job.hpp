@@ -35,6 +35,8 @@ class Job : public Interface {
   virtual bool allows_threads() const = 0;
   /// By rank; or nothing, if nobody can be asked. It takes `seconds` only if a rank is silent.
   virtual std::vector<RankStatus> call_roll(double seconds) = 0;
+  /// This rank's answer to one.
+  RankStatus own_status() const;
   /// A wait has been given up. From now on, nothing may write to its buffers in the background.
   void abandon_waits() {
     has_abandoned_waits_ = true;

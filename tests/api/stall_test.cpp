@@ -15,7 +15,7 @@ void pause_for(double seconds) {
 
 TEST(Stall, R7TheRankThatIsBusyElsewhereIsNamedWithTheStep) {
   if (ranks() < 3 || on_gpu()) GTEST_SKIP() << "needs a rank that waits, beside the one that asks";
-  const auto impatient = make_mpi_group();
+  const auto impatient = make_job();
   note_step(7);
   int word = 0;
   if (rank() == 0) {
@@ -29,7 +29,7 @@ TEST(Stall, R7TheRankThatIsBusyElsewhereIsNamedWithTheStep) {
 
 TEST(Stall, SlowWorkThatMakesProgressIsNone) {
   if (ranks() == 1 || on_gpu()) GTEST_SKIP() << "needs CPU ranks";
-  const auto impatient = make_mpi_group();
+  const auto impatient = make_job();
   {
     const SlowWork slow("a test");
     world().barrier();

@@ -266,7 +266,7 @@ TEST(Transport, SaysWhatItUses) {
 
 TEST(Transport, AnAbsentRankIsNamedAtTheDeadline) {
   if (ranks() != 2) GTEST_SKIP() << "runs on two ranks";
-  const auto impatient = make_mpi_group();
+  const auto impatient = make_job();
   const auto communicator = make_host_communicator(*impatient, {}, ignore);
   const Buffer buffer = communicator->allocate(8);
   impatient->set_timeout(0.05);

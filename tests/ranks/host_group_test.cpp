@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <chrono>
+#include <cmath>
 #include <thread>
 
 #include "ranks/rig.hpp"
@@ -32,6 +33,40 @@ TEST_P(Groups, NumberTheirRanksInTheJobsOrder) {
 TEST_P(Groups, AllGatherTextsOfAnyLength) {
   const std::vector<std::string> texts = group->all_gather(std::string(group->rank(), 'x'));
   for (int source = 0; source <= last; ++source) EXPECT_EQ(texts[source], std::string(source, 'x'));
+}
+
+TEST_P(Groups, SumOverTheirRanks) {
+  std::array<double, 2> values{1, std::ldexp(1.0, group->rank())};
+  group->sum(values);
+  EXPECT_THAT(values, testing::ElementsAre(group->size(), std::ldexp(1.0, group->size()) - 1));
+}
+
+TEST_P(Groups, MoveMoreThanASocketHolds) {
+  const auto text_of = [](int source) {
+    return std::string(5 << 20, static_cast<char>('a' + source));
+  };
+  const std::vector<std::string> texts = group->all_gather(text_of(group->rank()));
+  for (int source = 0; source <= last; ++source) EXPECT_TRUE(texts[source] == text_of(source));
+  EXPECT_TRUE(group->broadcast(text_of(group->rank())) == text_of(0));
+}
+
+TEST_P(Groups, LetNoRankPassABarrierOrEndASendAlone) {
+  const auto now = [] { return std::chrono::steady_clock::now(); };
+  const auto arrive_late = [&] {
+    if (group->rank() == last) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    return now();
+  };
+  auto arrived = arrive_late();
+  group->barrier();
+  auto left = now();
+  EXPECT_GE(left, group->all_gather(arrived)[last]);
+
+  int word = 0;
+  arrived = arrive_late();
+  if (last > 0 && group->is_root()) group->send(last, &word, sizeof word);
+  if (last > 0 && group->rank() == last) group->receive(0, &word, sizeof word);
+  left = now();
+  EXPECT_GE(group->all_gather(left).front(), group->all_gather(arrived)[last]);
 }
 
 TEST_P(Groups, MatchMessagesInOrderAndApartFromAnotherGroups) {
@@ -72,7 +107,7 @@ INSTANTIATE_TEST_SUITE_P(Split, Groups, testing::Values(1, 2, 3));
 
 TEST(HostGroup, APartKeepsTheJobsTimeOutAndBlamesItsOwnLateRank) {
   if (ranks() != 3 || on_gpu()) GTEST_SKIP() << "runs on three CPU ranks";
-  const auto job = make_mpi_group();
+  const auto job = make_job();
   const auto even = job->split(rank() % 2);
   int word = 0;
   if (rank() == 0) {

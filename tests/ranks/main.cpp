@@ -25,9 +25,9 @@ lockstep::Communicator* the_communicator = nullptr;
 
 int run_tests(std::optional<lockstep::ShardedAdamW>& survivor) {
   const lockstep::MpiSession session;
-  const auto world = lockstep::make_mpi_group(MPI_COMM_WORLD, {.timeout = 120});
+  const auto world = lockstep::test::make_job({.timeout = 120});
   the_world = world.get();
-  const lockstep::World shared(MPI_COMM_WORLD, lockstep::test::hardware());
+  const lockstep::World shared = lockstep::test::make_world(lockstep::test::hardware());
   the_shared_world = &shared;
   const auto communicator = runtime_of(shared).make_communicator();
   the_communicator = communicator.get();

@@ -1,11 +1,35 @@
 #include "ranks/rig.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "optim/layout/lay_out.hpp"
 #include "optim/rules/adamw.hpp"
 
 namespace lockstep::test {
+namespace {
+
+bool tests_tcp() {
+  return std::getenv("LOCKSTEP_TEST_TCP") != nullptr;
+}  // NOLINT(concurrency-mt-unsafe)
+
+}  // namespace
+
+Rendezvous rendezvous() {
+  const std::shared_ptr<HostGroup> all = make_mpi_group();
+  return {.rank = all->rank(), .size = all->size(), .all_gather = [all](const std::string& own) {
+            return all->all_gather(own);
+          }};
+}
+
+std::unique_ptr<HostGroup> make_job(const StallPolicy& policy) {
+  return tests_tcp() ? make_tcp_group(rendezvous(), policy)
+                     : make_mpi_group(MPI_COMM_WORLD, policy);
+}
+
+World make_world(const WorldOptions& options) {
+  return tests_tcp() ? World(rendezvous(), options) : World(MPI_COMM_WORLD, options);
+}
 
 WorldOptions hardware(Index threads, TransportChoice transport) {
   return {.device = on_gpu() ? DeviceChoice::cuda : DeviceChoice::cpu,

@@ -8,6 +8,7 @@
 
 #include "comm/host_communicator.hpp"
 #include "comm/mpi/mpi_group.hpp"
+#include "comm/tcp/tcp_group.hpp"
 #include "doctor/trial.hpp"
 #include "optim/step_engine.hpp"
 #include "optim/store/whole_tensors.hpp"
@@ -18,9 +19,15 @@
 
 namespace lockstep::test {
 
+/// For the ranks of mpirun, on loopback.
+Rendezvous rendezvous();
 HostGroup& world();
 inline int rank() { return world().rank(); }
 inline int ranks() { return world().size(); }
+
+/// A new job of all ranks, over MPI or, if LOCKSTEP_TEST_TCP is set, over TCP. Collective.
+std::unique_ptr<HostGroup> make_job(const StallPolicy& policy = {});
+World make_world(const WorldOptions& options);
 
 inline void ignore(const std::string& /*notice*/) {}
 /// For the device under test.

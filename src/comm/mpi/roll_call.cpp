@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "comm/activity.hpp"
 #include "core/error.hpp"
 #include "core/nap.hpp"
 #include "core/stopwatch.hpp"
@@ -53,15 +52,6 @@ RollCall::~RollCall() {
   MPI_Comm_free_keyval(&finalize_hook_);
 }
 
-RankStatus RollCall::own_status() const {
-  const Activity activity = current_activity();
-  const bool is_waiting = activity.awaited != nullptr;
-  const double longest_quiet = (is_waiting ? 1 : SlowWork::kPatience) * job_.timeout();
-  if (activity.slow_work != nullptr && activity.quiet_seconds < longest_quiet)
-    return RankStatus::working;
-  return is_waiting ? RankStatus::waiting : RankStatus::elsewhere;
-}
-
 void RollCall::signal(int rank, int tag) const {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Isend(nullptr, 0, MPI_BYTE, rank, tag, comm_.get(), &request), kRollCall);
@@ -86,7 +76,7 @@ void RollCall::listen() noexcept {
                          MPI_STATUS_IGNORE),
                 kRollCall);
       if (message.MPI_TAG == kQuestion) {
-        signal(message.MPI_SOURCE, static_cast<int>(own_status()));
+        signal(message.MPI_SOURCE, static_cast<int>(job_.own_status()));
       } else {
         answers_[message.MPI_SOURCE] = static_cast<RankStatus>(message.MPI_TAG);
       }

@@ -27,7 +27,6 @@ class RollCall {
   static void silence_all();
 
  private:
-  RankStatus own_status() const;
   void listen() noexcept;
   void signal(int rank, int tag) const;
 

@@ -112,6 +112,7 @@ lockstep_add_test(ranks_12_same_bits ranks rank_tests
   RANKS 12 ARGUMENTS --gtest_filter=*SameBits* ENVIRONMENT LOCKSTEP_TEST_DEVICE=cpu)
 
 add_library(api_suite OBJECT
+  api/autograd_test.cpp
   api/buffers_test.cpp
   api/checkpoint_test.cpp
   api/errors_test.cpp

@@ -98,6 +98,9 @@ struct Options {
   /// Skips a step whose gradient norm is more than so many standard deviations above the mean of
   /// the last 128, once there are 64. With 0, none is skipped; 6 is usual.
   double skip_spikes = 0;
+  /// Without a count, a step adds up each rank's `micro_batches`, as gradient accumulation does,
+  /// and takes the mean over the ranks.
+  bool sum_micro_batches = false;
 };
 
 /// Of one step, on one rank.
@@ -114,6 +117,8 @@ struct StepOptions {
   /// Changes nothing either: how long this rank worked. The reports name the rank that took
   /// longest.
   double busy_seconds = 0;
+  /// In place of Options::max_norm, for this step. It must be the same on all ranks.
+  std::optional<double> max_norm{};
 };
 
 /// The state of a parameter. The master of one that has no separate copy is its value.

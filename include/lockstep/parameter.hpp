@@ -19,7 +19,7 @@ struct Flat {
 };
 
 /// A gradient that may lie elsewhere in each step, as an autograd's does. It is shown to the
-/// optimizer by ShardedAdamW::lend_gradient(), and needs Reduction::scatter.
+/// optimizer by ShardedAdamW::lend_gradient(), and cannot go with Reduction::allreduce.
 struct Lent {
   DType dtype = DType::fp32;
 };

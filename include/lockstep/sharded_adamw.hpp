@@ -84,8 +84,12 @@ class ShardedAdamW {
   /// its reduction may start, and it must be left alone until step().
   void finish_gradient(ParamId id);
   /// For a Lent gradient, in place of finish_gradient(); without it, this rank has none in this
-  /// step. It is only read, until the end of step(), and must overlap no weight.
+  /// step. It is only read, until the end of step() or end_micro_batch(), and must overlap no
+  /// weight.
   void lend_gradient(ParamId id, const Tensor& gradient);
+  /// Where there is end_micro_batch(), gives Lent gradients back sooner: those that it returns may
+  /// be freed. The stream waits for all reductions but those that began since the last call.
+  [[nodiscard]] std::vector<ParamId> reclaim_gradients();
   /// Says that this rank has none in this step, whatever the buffer holds. A parameter that has
   /// none on any rank is left untouched, without decay.
   void no_gradient(ParamId id);
@@ -133,6 +137,8 @@ class ShardedAdamW {
   std::vector<std::string> state_names(ParamId id) const;
   /// As read(), by one of those names.
   std::vector<float> read_state(std::string_view name, ParamId id) const;
+  /// Not collective, and only under Options::zero 0: this rank's own copy of what read() gives.
+  std::vector<float> read_replica(Quantity quantity, ParamId id) const;
   /// Collective, with rank 0's values. Writing a master sets the weight too.
   void write(Quantity quantity, ParamId id, std::span<const float> values);
   /// Collective. Gives all weights and masters their values, and no rank needs a whole tensor: each
@@ -145,6 +151,10 @@ class ShardedAdamW {
   void broadcast_weights();
   /// Not collective, after all ranks have changed a weight alike: takes those masters, and no more.
   void adopt_weight(ParamId id);
+  /// Collective, between steps. Goes on from an optimizer of the same world, stage and weights that
+  /// had other parameters: takes its counts and loss scale, and for each parameter the state of the
+  /// one that `sources` names there. With -1 or a frozen source, a parameter starts afresh.
+  void take_state(ShardedAdamW& earlier, std::span<const ParamId> sources);
 
   /// Collective, between steps. Writes a folder that any number of ranks can load, with rank 0's
   /// `extra` bytes in it. All ranks must see `path`, where nothing may be yet, and where it appears

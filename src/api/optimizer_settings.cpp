@@ -40,6 +40,7 @@ Statements deciding_options(const Options& options) {
   list.add("nominal_count", options.nominal_count);
   list.add("reduction", named(options.reduction, "scatter", "allreduce", "ordered"));
   list.add("micro_batches", options.micro_batches);
+  list.add("sum_micro_batches", options.sum_micro_batches);
   list.add("skip_spikes", options.skip_spikes);
   list.add("moment_dtype", name_of(options.moment_dtype));
   if (options.moment_dtype != DType::fp32) list.add("seed", options.seed);

@@ -15,6 +15,7 @@
 #include "comm/activity.hpp"
 #include "optim/rules/adamw.hpp"
 #include "optim/step_engine.hpp"
+#include "optim/store/state_transfer.hpp"
 #include "optim/store/whole_tensors.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "runtime/tensor_checker.hpp"
@@ -98,6 +99,12 @@ class ShardedAdamW::Impl {
   std::string_view agree_on(std::string_view verb, Quantity quantity, ParamId id) const {
     const auto number = static_cast<std::size_t>(quantity);
     agree_on(verb, fmt::format("quantity {}", number), id);
+    return state_name(quantity, id);
+  }
+
+  std::string_view state_name(Quantity quantity, ParamId id) const {
+    parameter(id);
+    const auto number = static_cast<std::size_t>(quantity);
     constexpr std::array kNames{"master", "m", "v", "v_max", "momentum"};
     if (number >= kNames.size())
       throw StateError(fmt::format("there is no quantity number {}", number), Reach::all_ranks);
@@ -274,6 +281,11 @@ void ShardedAdamW::lend_gradient(ParamId id, const Tensor& gradient) {
   impl_->engine.lend_gradient(id, gradient.data);
 }
 
+std::vector<ParamId> ShardedAdamW::reclaim_gradients() {
+  const DeviceScope scope = impl_->enter();
+  return impl_->engine.reclaim_gradients();
+}
+
 void ShardedAdamW::no_gradient(ParamId id) {
   const DeviceScope scope = impl_->enter();
   if (!impl_->parameter(id).frozen) impl_->engine.no_gradient(id);
@@ -363,6 +375,11 @@ std::vector<float> ShardedAdamW::read_state(std::string_view name, ParamId id) c
   return read_whole(impl_->engine.settled_state(), name, id);
 }
 
+std::vector<float> ShardedAdamW::read_replica(Quantity quantity, ParamId id) const {
+  const DeviceScope scope = impl_->enter();
+  return lockstep::read_replica(impl_->engine.settled_state(), impl_->state_name(quantity, id), id);
+}
+
 void ShardedAdamW::write(Quantity quantity, ParamId id, std::span<const float> values) {
   const DeviceScope scope = impl_->enter();
   const std::string_view name = impl_->agree_on("write", quantity, id);
@@ -396,6 +413,18 @@ void ShardedAdamW::adopt_weight(ParamId id) {
                       impl_->parameter(id).name);
   take_masters_from_weight(impl_->engine.settled_state(), id);
   impl_->without_values.erase(id);
+}
+
+void ShardedAdamW::take_state(ShardedAdamW& earlier, std::span<const ParamId> sources) {
+  const DeviceScope scope = impl_->enter();
+  require<UsageError>(&earlier != this && &earlier.impl_->ranks() == &impl_->ranks(),
+                      "take_state() needs another optimizer of the same world");
+  impl_->require_whole_weights("take_state()");
+  impl_->require_values();
+  impl_->ranks().require_agreement({fmt::format("state from {}", fmt::join(sources, " "))});
+  const StateView& from = earlier.impl_->engine.state_to_read();
+  transfer_state(from, impl_->engine.state_to_load(), sources);
+  impl_->engine.resume();
 }
 
 std::unique_ptr<PlannedSave> ShardedAdamW::plan_save(const std::filesystem::path& path,

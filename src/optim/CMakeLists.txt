@@ -20,6 +20,7 @@ add_library(lockstep_optim STATIC
   store/bucket_reduction.cpp
   store/element_array.cpp
   store/grad_store.cpp
+  store/state_transfer.cpp
   store/state_view.cpp
   store/storage.cpp
   store/store_context.cpp

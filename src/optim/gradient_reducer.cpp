@@ -18,6 +18,7 @@ GradientReducer::GradientReducer(const Storage& storage, Stream& comm_stream, St
       terms_(term_count(options, context_.world.size())),
       written_(context_.device.create_event()),
       agreed_(context_.device.create_event()),
+      marked_reduced_(context_.device.create_event()),
       tensors_in_(layout_.bucket_count()),
       tensors_(layout_.tensor_count()),
       in_earlier_term_(layout_.tensor_count()) {
@@ -27,10 +28,13 @@ GradientReducer::GradientReducer(const Storage& storage, Stream& comm_stream, St
     if (layout_.tensors()[id].format.gradients == Owner::caller_per_step)
       lent_per_step_.push_back(id);
   }
+  launched_.reserve(layout_.bucket_count());
   reset();
 }
 
 void GradientReducer::reset() {
+  launched_.clear();
+  reclaimed_ = marked_ = 0;
   std::ranges::fill(tensors_, TensorProgress{});
   unfinished_in_ = tensors_in_;
 }
@@ -126,6 +130,26 @@ void GradientReducer::launch(Index bucket) {
   wait_for_compute_stream();
   stores.reduction->reduce(bucket, round, ledger_.stats_of(bucket), comm_stream_);
   stores.gradients->release(bucket, comm_stream_);
+  launched_.push_back(bucket);
+}
+
+std::vector<ParamId> GradientReducer::reclaim() {
+  std::vector<ParamId> ids;
+  if (marked_ == std::ssize(launched_)) return ids;
+  // Waiting only for the reductions before the latest keeps the network busy during backward.
+  const Phase phase(context_.device, comm_work());
+  if (reclaimed_ < marked_) context_.stream.wait(*marked_reduced_);
+  for (; reclaimed_ < marked_; ++reclaimed_) {
+    for (const ParamId id : layout_.tensors_in(layout_.bucket(launched_[reclaimed_]))) {
+      const bool is_lent = layout_.tensors()[id].format.gradients == Owner::caller_per_step;
+      if (++tensors_[id].reclaimed_buckets == layout_.buckets_of(id).size() && is_lent &&
+          is_in_term(id))
+        ids.push_back(id);
+    }
+  }
+  marked_ = std::ssize(launched_);
+  comm_stream_.record(*marked_reduced_);
+  return ids;
 }
 
 void GradientReducer::join_comm_stream() {

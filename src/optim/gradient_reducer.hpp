@@ -48,6 +48,8 @@ class GradientReducer {
   void require_idle(Index bucket) const;
   /// With its gradients as they are.
   void launch(Index bucket);
+  /// With has_rounds(), the per-step gradients that have been read, and not returned before.
+  std::vector<ParamId> reclaim();
   /// Hears of each bucket just before it is reduced.
   std::function<void(Index bucket)> before_launch;
 
@@ -71,6 +73,7 @@ class GradientReducer {
     bool is_asked_for = false;
     /// A missing one has been made to count as zeros.
     bool is_cleared = false;
+    Index reclaimed_buckets = 0;
   };
 
   bool is_finished(ParamId id) const {
@@ -96,6 +99,8 @@ class GradientReducer {
   std::unique_ptr<Event> written_;
   /// The sums and the ledger are final.
   std::unique_ptr<Event> agreed_;
+  /// The first `marked_` buckets of `launched_` have been reduced.
+  std::unique_ptr<Event> marked_reduced_;
 
   /// By bucket: how many tensors it holds part of, and how many of those are not finished.
   std::vector<Index> tensors_in_;
@@ -103,6 +108,10 @@ class GradientReducer {
   std::vector<TensorProgress> tensors_;
   std::vector<bool> in_earlier_term_;
   std::vector<ParamId> lent_per_step_;
+  /// The buckets of this round so far, of which reclaim() has dealt with the first `reclaimed_`.
+  std::vector<Index> launched_;
+  Index reclaimed_ = 0;
+  Index marked_ = 0;
   Index round_ = 0;
   GradientAudit* audit_ = nullptr;
 };

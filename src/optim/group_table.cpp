@@ -54,7 +54,8 @@ double fingerprint_of(const std::vector<GroupSettings>& settings) {
 }  // namespace
 
 double fingerprint_of(const StepOptions& step) {
-  return whole_number_from(mix(Random(0), step.count.has_value(), step.gradient_scale.value_or(0)));
+  return whole_number_from(mix(Random(0), step.count.has_value(), step.gradient_scale.value_or(0),
+                               step.max_norm.value_or(-1)));
 }
 
 GroupSettings resolve(const Group& group, const AdamW& defaults) {

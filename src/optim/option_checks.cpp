@@ -56,6 +56,11 @@ void validate(const LossScaling& scaling) {
                  scaling.growth_interval, "positive");
 }
 
+void validate_max_norm(double max_norm) {
+  require_option(max_norm == 0 || is_positive(max_norm), "max_norm", max_norm,
+                 "positive and finite in fp32, or 0 for none");
+}
+
 void validate_rule(const Group& group) {
   const GroupSettings settings = resolve(group, {});
   require_choice(settings.rule, Rule::muon, "rule");
@@ -114,8 +119,7 @@ void validate(const Options& options) {
   }
   validate(options.schedule);
   validate(options.loss_scaling);
-  require_option(options.max_norm == 0 || is_positive(options.max_norm), "max_norm",
-                 options.max_norm, "positive and finite in fp32, or 0 for none");
+  validate_max_norm(options.max_norm);
   require_option(is_not_negative(options.skip_spikes), "skip_spikes", options.skip_spikes,
                  kNotNegative);
   require_option(options.nominal_count >= 1 && options.nominal_count <= 0x1p63, "nominal_count",
@@ -137,6 +141,7 @@ void validate(const Options& options) {
 
 void validate(const StepOptions& step, const Options& options) {
   validate_gradient_scale(step.gradient_scale.value_or(1));
+  validate_max_norm(step.max_norm.value_or(0));
   require_option(step.count.value_or(0) >= 0, "count", step.count.value_or(0), "0 or more");
   require<OptionError>(step.count || step.skip || options.tallies > 0 || options.nominal_count == 1,
                        "`count` is needed in every step, since `nominal_count` is set");

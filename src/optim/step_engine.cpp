@@ -136,6 +136,11 @@ void StepEngine::lend_gradient(ParamId id, void* address) {
   finish_gradient(id);
 }
 
+std::vector<ParamId> StepEngine::reclaim_gradients() {
+  // Otherwise the update, or the check, may read them where they lie.
+  return has_rounds(options_) ? reducer_.reclaim() : std::vector<ParamId>();
+}
+
 void StepEngine::end_micro_batch() {
   require<UsageError>(has_rounds(options_),
                       "end_micro_batch() is for an ordered `reduction`, or `zero` 2 or 3");

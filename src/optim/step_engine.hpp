@@ -27,6 +27,7 @@ class StepEngine {
 
   void finish_gradient(ParamId id);
   void lend_gradient(ParamId id, void* address);
+  std::vector<ParamId> reclaim_gradients();
   void no_gradient(ParamId id);
   /// Before it is written. Throws UsageError if it has been finished.
   void acquire_gradient(ParamId id);

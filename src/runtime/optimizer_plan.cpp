@@ -49,8 +49,8 @@ Array admit_gradient(const Parameter& parameter, const Shape& shape, const Optio
   const DType dtype = std::get<Lent>(parameter.grad).dtype;
   check_shape_and_dtype(shape, dtype, name);
   require<TensorError>(parameter.uses == 1, "{} is Lent, and so has one use", name);
-  require<OptionError>(options.reduction == Reduction::scatter,
-                       "`reduction` must be scatter, since {} is Lent", name);
+  require<OptionError>(options.reduction != Reduction::allreduce,
+                       "`reduction` must be scatter or ordered, since {} is Lent", name);
   return {shape, dtype, Owner::caller_per_step, nullptr};
 }
 

@@ -12,7 +12,8 @@ const char* describe(SkipReason reason) {
     case SkipReason::too_large: return "gradient too large for fp32 state";
     case SkipReason::requested: return "a rank asked to skip";
     case SkipReason::spike: return "a spike in the gradient norm";
-    default: return "the ranks differ in a rate, a gradient scale, or in giving a count";
+    default:
+      return "the ranks differ in a rate, a gradient scale, a clipping limit, or in giving a count";
   }
 }
 

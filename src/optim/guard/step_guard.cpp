@@ -42,10 +42,10 @@ void StepGuard::decide(const StepOptions& step, Index terms) {
   const bool is_counted = step.count || options.tallies > 0;
   context_.ops.decide({.schedule = options.schedule,
                        .loss_scaling = counts_.loss_scaling(),
-                       .max_norm = options.max_norm,
+                       .max_norm = step.max_norm.value_or(options.max_norm),
                        .skip_spikes = options.skip_spikes,
                        .nominal_count = is_counted ? options.nominal_count : 0,
-                       .terms = terms,
+                       .terms = options.sum_micro_batches ? context_.world.size() : terms,
                        .gradient_scale = step.gradient_scale.value_or(0),
                        .largest_gradient = largest_gradient_,
                        .lr = &groups_.on_device()->lr,

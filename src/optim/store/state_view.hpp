@@ -29,6 +29,7 @@ class StateView {
   const StepContext& context() const { return storage_.context(); }
   const ParamLayout& layout() const { return storage_.context().layout; }
   StepCounts& counts() const { return counts_; }
+  int stage() const { return storage_.context().stage; }
 
   /// Whether that rank of the job updates the piece, and so holds all of its state.
   bool holds(int rank, const Piece& piece) const {
@@ -63,8 +64,6 @@ class StateView {
   void meet_if_weights_are_shared() const;
 
  private:
-  int stage() const { return storage_.context().stage; }
-
   const Storage& storage_;
   StepCounts& counts_;
 };

@@ -82,6 +82,19 @@ std::vector<float> read_whole(const StateView& view, std::string_view name, Para
   return values;
 }
 
+std::vector<float> read_replica(const StateView& view, std::string_view name, ParamId id) {
+  const NamedState state = state_named(view.layout(), name, id);
+  require<StateError>(view.is_replicated(state), "{} of {} is sharded; use read() on all ranks",
+                      state.description, view.layout().tensors()[id].name);
+  std::vector<float> values;
+  for (const Piece& piece : view.layout().pieces_of(id, kLongestPiece)) {
+    const std::vector<float> part =
+        download_floats(view.context(), view.view(state, piece.elements));
+    values.insert(values.end(), part.begin(), part.end());
+  }
+  return values;
+}
+
 void fill_masters(const StateView& view, const ShardFiller& fill) {
   const StepContext& context = view.context();
   const ParamLayout& layout = view.layout();

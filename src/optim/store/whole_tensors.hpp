@@ -18,6 +18,8 @@ void read_in_pieces(const StateView& view, const NamedState& state,
                     const std::function<void(std::span<const float>)>& use);
 /// Collective. Empty on any rank but 0.
 std::vector<float> read_whole(const StateView& view, std::string_view name, ParamId id);
+/// Not collective. Throws StateError if it is sharded.
+std::vector<float> read_replica(const StateView& view, std::string_view name, ParamId id);
 /// Collective, with rank 0's values. A master goes to every rank's weights too.
 void write_whole(const StateView& view, std::string_view name, ParamId id,
                  std::span<const float> values);

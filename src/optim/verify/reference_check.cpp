@@ -187,7 +187,7 @@ class ReferenceCheck::Audit {
           "{} ", fmt::join(std::vector<float>{(static_cast<float>(values) + 0.0F)...}, " "));
     };
     const StepSnapshot::Request& own = before_->requests[world_.rank()];
-    std::string settings = in_fp32(own.gradient_scale, own.has_count);
+    std::string settings = in_fp32(own.gradient_scale, own.has_count, own.max_norm);
     for (std::int32_t group = 0; group <= std::ssize(options().groups); ++group) {
       const GroupSettings& s = subject_.groups[group];
       settings += in_fp32(s.lr, 1 - s.beta1, 1 - s.beta2, s.eps, s.weight_decay, s.maximize,
@@ -201,7 +201,16 @@ class ReferenceCheck::Audit {
     return std::nullopt;
   }
 
-  double terms() const { return static_cast<double>(term_count(options(), world_.size())); }
+  /// What the mean is over.
+  double terms() const {
+    return static_cast<double>(options().sum_micro_batches ? world_.size()
+                                                           : term_count(options(), world_.size()));
+  }
+
+  double max_norm() const {
+    const double given = before_->requests.front().max_norm;
+    return given >= 0 ? given : options().max_norm;
+  }
 
   bool is_counted() const { return before_->requests.front().has_count || options().tallies > 0; }
 
@@ -239,7 +248,7 @@ class ReferenceCheck::Audit {
     const double norm = std::sqrt(sum_squares_) * unscale();
     expect("the gradient norm", rank, result.grad_norm, within(norm, kNormTolerance));
     if (!std::isfinite(norm)) return SkipReason::not_finite;
-    const double clip = reference::clip_factor(norm, options().max_norm);
+    const double clip = reference::clip_factor(norm, max_norm());
     expect("the clip factor", rank, result.clip_factor, within(clip, kNormTolerance));
     // On the very edge, either decision is right.
     const auto edge = [&](SkipReason reason) {

@@ -14,7 +14,8 @@ StepSnapshot::Request request_of(const StepContext& context, const ReferenceChec
        download(context.stream, subject.ledger.tallies(), subject.options.tallies)) {
     own = {own.loss + tally.loss, own.count + tally.count};
   }
-  return {own, step.count.has_value(), step.gradient_scale.value_or(0), step.skip};
+  return {own, step.count.has_value(), step.gradient_scale.value_or(0), step.skip,
+          step.max_norm.value_or(-1)};
 }
 
 }  // namespace

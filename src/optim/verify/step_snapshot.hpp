@@ -18,6 +18,8 @@ class StepSnapshot {
     /// Or 0.
     double gradient_scale;
     bool skip;
+    /// Or -1.
+    double max_norm;
   };
 
   /// Collective.

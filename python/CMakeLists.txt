@@ -16,6 +16,13 @@ set_property(TARGET lockstep PROPERTY SOVERSION)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
 set_target_properties(_core lockstep lockstep_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS _core lockstep DESTINATION lockstep)
+# For _libstdcxx.py.
+execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=libstdc++.so
+  OUTPUT_VARIABLE libstdcxx OUTPUT_STRIP_TRAILING_WHITESPACE)
+file(REAL_PATH "${libstdcxx}" libstdcxx)
+cmake_path(GET libstdcxx FILENAME libstdcxx)
+file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/libstdcxx.txt" "${libstdcxx}")
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/libstdcxx.txt" DESTINATION lockstep)
 if(SKBUILD)
   install(TARGETS lockstep_cli DESTINATION "${SKBUILD_SCRIPTS_DIR}")
   install(PROGRAMS lockstep_tokenize.py DESTINATION "${SKBUILD_SCRIPTS_DIR}" RENAME lockstep-tokenize)

@@ -1,5 +1,6 @@
 """Data-parallel training on MPI and NCCL. The optimizer for PyTorch is in lockstep.torch."""
 
+from . import _libstdcxx  # noqa: F401  # isort: skip
 from . import _core
 from ._core import (
     CheckpointError,

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -21,11 +22,14 @@ namespace fs = std::filesystem;
 /// With the arrays that it uses, which end after it.
 struct Trained {
   std::vector<Array> weights;
+  /// By parameter.
   std::vector<Array> lent;
   std::optional<int> gpu;
   ShardedAdamW optimizer;
   /// Python may be interrupted as soon as a step returns, and must still learn of it.
   Index steps = 0;
+  /// That this rank has ended in this step.
+  Index micro_batches = 0;
 };
 using Optimizer = Held<Trained>;
 
@@ -48,21 +52,43 @@ void start(Optimizer* self, const Held<World>& world, const std::vector<Entry>& 
   const std::optional<int> gpu = world->context().gpu();
   ShardedAdamW optimizer = without_gil([&] { return ShardedAdamW(*world, parameters, options); });
   std::construct_at(
-      self, std::make_unique<Trained>(Trained{std::move(weights), {}, gpu, std::move(optimizer)}),
+      self,
+      std::make_unique<Trained>(Trained{std::move(weights), std::vector<Array>(entries.size()), gpu,
+                                        std::move(optimizer)}),
       gpu && world->size() > 1 ? Ending::collective : Ending::local);
 }
 
 void lend(const Optimizer& self, ParamId id, const Array& gradient) {
-  const Tensor tensor = tensor_of(self->lent.emplace_back(gradient));
+  const Tensor tensor = tensor_of(gradient);
+  if (!self->lent.at(id).is_valid()) self->lent[id] = gradient;  // A second one is refused.
   without_gil([&] { self->optimizer.lend_gradient(id, tensor); });
 }
 
-StepReport step(const Optimizer& self, std::optional<Index> count, bool skip, bool stop) {
-  StepReport report = without_gil(
-      [&] { return self->optimizer.step({.count = count, .skip = skip, .stop = stop}); });
+std::vector<ParamId> reclaim(const Optimizer& self) {
+  std::vector<ParamId> ids = without_gil([&] { return self->optimizer.reclaim_gradients(); });
+  for (const ParamId id : ids) self->lent[id] = {};
+  return ids;
+}
+
+void end_micro_batch(const Optimizer& self) {
+  without_gil([&] { self->optimizer.end_micro_batch(); });
+  ++self->micro_batches;
+  std::ranges::fill(self->lent, Array());
+}
+
+StepReport step(const Optimizer& self, std::optional<Index> count, bool skip, bool stop,
+                std::optional<double> max_norm) {
+  StepReport report = without_gil([&] {
+    return self->optimizer.step({.count = count, .skip = skip, .stop = stop, .max_norm = max_norm});
+  });
   ++self->steps;
-  self->lent.clear();
+  self->micro_batches = 0;
+  std::ranges::fill(self->lent, Array());
   return report;
+}
+
+ExportedFloats read_replica(const Optimizer& self, Quantity quantity, ParamId id) {
+  return export_floats(without_gil([&] { return self->optimizer.read_replica(quantity, id); }));
 }
 
 ExportedFloats read(const Optimizer& self, Quantity quantity, ParamId id) {
@@ -89,7 +115,17 @@ void bind_options(nb::module_& module) {
     std::construct_at(self, Group{name, all.lr, all.beta1, all.beta2, all.eps, all.weight_decay,
                                   all.amsgrad, all.maximize});
   };
-  nb::class_<Group>(module, "Group").def("__init__", make_group);
+  const auto use_muon = [](Group& self, double momentum, bool nesterov, bool matches_adamw) {
+    self.rule = Rule::muon;
+    self.momentum = momentum;
+    self.nesterov = nesterov;
+    self.muon_scaling = matches_adamw ? MuonScaling::match_rms_adamw : MuonScaling::original;
+  };
+  nb::class_<Group>(module, "Group").def("__init__", make_group).def("use_muon", use_muon);
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("scatter", Reduction::scatter)
+      .value("ordered", Reduction::ordered);
+  nb::enum_<DType>(module, "MomentDType").value("fp32", DType::fp32).value("bf16", DType::bf16);
 
   nb::class_<LossScaling>(module, "LossScaling")
       .def(nb::init<double, bool, Index, double, double>(), "initial"_a, "dynamic"_a,
@@ -105,6 +141,11 @@ void bind_options(nb::module_& module) {
       .def_rw("skip_spikes", &Options::skip_spikes)
       .def_rw("loss_scaling", &Options::loss_scaling)
       .def_rw("sharded", &Options::sharded)
+      .def_rw("zero", &Options::zero)
+      .def_rw("reduction", &Options::reduction)
+      .def_rw("micro_batches", &Options::micro_batches)
+      .def_rw("sum_micro_batches", &Options::sum_micro_batches)
+      .def_rw("moment_dtype", &Options::moment_dtype)
       .def_rw("bucket_size", &Options::bucket_size, nb::for_setter(nb::arg().none()))
       .def_rw("overlap", &Options::overlap)
       .def_rw("check_every", &Options::check_every, nb::for_setter(nb::arg().none()))
@@ -114,7 +155,8 @@ void bind_options(nb::module_& module) {
       .value("master", Quantity::master)
       .value("m", Quantity::m)
       .value("v", Quantity::v)
-      .value("v_max", Quantity::v_max);
+      .value("v_max", Quantity::v_max)
+      .value("momentum", Quantity::momentum);
 }
 
 void bind_checkpoints(nb::module_& module) {
@@ -157,6 +199,10 @@ void bind_optimizer(nb::module_& module) {
                              const std::vector<std::uint64_t>& updates) {
     self->optimizer.set_counts(steps, updates);
   };
+  const auto take_state = [](const Optimizer& self, const Optimizer& earlier,
+                             const std::vector<ParamId>& sources) {
+    self->optimizer.take_state(earlier->optimizer, sources);
+  };
   const auto save = [](const Optimizer& self, const fs::path& path, const nb::bytes& extra) {
     const std::string_view bytes = view_of(extra);
     without_gil([&] { self->optimizer.save(path, bytes); });
@@ -170,7 +216,11 @@ void bind_optimizer(nb::module_& module) {
       .def("__init__", start)
       .def("close", &Optimizer::close, WithoutGil())
       .def("lend", lend)
-      .def("step", step, "count"_a.none(), "skip"_a, "stop"_a)
+      .def("reclaim", reclaim)
+      .def("no_gradient", delegate(&ShardedAdamW::no_gradient), WithoutGil())
+      .def("end_micro_batch", end_micro_batch)
+      .def("step", step, "count"_a.none(), "skip"_a, "stop"_a, "max_norm"_a.none())
+      .def_prop_ro("micro_batches", [](const Optimizer& self) { return self->micro_batches; })
       .def_prop_ro("steps", [](const Optimizer& self) { return self->steps; })
       .def("loss_scale", loss_scale)
       .def("set", delegate(&ShardedAdamW::set), WithoutGil())
@@ -179,7 +229,9 @@ void bind_optimizer(nb::module_& module) {
       .def("reset", delegate(&ShardedAdamW::reset), WithoutGil())
       .def("update_counts", update_counts, WithoutGil())
       .def("set_counts", set_counts, WithoutGil())
+      .def("take_state", take_state, WithoutGil())
       .def("read", read)
+      .def("read_replica", read_replica)
       .def("write", write)
       .def("save", save)
       .def("load", load);

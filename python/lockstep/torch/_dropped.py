@@ -23,7 +23,7 @@ def close_once_dropped(owner: object, world: World, close: Callable[[], None]) -
 
 def close_dropped(world: World) -> None:
     """Collective."""
-    reports = world._native.all_gather(" ".join(_dropped.copy()))
+    reports = world.all_gather(" ".join(_dropped.copy()))
     for name, ranks in sorted(Counter(" ".join(reports).split()).items()):
         if name in _dropped and ranks == _dropped[name][0]:
             _dropped.pop(name)[1]()

@@ -1,96 +1,39 @@
-"""What joins autograd and the parameters to the library's optimizer."""
+"""A step from its first gradient to its report."""
 
-import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-from torch.utils.dlpack import to_dlpack
-from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _core
-from .._core import DeviceError, Error, SkipReason, StepReport, TensorError, UsageError
+from .._core import Error, SkipReason, StepReport, UsageError
 from .._world import World
-from ._dropped import close_dropped, close_once_dropped
-from ._settings import Hyperparameters, ParamGroup, group_name
-from ._slot import Slot, require_apart
-
-# By parameter. Only its newest optimizer hears of its gradient during backward.
-_hooks = WeakIdKeyDictionary()
-
-
-def slots_of(groups: Sequence[ParamGroup]) -> list[Slot]:
-    slots: dict[torch.Tensor, Slot] = {}
-    for number, group in enumerate(groups):
-        for position, parameter in enumerate(group["params"]):
-            name = group["param_names"][position] if "param_names" in group else None
-            slot = Slot(parameter, name or f"parameter {len(slots)}", number)
-            if slots.setdefault(parameter, slot) is not slot:
-                raise TensorError(f"{slot.name} is listed twice; list a tied parameter once")
-    if not slots:
-        raise TensorError("the optimizer was given no parameters")
-    require_apart(slots.values())
-    # Buckets leave last to first. A group of all layers' biases and norms is complete only when
-    # backward ends, and at the end of the list would hold up all the others.
-    return sorted(slots.values(), key=lambda slot: slot.parameter.dim() > 1)
-
-
-def world_for(slots: Sequence[Slot], given: World | None) -> World:
-    device = slots[0].parameter.device
-    if device.type not in ("cpu", "cuda"):
-        raise DeviceError(f"{slots[0].name} is on {device}, and must be on the CPU or a CUDA GPU")
-    world = given or World(device=str(device))
-    for slot in slots:
-        if str(slot.parameter.device) != world.device:
-            raise DeviceError(
-                f"{slot.name} is on {slot.parameter.device}, and this rank works on "
-                f"{world.device}; move the whole model there before making the optimizer"
-            )
-    return world
+from ._backward import BackwardHooks
+from ._lazy_norm import LazyNorm
+from ._mistakes import EditWatch, ModelWatch
+from ._senders import make_sender
+from ._settings import ParamGroup, Settings
+from ._shards import Shards
+from ._slot import Slot
 
 
 class Engine:
-    """A slot's position in `slots` is its id in `native`."""
-
-    def __init__(
-        self,
-        groups: Sequence[ParamGroup],
-        world: World | None,
-        options: _core.Options,
-        master_weights: bool,
-        max_skips: int,
-    ) -> None:
-        self.slots = slots_of(groups)
-        self.world = world_for(self.slots, world)
-        self.master_weights = master_weights
-        self.syncs = True
-        self._device = torch.device(self.world.device)
-        self._max_skips, self._skips = max_skips, 0
-        self._overlap = options.overlap
+    def __init__(self, groups: Sequence[ParamGroup], world: World | None, settings: Settings):
+        self.groups = groups
+        self.shards = Shards(groups, world, settings)
+        self.sender = make_sender(self.shards)
+        self.edits = EditWatch(is_on=not settings.edits_gradients)
+        self.models = ModelWatch(self.shards)
         self.report: StepReport | None = None
+        self.max_norm: float | None = None
+        """For the coming step, in place of the settings'."""
+        self.coming_norm = LazyNorm()
+        self.is_in_framework = False
+        """Under one of Lockstep's own classes, which cannot always tell a step's last backward."""
+        self._steps = self._skips = 0
         self._steps_taken_up, self._weights_changed = 0, False
-
-        self._settings = [Hyperparameters.of(group) for group in groups]
-        options.adamw = _core.AdamW(*self._settings[0])
-        options.groups = [each.as_group(i) for i, each in enumerate(self._settings) if i > 0]
-        entries = [
-            (
-                slot.name,
-                to_dlpack(slot.weight),
-                to_dlpack(torch.empty(0, dtype=slot.gradient_dtype, device="cpu")),
-                group_name(slot.group),
-                slot.frozen,
-            )
-            for slot in self.slots
-        ]
-        self.follow_stream()
-        close_dropped(self.world)
-        self.native = _core.Optimizer(self.world._native, entries, options, master_weights)
-        if self._device.type == "cuda" and self.world.size > 1:
-            close_once_dropped(self, self.world, self.native.close)
-        self.publish_weights()
-        self._unhook = weakref.finalize(self, _remove, self._hook())
+        self._hooks = BackwardHooks(self._on_gradient, self._on_end_of_backward)
+        self._hooks.add(self.shards.names)
+        self._unhook = weakref.finalize(self, self._hooks.remove)
 
     @property
     def is_closed(self) -> bool:
@@ -98,154 +41,130 @@ class Engine:
 
     def close(self) -> None:
         self._unhook()
-        self.native.close()
-
-    def follow_stream(self) -> None:
-        if self._device.type == "cuda":
-            self.world._native.use_stream(torch.cuda.current_stream(self._device).cuda_stream)
+        self.shards.close()
 
     def step(self, count: int | None, skip: bool, stop: bool) -> None:
         self._take_up_step()
-        self._take_weights()
-        for slot in self.slots:
+        self.take_up_unfrozen()
+        self.shards.take_weights()
+        self.shards.require_frozen_unused()
+        for slot in self.shards.slots:
             if slot.lent is not None:
                 slot.require_lent_unchanged()
-        for id in reversed(range(len(self.slots))):
-            if self.slots[id].lent is None:
-                self._lend(id)
+        if not skip:
+            self.edits.check(self.shards.slots)
+        self.sender.send_rest(is_mean=count is None and not skip)
         self._end_step(count, skip, stop)
 
     def drop_gradients(self) -> bool:
         """Ends a step that backward has begun, if any. Ranks that step instead skip it too."""
         self._take_up_step()
-        has_begun = self._has_lent() or any(slot.announced is not None for slot in self.slots)
+        has_begun = self.sender.has_begun or self.sender.has_sent
         if has_begun:
-            self._take_weights()
+            self.shards.take_weights()
             self._end_step(count=None, skip=True, stop=False)
+        else:
+            self.sender.reset()
+            self.edits.begin_step(self._steps)
         return has_begun
 
-    def take_settings(self, groups: Sequence[ParamGroup]) -> None:
-        self.follow_stream()
-        sizes = [len(group["params"]) for group in groups]
-        if len(sizes) != len(self._settings) or sum(sizes) != len(self.slots):
-            raise UsageError(
-                "the optimizer's groups cannot gain or lose parameters; make a new one"
-            )
-        for number, settings in enumerate(map(Hyperparameters.of, groups)):
-            if settings != self._settings[number]:
-                self.native.set(settings.as_group(number))
-                self._settings[number] = settings
+    def take_back_gradients(self) -> None:
+        """Collective. Forgets what was sent, keeps each `grad`, and from now on sends in step()."""
+        self.sender.overlap = False
+        if self.sender.has_sent:
+            pending = self.max_norm, self.coming_norm
+            self.coming_norm = LazyNorm()
+            self.drop_gradients()
+            self.max_norm, self.coming_norm = pending
 
-    def settle(self) -> None:
+    def settle(self, *, only_reading: bool = False) -> None:
         """Before any use of the state from outside a step."""
         self._take_up_step()
-        if self._has_lent():
+        if self.sender.has_sent:
             raise UsageError("backward has sent gradients off; call step() or zero_grad() first")
-        self._take_weights()
+        # Lightning moves a model off its GPU when training ends, and may save it afterwards.
+        if not (only_reading and any(slot.has_moved for slot in self.shards.slots)):
+            self.shards.take_weights()
 
-    def publish_weights(self, only_trained: bool = False) -> None:
-        """After the library has written them."""
-        slots = [slot for slot in self.slots if not (only_trained and slot.frozen)]
-        if copied := [slot for slot in slots if slot.is_copied]:
-            with torch.no_grad():
-                torch._foreach_copy_([s.parameter for s in copied], [s.weight for s in copied])
-        # Autograd can then refuse a backward pass through the old values.
-        torch.autograd.graph.increment_version([slot.parameter for slot in slots])
-        for slot in self.slots:  # Views of one tensor share its version.
-            slot.weight_version = slot.parameter._version
+    def take_up_unfrozen(self) -> None:
+        """Collective, if any parameter has been unfrozen. A step that has begun goes without it."""
+        if not (self.sender.has_begun or self.sender.has_sent) and self.shards.has_unfrozen():
+            self.rebuild()
 
-    def _take_weights(self) -> None:
-        """The program may have changed them, as by load_state_dict()."""
-        self.follow_stream()
-        for slot in self.slots:
-            slot.require_unmoved()
-        if copied := [slot for slot in self.slots if slot.is_copied]:
-            with torch.no_grad():
-                torch._foreach_copy_([s.weight for s in copied], [s.parameter for s in copied])
-        for id, slot in enumerate(self.slots):
-            if slot.parameter._version != slot.weight_version:
-                self.native.adopt_weight(id)
-                slot.weight_version = slot.parameter._version
+    def give_state(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Collective. For a load to fill, frozen or not. Returns whether any had none."""
+        lacking = set(parameters) & set(self.shards.stateless)
+        if lacking:
+            self.shards.once_trained |= lacking
+            self.rebuild()
+        return bool(lacking)
 
-    def _hook(self) -> list[RemovableHandle]:
-        handles = []
-        for id, slot in enumerate(self.slots):
-            if earlier := _hooks.pop(slot.parameter, None):
-                earlier.remove()
-            if not slot.frozen:
-                hook = functools.partial(_on_gradient, weakref.ref(self), id)
-                handles.append(slot.parameter.register_post_accumulate_grad_hook(hook))
-                _hooks[slot.parameter] = handles[-1]
-        return handles
+    def rebuild(self) -> None:
+        self.settle()
+        self.shards.rebuild(self.groups)
+        self._steps_taken_up = self.shards.native.steps
+        self._hooks.add(self.shards.names)
 
-    def on_gradient(self, id: int) -> None:
-        slot = self.slots[id]
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if slot := self.shards.slot_of.get(parameter):
+            self._check_continuation(slot)
+        self.edits.on_gradient(parameter)
+        if self.sender.is_sending:
+            self.take_up_unfrozen()
+            self.sender.on_gradient(self.shards.slot_for_gradient(parameter))
+
+    def _on_end_of_backward(self) -> None:
+        self.sender.end_pass()
+
+    def _check_continuation(self, slot: Slot) -> None:
         if slot.lent is not None and slot.lent is slot.parameter.grad:
-            raise UsageError(
-                f"backward has added to the gradient of {slot.name} after sending it off. To "
-                "accumulate, run all but the last backward under optimizer.no_sync(), or pass "
-                "overlap=False"
-            )
-        if slot.announced is not None and slot.announced is not slot.parameter.grad:
+            if not self.is_in_framework:
+                raise UsageError(
+                    f"backward has added to the gradient of {slot.name} after sending it off. To "
+                    "accumulate, pass accumulate=N, or run all but the last backward under "
+                    "optimizer.no_sync(). If one pass reaches it twice, pass overlap=False"
+                )
+            self.take_back_gradients()
+        elif self.sender.was_cleared(slot):
             self.drop_gradients()  # As the program has, by model.zero_grad().
-        if self.syncs:
-            slot.require_unmoved()
-            if self._overlap:
-                self.follow_stream()
-                self._lend(id)
-            slot.announced = slot.parameter.grad
-
-    def _has_lent(self) -> bool:
-        return any(slot.lent is not None for slot in self.slots)
-
-    def _lend(self, id: int) -> None:
-        slot = self.slots[id]
-        if (gradient := slot.parameter.grad) is not None:
-            self.native.lend(id, slot.dense_gradient(gradient))
-            slot.note_lent(gradient)
 
     def _end_step(self, count: int | None, skip: bool, stop: bool) -> None:
         earlier, self._weights_changed = self.report, not skip
+        checksum = sum(map(int, self.edits.checksums.values())) if self._steps == 0 else 0
         try:
-            self.report = self.native.step(count, skip, stop)
+            self.report = self.shards.native.step(count, skip, stop, self.max_norm)
+            self.coming_norm._report = self.report
         finally:
             self._take_up_step()
+        self.models.after_step(self._steps, self.report, checksum)
         # A step late, so that the host need not wait for a GPU.
         if earlier:
             self._review(earlier)
 
     def _take_up_step(self) -> None:
         """The library's last one. A signal's handler may raise in here, so it can be repeated."""
-        if self._steps_taken_up == self.native.steps:
+        if self._steps_taken_up == self.shards.native.steps:
             return
-        for slot in self.slots:
-            slot.lent = slot.announced = None
+        self.sender.reset()
+        self.max_norm, self.coming_norm = None, LazyNorm()
         if self._weights_changed:
-            self.publish_weights(only_trained=True)
-        self._steps_taken_up = self.native.steps
+            self.shards.publish_weights(only_trained=True)
+        self._steps, self._steps_taken_up = self._steps + 1, self.shards.native.steps
+        self.edits.begin_step(self._steps)
 
     def _review(self, report: StepReport) -> None:
-        reason = report.skip_reason
+        reason, max_skips = report.skip_reason, self.shards.settings.max_skips
         if reason is SkipReason.ranks_disagree:
             raise UsageError(
-                f"a step was skipped, since {reason}; step the scheduler alike on all ranks"
+                f"a step was skipped, since {reason}; step the scheduler alike on all ranks, and "
+                "give clip_grad_norm_() the same limit on all"
             )
         if reason is not SkipReason.requested:
             self._skips = self._skips + 1 if report.skipped else 0
-        if 0 < self._max_skips <= self._skips:
+        if 0 < max_skips <= self._skips:
             self._skips = 0
             where = f" in {report.bad_tensor}" if report.bad_tensor else ""
             raise Error(
-                f"{self._max_skips} steps in a row (`max_skips`) were skipped: {reason}{where}, "
+                f"{max_skips} steps in a row (`max_skips`) were skipped: {reason}{where}, "
                 f"at a loss scale of {report.loss_scale:g}"
             )
-
-
-def _on_gradient(engine: "weakref.ref[Engine]", id: int, _parameter: torch.Tensor) -> None:
-    if alive := engine():
-        alive.on_gradient(id)
-
-
-def _remove(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()

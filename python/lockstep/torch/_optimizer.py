@@ -1,24 +1,38 @@
 import contextlib
-import dataclasses
+import math
 import os
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar, overload
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT
-from torch.utils.dlpack import from_dlpack
 
-from .. import _core
-from .._core import InputError, OptionError, StepReport, UsageError
+from .._core import InputError, Optimizer, OptionError, StateError, StepReport, UsageError
 from .._world import World
 from . import _buffers, _checkpoint, _state_dict
-from ._checkpoint import Loaded, Resumed
+from ._checkpoint import Loaded
 from ._engine import Engine
-from ._settings import IMPLEMENTATION, LossScaling
+from ._lazy_norm import LazyNorm
+from ._mistakes import advice_on_calling_framework
+from ._settings import IMPLEMENTATION, LossScaling, Settings
 
 _Loss = TypeVar("_Loss")
-_Path = str | os.PathLike[str]
+_Value = TypeVar("_Value")
+PathLike = str | os.PathLike[str]
+
+
+@dataclass
+class _SinceLastStep:
+    """Kept apart, since Lightning runs the optimizer's methods on a proxy."""
+
+    was_scaled: bool = False
+    consolidated: dict[str, Any] | None = None
+    after_drop: list[tuple[int, int]] | None = None
+    """The gradients' versions, if zero_grad() has ended a step."""
+    idle_steps: int = 0
 
 
 class ShardedAdamW(torch.optim.Optimizer):
@@ -45,10 +59,20 @@ class ShardedAdamW(torch.optim.Optimizer):
         max_skips: So many skipped steps in a row raise an error. With 0, none do.
         skip_spikes: Skips a step whose gradient norm is more than so many standard deviations
             above its recent mean; 6 is usual.
+        zero: The ZeRO stage: 0, 1 or 2. Stage 2 frees each gradient once it has been reduced.
+        accumulate: So many backward passes make a step. Their gradients are summed.
+        reduction: "ordered" adds micro-batches in one order, for the same bits on any ranks.
+        micro_batches: Of a step in the ordered reduction, over all ranks. Each is one backward
+            pass, and number j is for rank j mod the world's size. The step takes their mean.
+        moment_dtype: torch.bfloat16 halves the moments, and rounds them stochastically.
+        save_frozen: Whether checkpoints hold the parameters that have never been trained.
+        edits_gradients: Says that the program means to change this rank's own gradients between
+            backward and the step. They are then sent only in the step.
     """
 
     # GradScaler then shows itself to step(), rather than unscale and skip on each rank alone.
     _step_supports_amp_scaling = True
+    _more_defaults: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -76,41 +100,48 @@ class ShardedAdamW(torch.optim.Optimizer):
         compare_every: int = 500,
         max_skips: int = 50,
         skip_spikes: float | None = None,
+        zero: int | None = None,
+        accumulate: int = 1,
+        reduction: Literal["scatter", "ordered"] = "scatter",
+        micro_batches: int | None = None,
+        moment_dtype: torch.dtype = torch.float32,
+        save_frozen: bool = True,
+        edits_gradients: bool = False,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        defaults |= {"amsgrad": amsgrad, "maximize": maximize}
+        defaults |= {"amsgrad": amsgrad, "maximize": maximize, **self._more_defaults}
         run_as = {"capturable": capturable, "differentiable": differentiable}
         super().__init__(params, {**defaults, **IMPLEMENTATION, **run_as})
-        for option in run_as:
-            if any(group[option] for group in self.param_groups):
-                raise OptionError(f"`{option}` is not supported; leave it False")
-        if not isinstance(loss_scaling, LossScaling | bool):
-            raise OptionError(f"`loss_scaling` must be a bool or a LossScaling, not {loss_scaling}")
-        if max_norm is not None and not max_norm > 0:
-            raise OptionError(f"`max_norm` must be positive or None, not {max_norm}")
-        if max_skips < 0:
-            raise OptionError(f"`max_skips` cannot be {max_skips}")
-
-        options = _core.Options()
-        options.max_norm = float(max_norm or 0)
-        options.skip_spikes = float(skip_spikes or 0)
-        options.overlap, options.sharded, options.bucket_size = overlap, sharded, bucket_size
-        options.check_every, options.compare_every = check_every, compare_every
-        if loss_scaling:
-            scaling = LossScaling() if loss_scaling is True else loss_scaling
-            options.loss_scaling = _core.LossScaling(**dataclasses.asdict(scaling))
-        self._engine = Engine(self.param_groups, world, options, master_weights, max_skips)
-        self._loss_scale = from_dlpack(self._engine.native.loss_scale()) if loss_scaling else None
-        self._was_scaled = False
+        settings = Settings(
+            max_norm=max_norm,
+            loss_scaling=loss_scaling,
+            overlap=overlap,
+            master_weights=master_weights,
+            sharded=sharded,
+            bucket_size=bucket_size,
+            check_every=check_every,
+            compare_every=compare_every,
+            max_skips=max_skips,
+            skip_spikes=skip_spikes,
+            zero=zero,
+            accumulate=accumulate,
+            reduction=reduction,
+            micro_batches=micro_batches,
+            moment_dtype=moment_dtype,
+            save_frozen=save_frozen,
+            edits_gradients=edits_gradients,
+        )
+        self._engine = Engine(self.param_groups, world, settings)
+        self._shards = self._engine.shards
+        self._has_names = "param_names" in self.param_groups[0]
         self._buffers_of = buffers_of
-        self._consolidated: dict[str, Any] | None = None
-        self._after_drop: list[tuple[int, int]] | None = None
+        self._since = _SinceLastStep()
         if buffers_of is not None:
             self.broadcast_buffers()
 
     @property
     def world(self) -> World:
-        return self._engine.world
+        return self._shards.world
 
     @property
     def report(self) -> StepReport:
@@ -121,10 +152,10 @@ class ShardedAdamW(torch.optim.Optimizer):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, if there is one."""
-        if self._loss_scale is None:
+        if self._shards.loss_scale is None:
             return loss
         # A copy, since the library changes the scale behind autograd's back.
-        scaled = loss * self._loss_scale.clone()
+        scaled = loss * self._shards.loss_scale.clone()
         if scaled.requires_grad:
             scaled.register_hook(self._note_scaled)
         else:  # The program computes its gradients by itself.
@@ -134,11 +165,23 @@ class ShardedAdamW(torch.optim.Optimizer):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """A backward pass within it only adds to this rank's gradients."""
-        before, self._engine.syncs = self._engine.syncs, False
+        before, self._engine.sender.syncs = self._engine.sender.syncs, False
         try:
             yield
         finally:
-            self._engine.syncs = before
+            self._engine.sender.syncs = before
+
+    def clip_grad_norm_(self, max_norm: float) -> LazyNorm:
+        """Sets the coming step's limit, in place of `max_norm`; all ranks must set the same.
+
+        No gradient changes yet. It returns that step's norm, which can be read after step().
+        """
+        if not max_norm > 0:
+            raise OptionError(f"`max_norm` must be positive, not {max_norm}")
+        # The library takes 0 for no limit. Clipping twice is clipping to the lower one.
+        limit = min(float(max_norm), self._engine.max_norm or math.inf)
+        self._engine.max_norm = 0 if limit == math.inf else limit
+        return self._engine.coming_norm
 
     @overload
     def step(
@@ -161,7 +204,7 @@ class ShardedAdamW(torch.optim.Optimizer):
         skip: bool = False,
         stop: bool = False,
     ) -> _Loss | None:
-        """Collective. Each `grad` stays as it is: this rank's own, and still scaled.
+        """Collective. Each `grad` that is not freed stays this rank's own, and still scaled.
 
         Args:
             count: Says that this rank's gradients are sums over so many examples. The step then
@@ -176,41 +219,44 @@ class ShardedAdamW(torch.optim.Optimizer):
                 "a GradScaler would let the ranks' scales part; pass loss_scaling=True in its "
                 "place, and call optimizer.scale(loss).backward()"
             )
-        after_drop, self._after_drop = self._after_drop, None
+        after_drop, self._since.after_drop = self._since.after_drop, None
         if after_drop is not None and after_drop == self._gradient_versions():
-            if count is not None or stop:
-                raise UsageError(
-                    "zero_grad() has ended this step; to skip a batch, call step(skip=True) instead"
-                )
+            self._check_step_after_drop(count is not None or stop)
             return loss
-        lacks_scale = self._loss_scale is not None and not (self._was_scaled or skip or count == 0)
-        if lacks_scale and self._gradient_versions():
+        is_scaled = self._shards.loss_scale is None or self._since.was_scaled or skip or count == 0
+        if not is_scaled and (self._engine.sender.has_sent or self._gradient_versions()):
             raise UsageError("with `loss_scaling`, call optimizer.scale(loss).backward()")
-        self._engine.take_settings(self.param_groups)
-        self._was_scaled, self._consolidated = False, None
+        self._shards.take_settings(self.param_groups)
+        self._since.was_scaled, self._since.consolidated, self._since.idle_steps = False, None, 0
         self._engine.step(None if count is None else int(count), bool(skip), bool(stop))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """After a backward pass outside no_sync(), this takes the place of step(skip=True)."""
+        """After a backward pass that has sent gradients, this acts as step(skip=True)."""
         has_dropped = self._engine.drop_gradients()
         super().zero_grad(set_to_none)
-        self._after_drop = self._gradient_versions() if has_dropped else None
-        self._was_scaled &= not has_dropped
+        self._since.after_drop = self._gradient_versions() if has_dropped else None
+        self._since.was_scaled &= not has_dropped
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_engine"):
-            raise UsageError(
-                "the state is sharded when the optimizer is made; list all parameters then, and "
-                "afterwards freeze those that are to be trained later"
-            )
+        """Collective, between steps. It shards the state anew, and meanwhile holds it twice."""
+        for option in ("capturable", "differentiable"):
+            if isinstance(param_group, dict) and param_group.get(option, self.defaults[option]):
+                raise OptionError(f"`{option}` is not supported; leave it False")
         super().add_param_group(param_group)
+        if not hasattr(self, "_engine"):
+            return
+        self._since.consolidated = None
+        try:
+            self._engine.rebuild()
+        except InputError:
+            self.param_groups.pop()
+            raise
 
     def broadcast_weights(self) -> None:
         """Collective. Gives every rank the parameters of rank 0, after it has changed them."""
         self._engine.settle()
-        self._engine.native.broadcast_weights()
-        self._engine.publish_weights()
+        self._shards.broadcast_weights()
 
     def broadcast_buffers(self) -> None:
         """Collective. Gives every rank the buffers that rank 0 has in `buffers_of`."""
@@ -218,50 +264,57 @@ class ShardedAdamW(torch.optim.Optimizer):
             raise UsageError("make the optimizer with buffers_of=model")
         _buffers.broadcast(self._buffers_of, self.world)
 
-    def save(self, path: _Path, extra: object = None) -> None:
+    def save(self, path: PathLike, extra: object = None) -> None:
         """Collective. Writes a checkpoint that any number of ranks can load, as a new folder.
 
         It holds the parameters, the state, the groups' settings, the loss scale, the buffers of
         `buffers_of`, and rank 0's `extra`, which may be anything that torch.save() takes.
         """
-        self._engine.native.save(path, self._pack(extra))
+        packed = self._pack(extra)
+        self._shards.native.save(path, packed)
 
-    def load(self, path: _Path, *, weights_only: bool = True) -> Loaded:
+    def load(self, path: PathLike, *, weights_only: bool = True) -> Loaded:
         """Collective. `weights_only` is that of torch.load(), for the extra."""
-        self._prepare_for_checkpoint()
-        return self._unpack(self._engine.native.load(path), weights_only)
+        loaded = self._load_by(lambda native: native.load(path), lambda: Path(path))
+        return self._unpack(loaded, weights_only)
 
     def consolidate_state_dict(self) -> None:
         """Collective. Gathers the state in rank 0's host memory, until the next step."""
-        self._engine.settle()
-        states, masters = _state_dict.gather(self._engine, self.param_groups)
+        state = self._gather(alone=False)
         if self.world.rank == 0:
-            self._consolidated = {"state": states, "masters": masters}
+            self._since.consolidated = state
 
     def state_dict(self) -> dict[str, Any]:
-        """That of torch.optim.AdamW: on rank 0 of several, after consolidate_state_dict()."""
-        if self.world.size == 1:
-            self.consolidate_state_dict()
-        if self._consolidated is None:
-            raise UsageError(
-                "the state is sharded; call consolidate_state_dict() on all ranks, and then "
-                "state_dict() on rank 0. Or call save() on all, which is faster"
+        """That of torch.optim.AdamW. If sharded: on rank 0, after consolidate_state_dict()."""
+        is_replica = self._shards.settings.stage == 0
+        if is_replica or self.world.size == 1:
+            self._since.consolidated = self._gather(alone=is_replica)
+        if self._since.consolidated is None:
+            advice = (not self._engine.is_in_framework and advice_on_calling_framework()) or (
+                "call consolidate_state_dict() on all ranks, and then state_dict() on rank 0. "
+                "Or call save() on all, which is faster"
             )
-        self.state.update(self._consolidated["state"])
+            raise UsageError(f"the state is sharded; {advice}")
+        self.state.update(self._since.consolidated["state"])
         try:
             packed = super().state_dict()
         finally:
             self.state.clear()
-        masters = self._consolidated["masters"]
+        masters = self._since.consolidated["masters"]
         return packed | {_state_dict.MASTERS: masters} if masters else packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective, with the same dict on all ranks. The loss scale starts again."""
         self._engine.settle()
+        if self._engine.groups is not self.param_groups:  # As by Lightning's fine-tuning callback.
+            self._engine.groups = self.param_groups
+            self._engine.rebuild()
+        self._engine.take_up_unfrozen()
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict.copy()) or state_dict
-        _state_dict.scatter(self._engine, self.param_groups, state_dict)
-        self._consolidated = None
+        self._engine.give_state(_state_dict.trained_in(self.param_groups, state_dict))
+        _state_dict.scatter(self._shards, self.param_groups, state_dict)
+        self._since.consolidated = None
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -273,89 +326,79 @@ class ShardedAdamW(torch.optim.Optimizer):
         if self._engine.is_closed:
             return
         self._engine.drop_gradients()
-        self._loss_scale = None
         self._engine.close()
 
     def __getstate__(self) -> NoReturn:
         raise UsageError("a sharded optimizer cannot be pickled or copied; use save()")
 
+    def _check_step_after_drop(self, has_arguments: bool) -> None:
+        """zero_grad() has ended the step as skipped, and this call has nothing left to do."""
+        if has_arguments:
+            raise UsageError(
+                "zero_grad() has ended this step; to skip a batch, call step(skip=True) instead"
+            )
+        gradients = (slot.parameter.grad for slot in self._shards.slots)
+        if any(each.any() for each in gradients if each is not None):
+            raise UsageError(
+                "zero_grad() has ended this step, and gradients were written afterwards; to make "
+                "them yourself, run backward under optimizer.no_sync()"
+            )
+        self._since.idle_steps += 1
+        if self._since.idle_steps == self._shards.settings.max_skips:
+            warnings.warn(
+                "lockstep: zero_grad() keeps coming between backward and step(), which skips the "
+                "step; call it before backward",
+                stacklevel=2,
+            )
+
+    def _gather(self, alone: bool) -> dict[str, Any]:
+        self._engine.settle(only_reading=True)
+        states, masters = _state_dict.gather(self._shards, self.param_groups, alone)
+        return {"state": states, "masters": masters}
+
     def _note_scaled(self, _gradient: torch.Tensor) -> None:
-        self._was_scaled = True
+        self._since.was_scaled = True
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
-        gradients = (slot.parameter.grad for slot in self._engine.slots)
+        gradients = (slot.parameter.grad for slot in self._shards.slots)
         return [(id(each), each._version) for each in gradients if each is not None]
 
     def _prepare_for_checkpoint(self) -> None:
-        if "param_names" not in self.param_groups[0]:
+        if not self._has_names:
             raise UsageError(
                 "a checkpoint matches tensors by name; make the optimizer from "
                 "model.named_parameters() in place of model.parameters()"
             )
         self._engine.settle()
-        self._engine.take_settings(self.param_groups)
+        self._engine.take_up_unfrozen()
+        self._shards.take_settings(self.param_groups)
+
+    def _load_by(self, load: Callable[[Optimizer], _Value], folder: Callable[[], Path]) -> _Value:
+        """A script that unfreezes layers as it goes learns its step only by loading."""
+        self._prepare_for_checkpoint()
+        try:
+            return load(self._shards.native)
+        except StateError:
+            trained = _checkpoint.trained_in(folder, self.world)
+            if not self._engine.give_state(
+                p for p, n in self._shards.names.items() if n in trained
+            ):
+                raise
+        return load(self._shards.native)
 
     def _pack(self, extra: object) -> bytes:
         self._prepare_for_checkpoint()
-        is_root = self.world.rank == 0
-        return _checkpoint.pack(self.param_groups, self._buffers_of, extra) if is_root else b""
+        self._engine.models.compare_other_parameters()
+        if self.world.rank > 0:
+            return b""
+        return _checkpoint.pack(self.param_groups, self._shards.names, self._buffers_of, extra)
 
     def _unpack(self, loaded: tuple[bytes, list[str]], weights_only: bool) -> Loaded:
-        self._consolidated = None
-        self._engine.publish_weights()
+        self._since.consolidated = None
+        self._shards.publish_weights()
         try:
-            return _checkpoint.unpack(self.param_groups, self._buffers_of, loaded, weights_only)
+            return _checkpoint.unpack(
+                self.param_groups, self._shards.names, self._buffers_of, loaded, weights_only
+            )
         except InputError as error:
             raise type(error)(f"{error}. The parameters and state have been loaded") from error
-
-
-class Checkpoints:
-    """A folder of one run's checkpoints, locked against other jobs. All calls are collective.
-
-    The newest `keep` stay, or with 0 all; and so does each at a multiple of `keep_every`. With
-    `background`, save() returns once it has copied the state, if the host has the memory for that.
-    """
-
-    def __init__(
-        self,
-        optimizer: ShardedAdamW,
-        folder: _Path,
-        keep: int = 2,
-        *,
-        keep_every: int = 0,
-        background: bool = False,
-    ) -> None:
-        optimizer._prepare_for_checkpoint()
-        self._optimizer = optimizer
-        self._native = _core.Checkpoints(optimizer.world._native, folder, keep)
-        self._native.set_keep_every(keep_every)
-        self._background = background
-        if background:
-            weakref.finalize(self, _finish_writing, self._native, os.getpid())
-
-    def resume(self, *, weights_only: bool = True) -> Resumed | None:
-        """Loads the newest that is whole. Returns None only if there are none at all."""
-        self._optimizer._prepare_for_checkpoint()
-        found = self._native.resume(self._optimizer._engine.native)
-        if found is None:
-            return None
-        loaded = self._optimizer._unpack(found[1], weights_only)
-        return Resumed(loaded.extra, loaded.changes, step=found[0])
-
-    def save(self, step: int, extra: object = None) -> None:
-        """As ShardedAdamW.save(). Old ones are removed only once this one is whole."""
-        self._native.save(
-            self._optimizer._engine.native, step, self._optimizer._pack(extra), self._background
-        )
-
-    def wait(self) -> None:
-        """Returns once the last checkpoint is whole, or raises why it is not.
-
-        Each save() and resume() starts with this, and so does the end of the program.
-        """
-        self._native.wait()
-
-
-def _finish_writing(checkpoints: _core.Checkpoints, process: int) -> None:
-    if process == os.getpid():  # A forked worker has no such thread.
-        checkpoints.wait()

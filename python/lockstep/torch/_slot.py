@@ -1,12 +1,14 @@
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NoReturn
 
 import torch
 from torch.utils.dlpack import to_dlpack
 
 from .._core import TensorError, UsageError
+from . import _models
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _place_of(tensor: torch.Tensor) -> object:
@@ -20,10 +22,18 @@ class Slot:
     So a channels-last parameter is trained in a copy.
     """
 
-    def __init__(self, parameter: torch.Tensor, name: str, group: int) -> None:
+    def __init__(
+        self,
+        parameter: torch.Tensor,
+        name: str,
+        group: int,
+        frozen: bool,
+        weight: torch.Tensor | None,
+    ) -> None:
+        """`weight` is that of the parameter's earlier slot, if it had one."""
         gradient_dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
         for dtype in (parameter.dtype, gradient_dtype):
-            if dtype not in _DTYPES:
+            if dtype not in DTYPES:
                 raise TensorError(
                     f"{name} uses {dtype}; convert it to float32, bfloat16 or float16, or leave "
                     "it out of the optimizer"
@@ -32,31 +42,30 @@ class Slot:
             raise TensorError(f"{name} is sparse; make it dense, or leave it out of the optimizer")
         self.parameter, self.name, self.group = parameter, name, group
         self.gradient_dtype: torch.dtype = gradient_dtype
-        self.frozen = not parameter.requires_grad
+        self.id, self.frozen = -1, frozen
         self.is_copied = not parameter.is_contiguous()
         # Holding it keeps its address from being used again, which would hide a move.
         self._original = parameter.detach()
         self._place = _place_of(parameter)
-        self.weight = self._original.contiguous()
+        self.weight: torch.Tensor = self._original.contiguous() if weight is None else weight
         self.weight_version = parameter._version
         # The gradient of this step, once a backward pass outside no_sync() has reached it.
         self.announced: torch.Tensor | None = None
         self.lent: torch.Tensor | None = None
         self._lent_version = 0
 
+    @property
+    def has_moved(self) -> bool:
+        return _place_of(self.parameter) != self._place
+
     def require_unmoved(self) -> None:
-        if _place_of(self.parameter) != self._place:
+        if self.has_moved:
             raise UsageError(
                 f"{self.name} has been moved, cast or replaced since the optimizer was made; "
                 "call model.to(), .cuda() or .half() first, and make the optimizer afterwards"
             )
 
     def dense_gradient(self, gradient: torch.Tensor) -> object:
-        if self.frozen:
-            raise UsageError(
-                f"{self.name} has a gradient, but was frozen when the optimizer was made; to "
-                "train it later on, make the optimizer first and then freeze it"
-            )
         if gradient.layout != torch.strided:
             raise TensorError(
                 f"the gradient of {self.name} is sparse, which AdamW cannot use; "
@@ -72,10 +81,23 @@ class Slot:
         if gradient is not self.lent or (
             gradient is not None and gradient._version != self._lent_version
         ):
+            self.refuse_change()
+
+    def refuse_change(self) -> NoReturn:
+        self.refuse_ddp()
+        raise UsageError(
+            f"the gradient of {self.name} was changed after backward had sent it off. Clip with "
+            "max_norm or optimizer.clip_grad_norm_(), and scale with loss_scaling. To edit this "
+            "rank's own gradients, which are not yet averaged, pass edits_gradients=True"
+        )
+
+    def refuse_ddp(self) -> None:
+        if _models.is_under_ddp(self.parameter):
             raise UsageError(
-                f"the gradient of {self.name} was changed after backward had sent it off. Clip "
-                "with max_norm and scale with loss_scaling; to edit this rank's own gradients, "
-                "run backward under no_sync()"
+                "the model is wrapped in DistributedDataParallel (DDP), and this optimizer reduces "
+                "the gradients itself; use the model as it is. In a framework, use "
+                "lockstep.transformers.Trainer, lockstep.lightning.LockstepStrategy or "
+                "lockstep.accelerate.Accelerator"
             )
 
 

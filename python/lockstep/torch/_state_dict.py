@@ -1,4 +1,4 @@
-"""The ranks' shards to and from the state dict of torch.optim.AdamW."""
+"""The ranks' shards to and from the state dict of torch.optim.AdamW, or of Muon."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .._core import Quantity, StateError
-from ._engine import Engine
-from ._settings import Hyperparameters, ParamGroup, settings_in
+from ._settings import ParamGroup, settings_in, uses_muon
+from ._shards import Shards
 from ._slot import Slot
 
 State = dict[str, torch.Tensor]
@@ -17,33 +17,42 @@ MASTERS = "lockstep_masters"
 
 
 def _moments_in(group: ParamGroup) -> dict[str, Quantity]:
+    if uses_muon(group):
+        return {"momentum_buffer": Quantity.momentum}
     moments = {"exp_avg": Quantity.m, "exp_avg_sq": Quantity.v}
     return moments | {"max_exp_avg_sq": Quantity.v_max} if group["amsgrad"] else moments
 
 
-def _has_master(engine: Engine, slot: Slot) -> bool:
-    return engine.master_weights and not slot.frozen and slot.weight.dtype != torch.float32
+def _has_master(shards: Shards, slot: Slot) -> bool:
+    return shards.settings.master_weights and not slot.frozen and slot.weight.dtype != torch.float32
 
 
 def gather(
-    engine: Engine, groups: Sequence[ParamGroup]
+    shards: Shards, groups: Sequence[ParamGroup], alone: bool
 ) -> tuple[dict[torch.Tensor, State], dict[int, torch.Tensor]]:
-    """Collective. On rank 0, the state by parameter, and the masters by position."""
+    """The state by parameter, and the masters by position.
+
+    Collective, and for rank 0; or with `alone`, from this rank's own copy of unsharded state.
+    """
 
     def read(quantity: Quantity, id: int) -> torch.Tensor:
-        values = from_dlpack(engine.native.read(quantity, id))
-        return values.view(engine.slots[id].weight.shape) if engine.world.rank == 0 else values
+        values = from_dlpack(
+            (shards.native.read_replica if alone else shards.native.read)(quantity, id)
+        )
+        return (
+            values.view(shards.slots[id].weight.shape) if alone or not shards.world.rank else values
+        )
 
     positions = {p: i for i, p in enumerate(p for group in groups for p in group["params"])}
     states, masters = {}, {}
-    for id, updates in enumerate(engine.native.update_counts()):
-        slot = engine.slots[id]
+    for id, updates in enumerate(shards.native.update_counts()):
+        slot = shards.slots[id]
         if updates == 0:
             continue
         state = {"step": torch.tensor(float(updates), dtype=torch.float32, device="cpu")}
         state |= {key: read(moment, id) for key, moment in _moments_in(groups[slot.group]).items()}
         states[slot.parameter] = state
-        if _has_master(engine, slot):
+        if _has_master(shards, slot):
             masters[positions[slot.parameter]] = read(Quantity.master, id)
     return dict(sorted(states.items(), key=lambda item: positions[item[0]])), masters
 
@@ -58,9 +67,12 @@ def _keys_for(groups: Sequence[ParamGroup], state_dict: dict[str, Any]) -> dict[
         raise StateError(f"the state dict has groups of {saved_sizes} parameters, not of {sizes}")
     keys: dict[torch.Tensor, int] = {}
     for number, (group, old) in enumerate(zip(groups, saved, strict=True)):
-        if "betas" not in old or (old["weight_decay"] and not old.get("decoupled_weight_decay", 1)):
-            raise StateError(f"group {number} of the state dict is not one of AdamW")
-        if Hyperparameters.of(old).amsgrad != bool(group["amsgrad"]):
+        is_adamw = "betas" in old and not uses_muon(old)
+        is_adamw &= not old.get("weight_decay") or bool(old.get("decoupled_weight_decay", True))
+        if not (uses_muon(old) if uses_muon(group) else is_adamw):
+            rule = "Muon" if uses_muon(group) else "AdamW"
+            raise StateError(f"group {number} of the state dict is not one of {rule}")
+        if bool(old.get("amsgrad")) != bool(group["amsgrad"]):
             raise StateError(f"make group {number} with amsgrad={not group['amsgrad']}, as it was")
         names, old_names = group.get("param_names", []), old.get("param_names", [])
         if names != old_names and sorted(names) == sorted(old_names):
@@ -69,15 +81,22 @@ def _keys_for(groups: Sequence[ParamGroup], state_dict: dict[str, Any]) -> dict[
     return keys
 
 
-def scatter(engine: Engine, groups: Sequence[ParamGroup], state_dict: dict[str, Any]) -> None:
+def trained_in(groups: Sequence[ParamGroup], state_dict: dict[str, Any]) -> list[torch.Tensor]:
+    keys = _keys_for(groups, state_dict)
+    return [parameter for parameter, key in keys.items() if state_dict["state"].get(key)]
+
+
+def scatter(shards: Shards, groups: Sequence[ParamGroup], state_dict: dict[str, Any]) -> None:
     """Collective. Checks all of it, and then gives each rank its share of rank 0's."""
     keys = _keys_for(groups, state_dict)
     writes: list[tuple[Quantity, int, torch.Tensor]] = []
-    counts = [0] * len(engine.slots)
-    for id, slot in enumerate(engine.slots):
+    counts = [0] * len(shards.slots)
+    for id, slot in enumerate(shards.slots):
         state = state_dict["state"].get(keys[slot.parameter])
         if slot.frozen or not state:
             continue
+        if uses_muon(groups[slot.group]):
+            state = {"step": 1} | state  # torch.optim.Muon counts none, and needs none.
         if not 0 <= float(state.get("step", -1)) < 2**63:
             raise StateError(f"the state dict has no count of steps for {slot.name}")
         counts[id] = int(state["step"])
@@ -88,23 +107,24 @@ def scatter(engine: Engine, groups: Sequence[ParamGroup], state_dict: dict[str, 
                     f"the state dict has no {name} of shape {list(slot.weight.shape)} "
                     f"for {slot.name}"
                 )
-            if not values.isfinite().all() or (moment is not Quantity.m and (values < 0).any()):
+            is_square = moment in (Quantity.v, Quantity.v_max)
+            if not values.isfinite().all() or (is_square and (values < 0).any()):
                 raise StateError(f"the {name} of {slot.name} is negative or not finite")
             writes.append((moment, id, values))
         master = state_dict.get(MASTERS, {}).get(keys[slot.parameter])
-        if master is not None and _has_master(engine, slot):
+        if master is not None and _has_master(shards, slot):
             writes.append((Quantity.master, id, master))
 
     settings = [settings_in(old) for old in state_dict["param_groups"]]
-    engine.take_settings([group | old for group, old in zip(groups, settings, strict=True)])
+    shards.take_settings([group | old for group, old in zip(groups, settings, strict=True)])
     for group, old in zip(groups, settings, strict=True):
         group.update(old)
-    engine.native.reset()
+    shards.native.reset()
     for quantity, id, values in writes:
         values = values.detach().to("cpu", torch.float32)
         if quantity is Quantity.master:
             # The weights are the model's to load. A master only adds its finer digits.
-            weight = engine.slots[id].weight.cpu()
+            weight = shards.slots[id].weight.cpu()
             values = torch.where(values.to(weight.dtype) == weight, values, weight.float())
-        engine.native.write(quantity, id, to_dlpack(values.contiguous()))
-    engine.native.set_counts(max(counts), counts)
+        shards.native.write(quantity, id, to_dlpack(values.contiguous()))
+    shards.native.set_counts(max(counts), counts)

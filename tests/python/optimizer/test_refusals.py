@@ -114,15 +114,13 @@ def test_a_loss_that_was_not_scaled():
     twins.optimizer.close()
 
 
-def test_parameters_that_come_later():
+def test_a_parameter_that_is_unfrozen_within_a_step():
     model = perceptron()
     model[0].requires_grad_(False)
-    optimizer = sharded(model.named_parameters())
-    with pytest.raises(lockstep.UsageError, match="list all parameters"):
-        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-    squared_output(model.requires_grad_(), batch_at(0)).backward()
+    optimizer = sharded(model.named_parameters(), zero=2, accumulate=2)
+    squared_output(model, batch_at(0)).backward()
     with pytest.raises(lockstep.UsageError, match="was frozen when"):
-        optimizer.step()
+        squared_output(model.requires_grad_(), batch_at(0)).backward()
     optimizer.close()
 
 

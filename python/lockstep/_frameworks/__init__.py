@@ -1,0 +1,1 @@
+"""What lockstep.accelerate, lockstep.transformers and lockstep.lightning share."""

@@ -1,10 +1,10 @@
 """A small transformer learns the bytes of a text, on any number of ranks.
 
-mpirun -np 2 --bind-to none python train.py [--text FILE] [--fp16] [--checkpoints FOLDER]
+torchrun --nproc-per-node 2 train.py [--text FILE] [--fp16] [--checkpoints FOLDER]
+mpirun -np 2 --bind-to none python train.py ...
 """
 
 import argparse
-import contextlib
 from pathlib import Path
 
 import torch
@@ -42,7 +42,12 @@ def main() -> None:
     torch.set_num_threads(world.threads)
     model = Model().to(world.device)
     optimizer = ShardedAdamW(
-        model.named_parameters(), lr=3e-3, max_norm=1.0, loss_scaling=args.fp16, world=world
+        model.named_parameters(),
+        lr=3e-3,
+        max_norm=1.0,
+        loss_scaling=args.fp16,
+        accumulate=MICRO_BATCHES,
+        world=world,
     )
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
@@ -57,19 +62,19 @@ def main() -> None:
     for step in range(done + 1, args.steps + 1):
         torch.manual_seed(step * world.size + world.rank)
         optimizer.zero_grad()
-        for left in reversed(range(MICRO_BATCHES)):
+        for _ in range(MICRO_BATCHES):
             with torch.autocast(text.device.type, torch.float16, enabled=args.fp16):
                 loss = model(windows[torch.randint(len(windows), (BATCH,))])
-            with optimizer.no_sync() if left else contextlib.nullcontext():
-                torch.autograd.backward(optimizer.scale(loss / MICRO_BATCHES))
+            torch.autograd.backward(optimizer.scale(loss / MICRO_BATCHES))
         optimizer.step()
         scheduler.step()
 
         if step % 50 == 0 or step == args.steps:
+            mean_loss = world.mean(loss.item())
             if checkpoints:
                 checkpoints.save(step, scheduler.state_dict())
             if world.rank == 0:
-                print(f"step {step}: loss {loss.item():.3f}, norm {optimizer.report.grad_norm:.3f}")
+                print(f"step {step}: loss {mean_loss:.3f}, norm {optimizer.report.grad_norm:.3f}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 PARAMS = 32_768_000
@@ -39,7 +40,20 @@ class Contest:
 
 def launch(ranks: int, *command: object) -> str:
     crowded = ["--oversubscribe"] if ranks > len(os.sched_getaffinity(0)) else []
-    words = [*(["mpirun", *crowded, "-np", ranks] if ranks > 1 else []), *command]
+    return output_of(*(["mpirun", *crowded, "-np", ranks] if ranks > 1 else []), *command)
+
+
+def torchrun(ranks: int, script: str, *options: object) -> Any:
+    """The JSON that a script of this folder prints."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0")
+    launcher = (sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1")
+    return json.loads(
+        output_of(*launcher, *meeting, "--nproc-per-node", ranks, HERE / script, *options)
+    )
+
+
+def output_of(*words: object) -> str:
     done = subprocess.run(
         [str(word) for word in words], capture_output=True, text=True, timeout=600
     )
@@ -226,6 +240,22 @@ def optimizer_contests(scratch: Path) -> list[Contest]:
     ]
 
 
+def torchrun_contests(scratch: Path) -> list[Contest]:
+    def timer(script: str, *options: object) -> Timer:
+        return lambda _: float(torchrun(2, script, *options)["median_ms"])
+
+    step = ("--users-params", PARAMS, "--lockstep", "--steps", 30)
+    trainer = ("trainer_peer.py", "--config", config_of("mini", 256, scratch))
+    stock = [timer(*trainer)]
+    return [
+        Contest(
+            "step under torchrun, beside mpirun", timer("torch_peer.py", *step), [pytorch(2, *step)]
+        ),
+        Contest("Trainer, beside DDP", timer(*trainer, "--zero", 1), stock),
+        Contest("Trainer with zero=2, beside DDP", timer(*trainer, "--zero", 2), stock),
+    ]
+
+
 def gpu_contests(program: Path, scratch: Path, rehearsal: bool) -> list[Contest]:
     """On one GPU; or in small on the CPU, which tests this script and measures nothing of note."""
     device, params, model, batch, seq_len = (
@@ -319,6 +349,24 @@ def overhead_contests(program: Path) -> list[Contest]:
     ]
 
 
+KINDS: dict[str, Callable[[argparse.Namespace, Path], list[Contest]]] = {
+    "cpu": lambda args, scratch: [
+        *step_contests(args.program, "fp32"),
+        *step_contests(args.program, "bf16"),
+        *training_contests(args.program, scratch, args.compile),
+    ],
+    "optimizer": lambda _, scratch: optimizer_contests(scratch),
+    "torchrun": lambda _, scratch: torchrun_contests(scratch),
+    "stages": lambda args, scratch: stage_contests(args.program, scratch),
+    "muon": lambda args, scratch: muon_contests(args.program, scratch, args.text),
+    "moments": lambda args, _: moment_contests(args.program),
+    "overheads": lambda args, _: overhead_contests(args.program),
+    "gpu": lambda args, scratch: gpu_contests(args.program, scratch, rehearsal=False),
+    "gpu-options": lambda args, _: gpu_option_contests(args.program),
+    "rehearsal": lambda args, scratch: gpu_contests(args.program, scratch, rehearsal=True),
+}
+
+
 def measure(contests: list[Contest]) -> dict[Timer, float]:
     """One round, in which a timer that several contests share runs once."""
     times = {}
@@ -344,18 +392,7 @@ def report(contest: Contest, rounds: list[dict[Timer, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=HERE.parent / "build/release/bin/lockstep")
-    kinds = [
-        "cpu",
-        "optimizer",
-        "stages",
-        "muon",
-        "moments",
-        "overheads",
-        "gpu",
-        "gpu-options",
-        "rehearsal",
-    ]
-    parser.add_argument("--contests", choices=kinds, default="cpu")
+    parser.add_argument("--contests", choices=KINDS, default="cpu")
     parser.add_argument(
         "--warm-up", action="store_true", help="only run PyTorch, to fill its caches"
     )
@@ -372,26 +409,7 @@ def main() -> None:
             "| Work | Lockstep, ms | PyTorch, ms | Speed-up | Of the limit |\n|---|---|---|---|---|"
         )
     with tempfile.TemporaryDirectory() as scratch:
-        if args.contests == "cpu":
-            contests = [
-                *step_contests(args.program, "fp32"),
-                *step_contests(args.program, "bf16"),
-                *training_contests(args.program, Path(scratch), args.compile),
-            ]
-        elif args.contests == "optimizer":
-            contests = optimizer_contests(Path(scratch))
-        elif args.contests == "stages":
-            contests = stage_contests(args.program, Path(scratch))
-        elif args.contests == "muon":
-            contests = muon_contests(args.program, Path(scratch), args.text)
-        elif args.contests == "moments":
-            contests = moment_contests(args.program)
-        elif args.contests == "overheads":
-            contests = overhead_contests(args.program)
-        elif args.contests == "gpu-options":
-            contests = gpu_option_contests(args.program)
-        else:
-            contests = gpu_contests(args.program, Path(scratch), args.contests == "rehearsal")
+        contests = KINDS[args.contests](args, Path(scratch))
         chosen = (contest for contest in contests if args.only in contest.name)
         # Contests that share a timer share their rounds.
         shared = attrgetter("ours" if args.contests == "gpu-options" else "theirs")

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from compare import HERE, ONE_CPU_THREAD, UNCHECKED, launch, train
+from compare import HERE, ONE_CPU_THREAD, UNCHECKED, config_of, launch, torchrun, train
 
 MIB = 2**20
 
@@ -77,6 +77,23 @@ def sharded_memory(program: Path) -> None:
                 f"{summary['peak_rss_bytes'] / MIB:.0f} MiB resident",
                 flush=True,
             )
+
+
+def trainer_memory(_program: Path) -> None:
+    """transformers' Trainer on two ranks, under DDP and with Lockstep."""
+    print("| Model | Trainer | Peak, MiB | Gradients held |\n|---|---|---|---|")
+    for model, seq_len, batch in (("mini", 256, 4), ("gpt2", 64, 1)):
+        for name, options in ("DDP", ()), ("zero=1", ("--zero", 1)), ("zero=2", ("--zero", 2)):
+            with tempfile.TemporaryDirectory() as scratch:
+                work = (
+                    "--config",
+                    config_of(model, seq_len, Path(scratch)),
+                    "--micro-batch",
+                    batch,
+                )
+                result = torchrun(2, "trainer_peer.py", *work, "--steps", 1, *options)
+            peak, held = result["peak_rss_bytes"] / MIB, result["gradients_held"]
+            print(f"| {model} | {name} | {peak:.0f} | {held:.0%} |", flush=True)
 
 
 def scale_counts(program: Path) -> None:
@@ -158,7 +175,7 @@ def slowed_link(program: Path) -> None:
 
 
 def main() -> None:
-    at_scale = (check_growth, sharded_memory, scale_counts)
+    at_scale = (check_growth, sharded_memory, trainer_memory, scale_counts)
     each = (growth, checks, plan, overlap, slowed_link, *at_scale)
     studies = {study.__name__: study for study in each}
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,4 +1,4 @@
-"""PyTorch doing the work of `lockstep bench step` or `lockstep train`, alone or under mpirun.
+"""PyTorch doing the work of `lockstep bench step` or `lockstep train`, on one rank or several.
 
 With --lockstep, its optimizer is ShardedAdamW. Rank 0 prints {"median_ms": ...}, for compare.py.
 """
@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK", "0"))
-RANKS = int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1"))
+RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("RANK", "0"))
+RANKS = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("WORLD_SIZE", "1"))
 WARM_UP_STEPS = 2
 LOSS_SCALE = 1024.0
 
@@ -248,13 +248,16 @@ def main() -> None:
     parser.add_argument("--fully-shard", action="store_true", help="use FSDP, in place of DDP")
     parser.add_argument("--muon", action="store_true", help="train with torch.optim.Muon")
     parser.add_argument("--lockstep", action="store_true", help="use ShardedAdamW")
-    parser.add_argument("--store", type=Path, help="a new file through which the ranks meet")
+    parser.add_argument(
+        "--store", type=Path, help="a new file through which the ranks of mpirun meet"
+    )
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
     if RANKS > 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo", f"file://{args.store}", world_size=RANKS, rank=RANK)
+        meeting = f"file://{args.store}" if args.store else "env://"
+        dist.init_process_group("gloo", meeting, world_size=RANKS, rank=RANK)
     with torch.device(args.device):
         dtype = torch.float32 if args.dtype == "fp32" else torch.bfloat16
         if args.traffic:

@@ -122,15 +122,39 @@ struct LayerNormOracle {
   }
 };
 
+/// Documents of some lengths in turn; or with none, one in each sequence.
+struct PackedRows {
+  std::vector<std::int32_t> positions;
+  std::vector<std::int32_t> starts;
+  bool is_packed;
+
+  PackedRows(Index rows, Index seq_len, const std::vector<Index>& lengths)
+      : is_packed(!lengths.empty()) {
+    for (std::int32_t row = 0; row < rows; ++row) {
+      if (row % seq_len == 0 ||
+          (is_packed && row - starts.back() == lengths[(starts.size() - 1) % lengths.size()]))
+        starts.push_back(row);
+      positions.push_back(row - starts.back());
+    }
+    starts.push_back(static_cast<std::int32_t>(rows));
+  }
+
+  Documents on(Trial& trial) const {
+    if (!is_packed) return {};
+    return {trial.array(positions), trial.array(starts), starts.data(), std::ssize(starts) - 1};
+  }
+};
+
 struct AttentionOracle {
-  Index length, heads, size, group;
+  Index heads, size, group;
   Values qkv, output_grad;
+  std::vector<std::int32_t> positions;
   Values output = Values(output_grad.size());
   Values qkv_grad = Values(qkv.size());
 
   void add_query(Index row, Index head) {
     const Index width = heads * size;
-    const Index first = row / length * length;
+    const Index first = row - positions[row];
     const auto at = [&](Index token, Index part) {
       const Index start = token * (width + 2 * width / group);
       if (part == 0) return start + head * size;
@@ -447,6 +471,50 @@ std::string try_embedding(const Backend& backend, DType dtype, Index width) {
   return trial.fault();
 }
 
+std::string try_packed_positions(const Backend& backend, DType dtype) {
+  constexpr Index kSeqLen = 40;
+  constexpr Index kRows = 3 * kSeqLen;
+  constexpr Index kWidth = 18;
+  Trial trial = trial_on(backend);
+  const PackedRows packed(kRows, kSeqLen, {7, 1, 22});
+  const Documents documents = packed.on(trial);
+  const Token* tokens = trial.array(std::vector<Token>(kRows));
+  const Values table = small_integers(kSeqLen * kWidth, 1);
+  const Values grads = small_integers(kRows * kWidth, 2, 1);
+  // Turning (1, 0) gives an angle's cosine and sine, which are a row of the table.
+  Values units(kRows * kWidth);
+  Values rows;
+  Values sums(table.size());
+  for (Index i = 0; i < kRows * kWidth; ++i) {
+    const Index entry = packed.positions[i / kWidth] * kWidth + i % kWidth;
+    units[i] = i % kWidth < kWidth / 2 ? 1 : 0;
+    rows.push_back(table[entry]);
+    sums[entry] += grads[i];
+  }
+  const TensorView output = trial.blank(dtype, kRows, kWidth);
+  const TensorView table_grad = trial.blank(DType::fp32, kSeqLen, kWidth);
+  const TensorView vectors = trial.tensor(dtype, kRows, kWidth, units);
+  ModelOps& ops = *backend.model_ops;
+  ops.embed({tokens, kSeqLen, trial.tensor(dtype, 1, kWidth, Values(kWidth)),
+             trial.tensor(dtype, kSeqLen, kWidth, table), output, documents},
+            trial.stream());
+  ops.embed_backward({tokens,
+                      kSeqLen,
+                      trial.tensor(dtype, kRows, kWidth, grads),
+                      {trial.blank(DType::fp32, 1, kWidth)},
+                      {table_grad},
+                      -1,
+                      documents},
+                     trial.stream());
+  ops.rotate(
+      {kSeqLen, vectors, trial.tensor(DType::fp32, kSeqLen, kWidth, table), false, documents},
+      trial.stream());
+  trial.expect_exactly("the positions' rows", output, rows);
+  trial.expect_exactly("their gradient", table_grad, sums);
+  trial.expect("the rotated vectors", vectors, rows, 0);
+  return trial.fault();
+}
+
 std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabulary,
                               Index padding) {
   Trial trial = trial_on(backend);
@@ -482,13 +550,16 @@ namespace {
 
 /// Both passes, over two random sequences.
 AttentionBackwardArgs run_attention(const Backend& backend, DType dtype, const AttentionCase& shape,
-                                    Trial& trial) {
+                                    const PackedRows& packed, Trial& trial) {
   const Index rows = 2 * shape.seq_len;
   const Index width = shape.heads * shape.head_size;
   const Index qkv_width = width + 2 * width / shape.group_size;
-  const AttentionArgs args{shape.seq_len, shape.heads, trial.random(dtype, rows, qkv_width),
+  const AttentionArgs args{shape.seq_len,
+                           shape.heads,
+                           trial.random(dtype, rows, qkv_width),
                            trial.blank(dtype, rows, width),
-                           trial.blank(DType::fp32, rows, shape.heads)};
+                           trial.blank(DType::fp32, rows, shape.heads),
+                           packed.on(trial)};
   const AttentionBackwardArgs back{args, trial.random(dtype, rows, width),
                                    trial.blank(dtype, rows, qkv_width)};
   backend.model_ops->attention(args, trial.stream());
@@ -500,7 +571,8 @@ AttentionBackwardArgs run_attention(const Backend& backend, DType dtype, const A
 
 std::string try_attention_twice(const Backend& backend, DType dtype, const AttentionCase& shape) {
   Trial trial = trial_on(backend);
-  AttentionBackwardArgs back = run_attention(backend, dtype, shape, trial);
+  const PackedRows packed(2 * shape.seq_len, shape.seq_len, shape.document_lengths);
+  AttentionBackwardArgs back = run_attention(backend, dtype, shape, packed, trial);
   const Values first = trial.read(back.qkv_grad);
   back.qkv_grad = trial.blank(dtype, back.qkv_grad.rows, back.qkv_grad.cols);
   backend.model_ops->attention_backward(back, trial.stream());
@@ -510,10 +582,15 @@ std::string try_attention_twice(const Backend& backend, DType dtype, const Atten
 
 std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape) {
   Trial trial = trial_on(backend);
-  const AttentionBackwardArgs back = run_attention(backend, dtype, shape, trial);
+  const PackedRows packed(2 * shape.seq_len, shape.seq_len, shape.document_lengths);
+  const AttentionBackwardArgs back = run_attention(backend, dtype, shape, packed, trial);
   const AttentionArgs& args = back.forward;
-  AttentionOracle oracle{shape.seq_len,    shape.heads,          shape.head_size,
-                         shape.group_size, trial.read(args.qkv), trial.read(back.output_grad)};
+  AttentionOracle oracle{shape.heads,
+                         shape.head_size,
+                         shape.group_size,
+                         trial.read(args.qkv),
+                         trial.read(back.output_grad),
+                         packed.positions};
   for (Index task = 0; task < args.qkv.rows * shape.heads; ++task)
     oracle.add_query(task / shape.heads, task % shape.heads);
   // A rounded probability meets values of up to 4, and in backward sums of a few such.

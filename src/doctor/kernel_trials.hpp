@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "kernels/backend.hpp"
 
@@ -35,6 +36,8 @@ struct AttentionCase {
   bool rounds_inside = false;
   /// Heads to each key.
   Index group_size = 1;
+  /// If given, the sequences hold documents of these lengths in turn, cut at each sequence's end.
+  std::vector<Index> document_lengths{};
 };
 
 struct NormCase {
@@ -56,6 +59,8 @@ std::string try_layer_norm(const Backend& backend, DType dtype, const NormCase& 
 std::string try_swiglu(const Backend& backend, DType dtype, Index width);
 std::string try_rotation(const Backend& backend, DType dtype, Index head_size);
 std::string try_embedding(const Backend& backend, DType dtype, Index width);
+/// The embedding of positions and the rotation, in packed documents.
+std::string try_packed_positions(const Backend& backend, DType dtype);
 /// For a vocabulary of 18 or more.
 std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabulary, Index padding);
 std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape);

@@ -19,6 +19,22 @@ using Token = std::int32_t;
 /// A target that adds nothing to the loss, the gradient or the token count. Any negative one is.
 inline constexpr Token kIgnoredTarget = -100;
 
+/// The documents that are packed into a batch's sequences. With none, each sequence is one.
+struct Documents {
+  /// Of each row, within its document.
+  const std::int32_t* positions = nullptr;
+  /// The first row of each, and then the number of rows.
+  const std::int32_t* starts = nullptr;
+  /// The same in host memory, which only the call that launches a kernel may read.
+  const std::int32_t* host_starts = nullptr;
+  Index count = 0;
+
+  constexpr bool are_packed() const { return positions != nullptr; }
+  constexpr Index position_of(Index row, Index seq_len) const {
+    return are_packed() ? positions[row] : row % seq_len;
+  }
+};
+
 /// What a matmul goes on to do with its sums. At most one of these is given, dense and like c.
 struct Epilogue {
   /// Is added to c, which must not accumulate.
@@ -68,6 +84,7 @@ struct EmbedArgs {
   /// If given, each row gains that of its position.
   TensorView position_table;
   TensorView output;
+  Documents documents{};
 };
 
 struct EmbedBackwardArgs {
@@ -79,6 +96,7 @@ struct EmbedBackwardArgs {
   GradientSlot position_table_grad;
   /// A token whose row gets no gradient, as with PyTorch's `padding_idx`.
   Token padding_token = -1;
+  Documents documents{};
 };
 
 /// RMSNorm does not centre its rows.
@@ -120,6 +138,8 @@ struct AttentionArgs {
   TensorView output;
   /// fp32, one per token and head, in the back end's own order.
   TensorView log_sum_exp;
+  /// A token sees only its own.
+  Documents documents{};
 
   enum Part : std::uint8_t { query, key, value };
 
@@ -149,6 +169,7 @@ struct RotateArgs {
   TensorView angles;
   /// Turns the other way, which takes the output's gradient to the input's.
   bool backward = false;
+  Documents documents{};
 };
 
 /// From gates and values side by side to silu(gate) * value; or, given the gradient of that, to

@@ -88,6 +88,25 @@ TEST(CudnnPlans, OnAnH100WithoutTheSameBits) { check_plans(h100(), false); }
 TEST(CudnnPlans, OnAnA100) { check_plans(a100(), true); }
 TEST(CudnnPlans, OnAnA100WithoutTheSameBits) { check_plans(a100(), false); }
 
+AttentionArgs packed(const Workload& work) {
+  static constexpr std::int32_t kNotRead = 0;
+  AttentionArgs args = work.args();
+  args.documents.positions = &kNotRead;
+  return args;
+}
+
+TEST(CudnnPlans, ForPackedDocuments) {
+  for (const auto& [gpu, deterministic, work] : {std::tuple(h100(), true, kWorkloads[1]),
+                                                 {h100(), false, kWorkloads[3]},
+                                                 {a100(), false, kWorkloads[0]}}) {
+    EXPECT_LE(cuda::plan_fused_attention(packed(work), deterministic, gpu),
+              work.estimate(deterministic))
+        << work.model;
+  }
+  EXPECT_THAT([] { cuda::plan_fused_attention(packed(kWorkloads[0]), true, a100()); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("Deterministic")));
+}
+
 TEST(CudnnPlans, AHeadThatHasNoEngineIsRefused) {
   EXPECT_THAT(
       [] { cuda::plan_fused_attention(Workload{"", 1, 64, 2, 2, 12}.args(), true, h100()); },

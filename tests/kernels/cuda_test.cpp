@@ -19,6 +19,21 @@ class Cuda : public testing::Test {
   }
 };
 
+TEST_F(Cuda, RaggedTablesEndInEmptyDocuments) {
+  Trial trial = new_trial();
+  const auto offsets = [&] { return trial.array(std::vector<Index>(4)); };
+  const cuda::RaggedTables tables{trial.array<std::int32_t>({5, 7, 10, 99}),
+                                  2,
+                                  3,
+                                  trial.array<std::int32_t>({9, 9, 9}),
+                                  {offsets(), offsets(), offsets()},
+                                  {Index{1} << 30, 2, 1}};
+  cuda::fill_ragged_tables(tables, cuda::CudaStream::of(stream()));
+  EXPECT_THAT(download(stream(), tables.lengths, 3), testing::ElementsAre(2, 3, 0));
+  EXPECT_THAT(download(stream(), tables.offsets[1], 4), testing::ElementsAre(10, 14, 20, 20));
+  EXPECT_EQ(download(stream(), tables.offsets[0], 1).front(), Index{5} << 30);
+}
+
 TEST_F(Cuda, SumsRanksInFp32AndRoundsOnce) {
   for (const DType dtype : kAllDTypes) {
     for (const Index cols : {21, 24}) {

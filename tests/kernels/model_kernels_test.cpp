@@ -176,6 +176,10 @@ TEST(Embedding, GathersRowsAndSumsRepeatedTokensInFp32) {
   });
 }
 
+TEST(PackedDocuments, HavePositionsFromZero) {
+  on_each_target([](DType dtype) { EXPECT_EQ(try_packed_positions(backend(), dtype), ""); });
+}
+
 TEST(CrossEntropy, MatchesAndLeavesIgnoredTargetsOut) {
   on_each_target([](DType dtype) {
     EXPECT_EQ(try_cross_entropy(backend(), dtype, 261, 0), "");
@@ -210,6 +214,10 @@ void check_attention(const Backend& subject, DType dtype, bool rounds_inside) {
   }
   EXPECT_EQ(try_attention(subject, dtype, {35, 6, 10, rounds_inside, 3}), "");
   EXPECT_EQ(try_attention(subject, dtype, {9, 2, 16, rounds_inside, 2}), "");
+  // Some documents start in the middle of a tile, and so leave whole tiles of keys masked.
+  EXPECT_EQ(try_attention(subject, dtype, {150, 2, 8, rounds_inside, 2, {101, 1, 2, 31, 16, 90}}),
+            "");
+  EXPECT_EQ(try_attention(subject, dtype, {34, 1, 7, rounds_inside, 1, {1}}), "");
 }
 
 TEST(Attention, MatchesAcrossTileEdges) {

@@ -1,6 +1,7 @@
 // Attention one tile of scores at a time, with a running softmax; backward recomputes the tiles.
 // A tile has a row per key and a column per query. Each lane thus follows one query, and the
-// softmax needs no reduction across lanes. Tiles beyond the causal edge are never visited.
+// softmax needs no reduction across lanes. Tiles beyond the causal edge, or before the first
+// query's document, are never visited.
 //
 // Scores stay unscaled until their exponential, which is to base 2, as is `log_sum_exp`.
 
@@ -52,6 +53,7 @@ class Head {
         log2_scale(scale * std::numbers::log2e_v<float>),
         log_sum_exp(args.log_sum_exp.as<float>() + number * length),
         packer_(arithmetic),
+        documents_(args.documents),
         first_row_(number / args.heads * length),
         first_cols_{number % args.heads * size,
                     args.columns_of(key).begin + number % args.heads / args.group_size() * size,
@@ -71,6 +73,14 @@ class Head {
   TensorView slice(TensorView tensor, Part part, Range tokens) const {
     return tensor.row_range({first_row_ + tokens.begin, first_row_ + tokens.end})
         .column_range({first_cols_[part], first_cols_[part] + size});
+  }
+
+  Index first_key_of(Index token) const {
+    return documents_.are_packed() ? token - documents_.positions[first_row_ + token] : 0;
+  }
+  /// From an even one, since operands may hold pairs of rows.
+  Range keys_seen_by(Range queries) const {
+    return {first_key_of(queries.begin) / 2 * 2, queries.end};
   }
 
   // Each packs rows into `to`, from its row `first` on, which is even.
@@ -106,13 +116,14 @@ class Head {
               .depth = packer_.words(size)});
   }
 
-  /// columns (+)= the rows `keys` of `by_key`, weighted by the tile. The first tile starts the sum.
-  void weighted_keys(const Operand& by_key, Range keys, Panel tile, Panel columns) {
+  /// columns (+)= the rows `keys` of `by_key`, weighted by the tile.
+  void weighted_keys(const Operand& by_key, Range keys, Panel tile, Panel columns,
+                     bool accumulate) {
     multiply({.a = by_key.down.from_row(packer_.words(keys.begin)),
               .transpose_a = true,
               .b = packer_.down(tile.view(keys.size(), kQueries), spare_tile_),
               .c = columns,
-              .accumulate = keys.begin > 0,
+              .accumulate = accumulate,
               .rows = size,
               .cols = kQueries,
               .depth = packer_.words(keys.size())});
@@ -152,6 +163,7 @@ class Head {
   }
 
   Packer packer_;
+  Documents documents_;
   Index first_row_;
   std::array<Index, 3> first_cols_;
   float* free_space_;
@@ -204,6 +216,16 @@ void mask_future(Panel scores, Range keys, Range queries) {
   }
 }
 
+/// The keys that lie before a query's first. Those firsts never fall from one query to the next.
+void mask_past(const Head& head, Panel scores, Range keys, Range queries) {
+  const Index end = std::min(keys.end, head.first_key_of(queries.end - 1));
+  for (Index key = keys.begin, seeing = 0; key < end; ++key) {
+    while (head.first_key_of(queries.begin + seeing) <= key) ++seeing;
+    float* row = scores.row(key - keys.begin);
+    std::fill(row + seeing, row + queries.size(), kMasked);
+  }
+}
+
 /// Of the first `rows` rows, in four chains, since each maximum waits for the one before.
 HWY_INLINE Vec column_maxima(const float* first, Index rows) {
   Registers<Vec, 4> chains{load(first), load(first), load(first), load(first)};
@@ -225,11 +247,11 @@ struct RunningSoftmax {
   PerQuery total{};
 
   /// Turns the scores into 2^(score - peak), and brings the earlier sums to the new peak.
-  void absorb(Panel scores, Range keys, Panel sums, Index sum_rows) {
-    const bool first = keys.begin == 0;
+  void absorb(Panel scores, Range keys, Panel sums, Index sum_rows, bool first) {
     const Vec scale = splat(log2_scale);
     for (Index q = 0; q < kQueries; q += kLanes) {
-      const Vec old_peak = first ? splat(kMasked) : load(&peak[q]);
+      // It starts finite, since a whole tile may be masked for some queries.
+      const Vec old_peak = first ? splat(std::numeric_limits<float>::lowest()) : load(&peak[q]);
       const Vec new_peak = hn::Max(old_peak, column_maxima(scores.data + q, keys.size()) * scale);
       const Vec fade = power_of_two(old_peak - new_peak);
       Vec sum = load(&total[q]) * fade;
@@ -276,12 +298,14 @@ void attend(const AttentionArgs& args, Index number, Arithmetic arithmetic) {
         {output, of_qkv(Head::query, next), of_qkv(Head::key, next), of_qkv(Head::value, next)});
 
     RunningSoftmax softmax{head.log2_scale, queries.begin};
-    for (Index j = 0; j < ceil_div(queries.end, kKeys); ++j) {
-      const Range keys = piece_of({0, queries.end}, kKeys, j);
+    const Range seen = head.keys_seen_by(queries);
+    for (Index j = 0; j < ceil_div(seen.size(), kKeys); ++j) {
+      const Range keys = piece_of(seen, kKeys, j);
       head.key_matmuls(k, keys, q_columns, scores);
       mask_future(scores, keys, queries);
-      softmax.absorb(scores, keys, out_columns, head.size);
-      head.weighted_keys(v, keys, scores, out_columns);
+      mask_past(head, scores, keys, queries);
+      softmax.absorb(scores, keys, out_columns, head.size, j == 0);
+      head.weighted_keys(v, keys, scores, out_columns, j > 0);
     }
     transpose(out_columns, head.size, kQueries, out);
     write_scaled(out, [&](Index row) { return 1 / softmax.total[row]; }, output);
@@ -372,15 +396,17 @@ void attend_backward(const AttentionBackwardArgs& args, Index number, Arithmetic
                    of_qkv(Head::key, next), of_qkv(Head::value, next), output(next),
                    output_grad(next), of_grad(Head::key, queries), of_grad(Head::value, queries)});
 
-    for (Index j = 0; j < ceil_div(queries.end, kKeys); ++j) {
-      const Range keys = piece_of({0, queries.end}, kKeys, j);
+    const Range seen = head.keys_seen_by(queries);
+    for (Index j = 0; j < ceil_div(seen.size(), kKeys); ++j) {
+      const Range keys = piece_of(seen, kKeys, j);
       head.key_matmuls(k, keys, q_columns, scores);
       head.key_matmuls(v, keys, dout_columns, score_grads);
       mask_future(scores, keys, queries);
+      mask_past(head, scores, keys, queries);
       softmax_backward(scores, score_grads, keys.size(), head.log2_scale, log_sum_exp, mean_grad);
       head.weighted_queries(scores, dout, keys, dv);
       head.weighted_queries(score_grads, q, keys, dk);
-      head.weighted_keys(k, keys, score_grads, dq_columns);
+      head.weighted_keys(k, keys, score_grads, dq_columns, j > 0);
     }
     transpose(dq_columns, head.size, kQueries, dq);
     write_scaled(dq, score_scale, of_grad(Head::query, queries));

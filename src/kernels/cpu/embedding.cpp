@@ -29,7 +29,8 @@ void embed_simd(const EmbedArgs& args, int threads) {
           std::copy_n(token, width, output);
           continue;
         }
-        const T* position = args.position_table.as<T>() + row % args.seq_len * width;
+        const T* position =
+            args.position_table.as<T>() + args.documents.position_of(row, args.seq_len) * width;
         for_each_vector({0, width}, [=](Index i, auto lanes) HWY_ATTR {
           lanes.put(lanes.get(token + i) + lanes.get(position + i), output + i);
         });
@@ -74,7 +75,7 @@ void embed_backward_simd(const EmbedBackwardArgs& args, int threads) {
   const auto token_of = [&](Index row) -> Index {
     return args.tokens[row] == args.padding_token ? -1 : args.tokens[row];
   };
-  const auto position_of = [&](Index row) { return row % args.seq_len; };
+  const auto position_of = [&](Index row) { return args.documents.position_of(row, args.seq_len); };
   scatter_rows(args.output_grad, token_of, args.token_table_grad, threads);
   if (args.position_table_grad.view.is_given())
     scatter_rows(args.output_grad, position_of, args.position_table_grad, threads);
@@ -83,7 +84,8 @@ void embed_backward_simd(const EmbedBackwardArgs& args, int threads) {
 template <class T>
 void rotate_row(const RotateArgs& args, Index row) {
   const Index half = args.angles.cols / 2;
-  const float* cosines = args.angles.as<float>() + row % args.seq_len * args.angles.cols;
+  const float* cosines =
+      args.angles.as<float>() + args.documents.position_of(row, args.seq_len) * args.angles.cols;
   const Vec direction = splat(args.backward ? -1 : 1);
   for (Index col = 0; col < args.vectors.cols; col += 2 * half) {
     T* head = args.vectors.as<T>() + row * args.vectors.stride() + col;

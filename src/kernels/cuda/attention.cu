@@ -1,4 +1,4 @@
-// What plain attention needs beside its matmuls.
+// What attention needs beside its matmuls, or beside cuDNN.
 
 #include <cfloat>
 
@@ -41,20 +41,25 @@ __global__ void merge_heads_kernel(HeadRange range, const float* heads, TensorVi
   });
 }
 
-__global__ void causal_softmax_kernel(TensorView scores) {
+__global__ void causal_softmax_kernel(HeadRange range, Documents documents, TensorView scores) {
   const Index row = warp_in_grid();
   if (row >= scores.rows) return;
   float* values = scores.as<float>() + row * scores.cols;
   const Index seen = row % scores.cols + 1;
+  const Index sequence = (range.heads.begin + row / scores.cols) / range.heads_per_sequence;
+  const Index first =
+      seen - 1 - documents.position_of(sequence * range.seq_len + seen - 1, range.seq_len);
+  // Each lane keeps to its own columns, so that none reads what another has written.
+  const Index own = lane() + round_up(first > lane() ? first - lane() : 0, kWarpSize);
 
   float peak = -FLT_MAX;
-  for (Index i = lane(); i < seen; i += kWarpSize) peak = fmaxf(peak, values[i]);
+  for (Index i = own; i < seen; i += kWarpSize) peak = fmaxf(peak, values[i]);
   peak = across_warp<Greatest>(peak);
   float total = 0;
-  for (Index i = lane(); i < seen; i += kWarpSize) total += expf(values[i] - peak);
+  for (Index i = own; i < seen; i += kWarpSize) total += expf(values[i] - peak);
   total = across_warp<Sum>(total);
   for (Index i = lane(); i < scores.cols; i += kWarpSize) {
-    values[i] = i < seen ? expf(values[i] - peak) / total : 0;
+    values[i] = i >= first && i < seen ? expf(values[i] - peak) / total : 0;
   }
 }
 
@@ -73,6 +78,17 @@ __global__ void causal_softmax_backward_kernel(TensorView probabilities, float* 
   }
 }
 
+__global__ void ragged_tables_kernel(RaggedTables tables) {
+  const Index entry = thread_in_grid();
+  if (entry > tables.entries) return;
+  const bool is_used = entry < tables.documents;
+  const Index start = tables.starts[is_used ? entry : tables.documents];
+#pragma unroll
+  for (int kind = 0; kind < 3; ++kind) tables.offsets[kind][entry] = start * tables.widths[kind];
+  if (entry < tables.entries)
+    tables.lengths[entry] = is_used ? tables.starts[entry + 1] - tables.starts[entry] : 0;
+}
+
 Index thread_count(const HeadRange& range) {
   return PackInGrid::count(range.heads.size() * range.seq_len, range.head_size);
 }
@@ -88,8 +104,13 @@ void merge_heads(const HeadRange& range, const float* heads, TensorView tokens,
   launch_threads<merge_heads_kernel>(stream, thread_count(range), range, heads, tokens);
 }
 
-void causal_softmax(TensorView scores, CudaStream& stream) {
-  launch_warps<causal_softmax_kernel>(stream, scores.rows, scores);
+void fill_ragged_tables(const RaggedTables& tables, CudaStream& stream) {
+  launch_threads<ragged_tables_kernel>(stream, tables.entries + 1, tables);
+}
+
+void causal_softmax(const HeadRange& range, const Documents& documents, TensorView scores,
+                    CudaStream& stream) {
+  launch_warps<causal_softmax_kernel>(stream, scores.rows, range, documents, scores);
 }
 
 void causal_softmax_backward(TensorView probabilities, float* grads, CudaStream& stream) {

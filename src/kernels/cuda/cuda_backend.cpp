@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -126,11 +127,12 @@ class CudaModelOps final : public ModelOps {
     cuda::layer_norm_backward(args, CudaStream::of(stream));
   }
   void attention(const AttentionArgs& args, Stream& stream) override {
-    if (is_fused(args)) return fused_attention_->forward(args, CudaStream::of(stream));
+    if (is_fused(args, stream)) return fused_attention_->forward(args, CudaStream::of(stream));
     plain_attention_.forward(args, CudaStream::of(stream));
   }
   void attention_backward(const AttentionBackwardArgs& args, Stream& stream) override {
-    if (is_fused(args.forward)) return fused_attention_->backward(args, CudaStream::of(stream));
+    if (is_fused(args.forward, stream))
+      return fused_attention_->backward(args, CudaStream::of(stream));
     plain_attention_.backward(args, CudaStream::of(stream));
   }
   void cross_entropy(const CrossEntropyArgs& args, Stream& stream) override {
@@ -153,16 +155,36 @@ class CudaModelOps final : public ModelOps {
   }
 
  private:
-  bool is_fused(const AttentionArgs& args) {
+  bool is_fused(const AttentionArgs& args, Stream& stream) {
     const DType dtype = args.qkv.dtype;
     if (!paths_.is_on(FastPath::attention, dtype)) return false;
-    if (fused_attention_->supports(args)) return true;
+    if (fused_attention_->supports(args) &&
+        (!args.documents.are_packed() || fuses_documents(dtype, stream)))
+      return true;
     if (paths_.is_always_taken(FastPath::attention, dtype)) {
       paths_.note_plain_shape(
           FastPath::attention, dtype,
           fmt::format("{} tokens with heads of {}", args.seq_len, args.head_size()));
     }
     return false;
+  }
+
+  /// Probed at the first packed batch, so that other jobs need not wait for its plans.
+  bool fuses_documents(DType dtype, Stream& stream) {
+    const auto [entry, is_new] = fuses_documents_.try_emplace(dtype, false);
+    if (!is_new) return entry->second;
+    std::string fault = "its result differs from the plain one's";
+    try {
+      const FastPathTable before = paths_;
+      const auto plain = probe_packed_attention(dtype, *this, device_, stream);
+      paths_ = before;  // That was no shape of the job's.
+      entry->second = true;
+      if (agree(probe_packed_attention(dtype, *this, device_, stream), plain, dtype)) return true;
+    } catch (const std::exception& error) {
+      fault = error.what();
+    }
+    notify_("attention within packed documents takes the plain path, which is slower: " + fault);
+    return entry->second = false;
   }
 
   /// Returns what is wrong with the path, if anything.
@@ -188,6 +210,7 @@ class CudaModelOps final : public ModelOps {
   PlainAttention plain_attention_{cublas_};
   std::unique_ptr<FusedAttention> fused_attention_;
   std::set<DType> tried_;
+  std::map<DType, bool> fuses_documents_;
 };
 
 /// "13.0"

@@ -16,7 +16,9 @@ __global__ void embed_kernel(EmbedArgs args) {
   on_pack<kWidePack>(pack.col, width, aligned, [&](auto lanes) {
     Pack<kWidePack> sum = lanes.get(args.token_table, args.tokens[pack.row] * width + pack.col);
     if (args.position_table.is_given())
-      lanes.add_to(sum, lanes.get(args.position_table, pack.row % args.seq_len * width + pack.col));
+      lanes.add_to(
+          sum, lanes.get(args.position_table,
+                         args.documents.position_of(pack.row, args.seq_len) * width + pack.col));
     lanes.put(sum, args.output, pack.row * width + pack.col);
   });
 }
@@ -97,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, 2) rotate_kernel(RotateArgs args) {
   const Index first_head = pack.row % groups * kHeadsPerThread;
   T* vectors =
       args.vectors.as<T>() + row * args.vectors.stride() + first_head * 2 * half + pack.col;
-  const float* angles = args.angles.as<float>() + row % args.seq_len * 2 * half + pack.col;
+  const float* angles =
+      args.angles.as<float>() + args.documents.position_of(row, args.seq_len) * 2 * half + pack.col;
   const bool aligned = are_aligned(args.vectors, args.angles) && half % kWidePack == 0;
   on_pack<kWidePack>(pack.col, half, aligned, [&](auto lanes) {
     std::array<Pack<kWidePack>, kHeadsPerThread> xs{};
@@ -149,6 +152,14 @@ SortedRows sort_rows(const EmbedBackwardArgs& args, CudaStream& stream) {
   return {args, sort.sorted_keys, sort.sorted_values, band_sums};
 }
 
+void add_to_token_table(const EmbedBackwardArgs& args, CudaStream& stream) {
+  const TensorView grads = args.output_grad;
+  const SortedRows rows = sort_rows(args, stream);
+  launch_threads<sum_band_heads_kernel>(stream, PackInGrid::count(rows.band_sums.rows, grads.cols),
+                                        rows);
+  launch_threads<sum_by_token_kernel>(stream, PackInGrid::count(grads.rows, grads.cols), rows);
+}
+
 }  // namespace
 
 void rotate(const RotateArgs& args, CudaStream& stream) {
@@ -168,13 +179,13 @@ void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream) {
     if (table.view.is_given() && !table.accumulate)
       stream.zero(table.view.data, table.view.bytes());
   }
-  const TensorView grads = args.output_grad;
-  const SortedRows rows = sort_rows(args, stream);
-  launch_threads<sum_band_heads_kernel>(stream, PackInGrid::count(rows.band_sums.rows, grads.cols),
-                                        rows);
-  launch_threads<sum_by_token_kernel>(stream, PackInGrid::count(grads.rows, grads.cols), rows);
+  add_to_token_table(args, stream);
 
   if (!args.position_table_grad.view.is_given()) return;
+  const TensorView grads = args.output_grad;
+  if (args.documents.are_packed())  // Positions then recur as irregularly as tokens.
+    return add_to_token_table(
+        {args.documents.positions, args.seq_len, grads, args.position_table_grad, {}}, stream);
   const TensorView sequences{grads.data, grads.dtype, grads.rows / args.seq_len,
                              args.seq_len * grads.cols};
   sum_rows(sequences, args.position_table_grad, stream);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "core/device_array.hpp"
 #include "core/random.hpp"
@@ -37,6 +38,12 @@ class Workbench {
   TensorView allocate(DType dtype, Index rows, Index cols) {
     return {buffers_.emplace_back(device_.allocate(rows * cols * size_of(dtype))).data(), dtype,
             rows, cols};
+  }
+
+  const std::int32_t* numbers(const std::vector<std::int32_t>& values) {
+    const TensorView list = allocate(DType::int32, 1, std::ssize(values));
+    stream_.copy_now(list.data, values.data(), list.bytes());
+    return list.as<std::int32_t>();
   }
 
   std::vector<std::vector<float>> results() {
@@ -81,19 +88,42 @@ MatmulArgs matmul_for(FastPath path, Workbench& bench) {
   return args;
 }
 
+void attend(Workbench& bench, Index seq_len, const Documents& documents, ModelOps& ops,
+            Stream& stream) {
+  // With a key for every two heads, and then with one for each.
+  for (const Index qkv_width : {2 * kWidth, 3 * kWidth}) {
+    const AttentionArgs args{seq_len,
+                             kHeads,
+                             bench.input(kRows, qkv_width),
+                             bench.output(kWidth),
+                             bench.allocate(DType::fp32, kRows, kHeads),
+                             documents};
+    ops.attention(args, stream);
+    ops.attention_backward({args, bench.input(kRows, kWidth), bench.output(qkv_width)}, stream);
+  }
+}
+
 }  // namespace
+
+std::vector<std::vector<float>> probe_packed_attention(DType dtype, ModelOps& ops, Device& device,
+                                                       Stream& stream) {
+  Workbench bench(dtype, device, stream);
+  // They make runs of both shapes, of which the last is not full.
+  const std::vector<std::int32_t> starts{0, 1, 40, 181, 200, 233, kRows};
+  std::vector<std::int32_t> positions(kRows);
+  for (std::size_t i = 1; i < starts.size(); ++i)
+    std::iota(positions.begin() + starts[i - 1], positions.begin() + starts[i], 0);
+  attend(bench, kRows,
+         {bench.numbers(positions), bench.numbers(starts), starts.data(), std::ssize(starts) - 1},
+         ops, stream);
+  return bench.results();
+}
 
 std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops, Device& device,
                                       Stream& stream) {
   Workbench bench(dtype, device, stream);
   if (path == FastPath::attention) {
-    // With a key for every two heads, and then with one for each.
-    for (const Index qkv_width : {2 * kWidth, 3 * kWidth}) {
-      const AttentionArgs args{kSeqLen, kHeads, bench.input(kRows, qkv_width), bench.output(kWidth),
-                               bench.allocate(DType::fp32, kRows, kHeads)};
-      ops.attention(args, stream);
-      ops.attention_backward({args, bench.input(kRows, kWidth), bench.output(qkv_width)}, stream);
-    }
+    attend(bench, kSeqLen, {}, ops, stream);
   } else if (path == FastPath::bias_gradient) {
     for (const auto source : {BiasGradient::Source::a, BiasGradient::Source::b}) {
       ops.matmul({.a = bench.input(kRows, kWidth),

@@ -10,6 +10,9 @@ namespace lockstep::cuda {
 /// that it wrote.
 std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops, Device& device,
                                       Stream& stream);
+/// The same, for attention within packed documents.
+std::vector<std::vector<float>> probe_packed_attention(DType dtype, ModelOps& ops, Device& device,
+                                                       Stream& stream);
 
 /// Whether two such results differ by no more than the rounding of `dtype` explains.
 bool agree(const std::vector<std::vector<float>>& fast,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/cuda/cuda_device.hpp"
@@ -65,11 +66,26 @@ struct HeadRange {
 /// heads of a group are summed.
 void split_heads(const HeadRange& range, TensorView tokens, float* heads, CudaStream& stream);
 void merge_heads(const HeadRange& range, const float* heads, TensorView tokens, CudaStream& stream);
-/// `scores` is a stack of square fp32 matrices. Each row becomes the softmax of its part up to the
-/// diagonal, and zero beyond.
-void causal_softmax(TensorView scores, CudaStream& stream);
+/// `scores` is a stack of those heads' square fp32 matrices. Each row becomes the softmax of its
+/// part from its document's start up to the diagonal, and zero elsewhere.
+void causal_softmax(const HeadRange& range, const Documents& documents, TensorView scores,
+                    CudaStream& stream);
 /// Turns the gradient of that softmax's output into that of its input.
 void causal_softmax_backward(TensorView probabilities, float* grads, CudaStream& stream);
+
+/// What cuDNN reads of some documents in a row. Those past the last are empty.
+struct RaggedTables {
+  /// Of the first row of each, and of the end.
+  const std::int32_t* starts;
+  Index documents;
+  /// The lengths' number. Each list of offsets has one more.
+  Index entries;
+  std::int32_t* lengths;
+  /// In elements, for tensors whose rows have each of these widths.
+  std::array<Index*, 3> offsets;
+  std::array<Index, 3> widths;
+};
+void fill_ragged_tables(const RaggedTables& tables, CudaStream& stream);
 
 /// A word of pinned memory through which a stream tells the host, with no call into CUDA, how far
 /// it has come: a count of changes, and below it a code.

@@ -54,10 +54,10 @@ class HeadBatch {
     merge_heads(range_among(tokens), args.c.as<float>(), tokens.view, stream_);
   }
 
-  TensorView probabilities(TensorView queries, TensorView keys) {
+  TensorView probabilities(TensorView queries, TensorView keys, const Documents& documents) {
     const TensorView scores = squares();
     multiply({.a = queries, .b = keys, .transpose_b = true, .c = scores}, score_scale());
-    causal_softmax(stacked(scores), stream_);
+    causal_softmax(range_, documents, stacked(scores), stream_);
     return scores;
   }
 
@@ -105,7 +105,7 @@ void PlainAttention::forward(const AttentionArgs& args, CudaStream& stream) cons
     const TensorView queries = batch.split(part_of(args.qkv, args, AttentionArgs::query));
     const TensorView keys = batch.split(part_of(args.qkv, args, AttentionArgs::key));
     const TensorView values = batch.split(part_of(args.qkv, args, AttentionArgs::value));
-    const TensorView probabilities = batch.probabilities(queries, keys);
+    const TensorView probabilities = batch.probabilities(queries, keys, args.documents);
     batch.multiply_into({args.output}, {.a = probabilities, .b = values, .c = batch.vectors()});
   });
 }
@@ -119,7 +119,7 @@ void PlainAttention::backward(const AttentionBackwardArgs& args, CudaStream& str
     const TensorView values =
         batch.split(part_of(args.forward.qkv, args.forward, AttentionArgs::value));
     const TensorView output_grad = batch.split({args.output_grad});
-    const TensorView probabilities = batch.probabilities(queries, keys);
+    const TensorView probabilities = batch.probabilities(queries, keys, args.forward.documents);
 
     const TensorView score_grads = batch.squares();
     batch.multiply({.a = output_grad, .b = values, .transpose_b = true, .c = score_grads});

@@ -16,6 +16,7 @@ struct Batch {
   const Token* targets = nullptr;
   Index sequences = 0;
   Index seq_len = 0;
+  Documents documents{};
 
   Index size() const { return sequences * seq_len; }
 };

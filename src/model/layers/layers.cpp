@@ -29,7 +29,8 @@ Activation Embedding::forward(const ForwardContext& context, Activation /*input*
                      .seq_len = context.batch.seq_len,
                      .token_table = tokens.view(),
                      .position_table = positions.view(),
-                     .output = output.view},
+                     .output = output.view,
+                     .documents = context.batch.documents},
                     context.stream);
   return output;
 }
@@ -43,7 +44,8 @@ Activation Embedding::backward(const ForwardContext& context, Activation output_
        .output_grad = output_grad.view,
        .token_table_grad = gradient_or_scratch(context, token_table_, scratch),
        .position_table_grad = context.gradient(position_table_),
-       .padding_token = padding_token_},
+       .padding_token = padding_token_,
+       .documents = context.batch.documents},
       context.stream);
   context.gradient_ready(position_table_);
   context.gradient_ready(token_table_);
@@ -144,7 +146,8 @@ Activation LayerNorm::backward_plus(const ForwardContext& context, Activation ou
 Activation CausalAttention::forward(const ForwardContext& context, Activation input) {
   Activation output = context.activation(input.view.cols / (heads_ + 2 * kv_heads_) * heads_);
   const Activation log_sum_exp = context.activation(heads_, DType::fp32);
-  context.ops.attention({context.batch.seq_len, heads_, input.view, output.view, log_sum_exp.view},
+  context.ops.attention({context.batch.seq_len, heads_, input.view, output.view, log_sum_exp.view,
+                         context.batch.documents},
                         context.stream);
   context.keep(qkv_, input);
   context.keep(output_, output);
@@ -157,11 +160,11 @@ Activation CausalAttention::backward(const ForwardContext& context, Activation o
   const Activation output = context.restore(output_);
   const Activation log_sum_exp = context.restore(log_sum_exp_);
   Activation qkv_grad = context.activation(qkv.view.cols);
-  context.ops.attention_backward(
-      {.forward = {context.batch.seq_len, heads_, qkv.view, output.view, log_sum_exp.view},
-       .output_grad = output_grad.view,
-       .qkv_grad = qkv_grad.view},
-      context.stream);
+  context.ops.attention_backward({.forward = {context.batch.seq_len, heads_, qkv.view, output.view,
+                                              log_sum_exp.view, context.batch.documents},
+                                  .output_grad = output_grad.view,
+                                  .qkv_grad = qkv_grad.view},
+                                 context.stream);
   return qkv_grad;
 }
 

@@ -47,7 +47,7 @@ TensorView RotaryAngles::table(const ForwardContext& context) {
 Activation Rotary::rotated(const ForwardContext& context, Activation vectors, bool backward) const {
   Activation result = context.writable(std::move(vectors));
   context.ops.rotate({context.batch.seq_len, result.view.column_range({0, width_}),
-                      angles_->table(context), backward},
+                      angles_->table(context), backward, context.batch.documents},
                      context.stream);
   return result;
 }

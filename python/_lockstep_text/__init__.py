@@ -1,0 +1,1 @@
+"""What lockstep-tokenize is made of. None of it is public."""

@@ -1,5 +1,6 @@
 add_library(lockstep_io STATIC
   corpus.cpp
+  document_index.cpp
   file_list.cpp
   file_lock.cpp
   foreign_format.cpp
@@ -12,5 +13,6 @@ add_library(lockstep_io STATIC
   safetensors.cpp
   token_file.cpp
   token_layout.cpp
+  vocabulary_hash.cpp
   weight_files.cpp)
 target_link_libraries(lockstep_io PUBLIC lockstep_core nlohmann_json::nlohmann_json)

@@ -13,25 +13,42 @@
 
 namespace lockstep {
 
-// NOLINTNEXTLINE(misc-use-internal-linkage): the library finds them by their argument's namespace
+// NOLINTBEGIN(misc-use-internal-linkage): the library finds them by their argument's namespace
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ShardInfo, content, tokenizer_hash, tokenizer_name, id,
+                                   continues, documents, last_start)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenLayout, kind, offset, count, width, is_signed, is_masked,
-                                   vocabulary)
+                                   vocabulary, bounds, shard)
+// NOLINTEND(misc-use-internal-linkage)
 
 Corpus::Corpus(const std::vector<std::string>& paths, Index vocabulary, RawFormat raw,
-               std::string_view survey)
+               std::string_view survey, const std::filesystem::path& out)
     : name_(fmt::format("{}", fmt::join(paths, " "))), vocabulary_(vocabulary) {
   if (follow(survey)) return;
-  for (const std::filesystem::path& path : files_named_by(paths)) {
+  FileList listed = files_named_by(paths, out);
+  passed_over_ = std::move(listed.passed_over);
+  for (const std::filesystem::path& path : listed.files) {
     TokenFile file(path, raw);
     if (file.size() == 0) continue;
     if (!files_.empty() && is_text() != (file.layout().kind == TokenLayout::Kind::text)) {
       reject("{} holds {}, and {} {}; name files of one kind only", files_.front().path().string(),
              is_text() ? "text" : "tokens", path.string(), is_text() ? "tokens" : "text");
     }
-    ends_.push_back(size() + file.size());
-    files_.push_back(std::move(file));
+    append(std::move(file));
   }
   check_ends();
+}
+
+void Corpus::append(TokenFile file) {
+  Index start = size();
+  const std::uint32_t continued = file.layout().shard.continues;
+  if (continued != 0 && !files_.empty() && files_.back().layout().shard.id == continued) {
+    const ShardInfo& last = files_.back().layout().shard;
+    start = last.documents > 0 ? size() - files_.back().size() + last.last_start
+                               : first_document_starts_.back();
+  }
+  first_document_starts_.push_back(start);
+  ends_.push_back(size() + file.size());
+  files_.push_back(std::move(file));
 }
 
 // MessagePack, since a path need not be UTF-8.
@@ -57,9 +74,7 @@ bool Corpus::follow(std::string_view survey) {
   if (found["name"] != name_) return false;
   fingerprint_ = found["fingerprint"];
   for (const Json& file : found["files"]) {
-    files_.emplace_back(file[0].get<std::string>(),
-                        TokenFile::Summary{file[2].get<TokenLayout>(), file[1]});
-    ends_.push_back(size() + files_.back().size());
+    append({file[0].get<std::string>(), TokenFile::Summary{file[2].get<TokenLayout>(), file[1]}});
   }
   // So that a rank which cannot see the data says so at once.
   prefetch({0, 1});
@@ -146,8 +161,22 @@ void Corpus::mask(Index first, std::span<std::int32_t> targets, std::int32_t ign
 
 bool Corpus::keeps_any_target_of(Range inputs) const {
   return !for_each_part(inputs, [](const TokenFile& file, Range part, Index /*done*/) {
-    while (!part.empty() && !file.keeps_target_of(part.begin)) ++part.begin;
-    return part.empty();
+    return !file.keeps_any_target_of(part);
+  });
+}
+
+void Corpus::find_document_starts(Range tokens, std::vector<Index>& starts) const {
+  starts.clear();
+  const auto add = [&](Index start) {
+    if (start <= tokens.begin) starts.clear();
+    if (starts.empty() || start > starts.back()) starts.push_back(start);
+  };
+  for_each_part(tokens, [&](const TokenFile& file, Range part, Index done) {
+    const Index file_start = tokens.begin + done - part.begin;
+    add(first_document_starts_[&file - files_.data()]);
+    file.for_each_document_start(part,
+                                 [&add, file_start](Index start) { add(file_start + start); });
+    return true;
   });
 }
 

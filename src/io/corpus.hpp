@@ -14,9 +14,11 @@ namespace lockstep {
 class Corpus {
  public:
   /// Takes files, folders and globs. So that it is quick at any size, token ids are range-checked
-  /// lazily: only those at the ends of large files at first. Throws InputError.
+  /// lazily: only those at the ends of large files at first. Nothing that a run has written to
+  /// `out` is data. Throws InputError.
   Corpus(const std::vector<std::string>& paths, Index vocabulary,
-         RawFormat raw = RawFormat::automatic, std::string_view survey = {});
+         RawFormat raw = RawFormat::automatic, std::string_view survey = {},
+         const std::filesystem::path& out = {});
 
   /// With this, another rank opens only the files that it comes to read. It is of no use, and is
   /// ignored, for a few files or for other paths.
@@ -27,6 +29,8 @@ class Corpus {
   const std::string& name() const { return name_; }
   /// Less the empty ones.
   const std::vector<TokenFile>& files() const { return files_; }
+  /// What lay beside those, and is no data. A corpus that follows a survey does not know.
+  const std::vector<std::filesystem::path>& passed_over() const { return passed_over_; }
   bool is_text() const {
     return !files_.empty() && files_.front().layout().kind == TokenLayout::Kind::text;
   }
@@ -41,11 +45,15 @@ class Corpus {
   /// Sets to `ignored` those targets that a mask drops. The first is that of input `first`.
   void mask(Index first, std::span<std::int32_t> targets, std::int32_t ignored) const;
   bool keeps_any_target_of(Range inputs) const;
+  /// Gives the start of the document that holds the first of `tokens`, and of those that follow
+  /// among them. A file that has no index is one document.
+  void find_document_starts(Range tokens, std::vector<Index>& starts) const;
 
  private:
   /// Calls visit(file, its part of `tokens`, how many came before) until that returns false.
   template <class Visit>
   bool for_each_part(Range tokens, const Visit& visit) const;
+  void append(TokenFile file);
   void check_ends() const;
   bool follow(std::string_view survey);
 
@@ -53,6 +61,9 @@ class Corpus {
   Index vocabulary_;
   std::vector<TokenFile> files_;
   std::vector<Index> ends_;
+  /// By file: where the document of its first token starts, which may be in an earlier shard.
+  std::vector<Index> first_document_starts_;
+  std::vector<std::filesystem::path> passed_over_;
   /// From a survey.
   std::string fingerprint_;
 };

@@ -19,20 +19,22 @@ struct Signature {
 constexpr std::string_view kPickle =
     "a Python pickle; save tokens with numpy.save, and weights as safetensors";
 
+constexpr std::array kRecordSignatures{
+    Signature{"\x1f\x8b\x08", "compressed with gzip"},
+    Signature{"\x28\xb5\x2f\xfd", "compressed with Zstandard"},
+    Signature{"\xfd\x37zXZ\0"sv, "compressed with xz"},
+    Signature{"1AY&SY", "compressed with bzip2", 4},
+    Signature{"ustar\0"sv, "a tar archive", 257},
+    Signature{"ustar  \0"sv, "a tar archive", 257},
+    Signature{"PAR1\x15", "a Parquet table"},
+    Signature{"ARROW1\0"sv, "an Arrow table"},
+    Signature{"\xff\xff\xff\xff", "an Arrow stream, or starts with the id -1"}};
+
 constexpr std::array kSignatures{
-    Signature{"\x1f\x8b\x08", "compressed with gzip; unpack it first"},
-    Signature{"\x28\xb5\x2f\xfd", "compressed with Zstandard; unpack it first"},
-    Signature{"\xfd\x37zXZ\0"sv, "compressed with xz; unpack it first"},
-    Signature{"1AY&SY", "compressed with bzip2; unpack it first", 4},
     Signature{"PK\x03\x04",
               "a zip archive, such as an .npz or a PyTorch pickle; unpack or convert it first"},
-    Signature{"ustar\0"sv, "a tar archive; unpack it first", 257},
-    Signature{"ustar  \0"sv, "a tar archive; unpack it first", 257},
-    Signature{"ARROW1\0"sv, "an Arrow table; export its text as JSON Lines"},
-    Signature{"\xff\xff\xff\xff",
-              "an Arrow stream, or starts with the id -1; export its text as JSON Lines"},
     Signature{"\x89HDF\r\n", "an HDF5 file; save its tokens with numpy.save"},
-    Signature{"MMIDIDX\0"sv, "Megatron's index; give the .bin beside it alone"},
+    Signature{"MMIDIDX\0"sv, "Megatron's index, and has no .bin beside it"},
     Signature{"%PDF-", "a PDF document; extract its text first"},
     Signature{"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46", kPickle},  // From an old torch.save.
     Signature{"version https://git-lfs", "a Git LFS pointer; fetch the file with `git lfs pull`"}};
@@ -50,14 +52,15 @@ bool is_pickle(std::string_view bytes, const std::filesystem::path& path) {
 }  // namespace
 
 void refuse_foreign_format(std::string_view bytes, const std::filesystem::path& path) {
-  for (const auto& [signature, verdict, offset] : kSignatures) {
-    require(bytes.size() < offset || !bytes.substr(offset).starts_with(signature), "{} is {}",
-            path.string(), verdict);
-  }
+  const auto has = [&](const Signature& signature) {
+    return bytes.size() >= signature.offset &&
+           bytes.substr(signature.offset).starts_with(signature.bytes);
+  };
+  for (const Signature& each : kRecordSignatures)
+    require<NeedsTokenizing>(!has(each), "{} is {}", path.string(), each.verdict);
+  for (const Signature& each : kSignatures)
+    require(!has(each), "{} is {}", path.string(), each.verdict);
   require(!is_pickle(bytes, path), "{} is {}", path.string(), kPickle);
-  const bool is_parquet =
-      bytes.starts_with("PAR1") && (bytes.ends_with("PAR1") || bytes.substr(4, 1) == "\x15");
-  require(!is_parquet, "{} is a Parquet table; export its text as JSON Lines", path.string());
   require(!bytes.starts_with("GGUF") || bytes.substr(4, 4).find('\0') == std::string_view::npos,
           "{} is a GGUF model; take the model's safetensors", path.string());
 }

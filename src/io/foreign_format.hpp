@@ -3,7 +3,15 @@
 #include <filesystem>
 #include <string_view>
 
+#include "lockstep/error.hpp"
+
 namespace lockstep {
+
+/// The file is of a kind that lockstep-tokenize reads.
+class NeedsTokenizing : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 // Both throw an InputError that says what the file is, and what to do with it.
 

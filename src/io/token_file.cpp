@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <string>
 #include <type_traits>
 
@@ -21,11 +22,15 @@ constinit thread_local Reading last_reading;
 template <class Word>
 void read_as(const TokenFile& file, const char* data, Index first, std::span<std::int32_t> tokens,
              Index vocabulary) {
+  // A negative id looks like a large one.
+  const std::uint64_t largest =
+      std::numeric_limits<Word>::max() >> (file.layout().is_signed ? 1 : 0);
+  const std::uint64_t limit = std::min<std::uint64_t>(largest, vocabulary - 1) + 1;
   for (Index i = 0; i < std::ssize(tokens); ++i) {
     Word id = 0;
     std::memcpy(&id, data + bytes_of<Word>(first + i), sizeof id);
     tokens[i] = static_cast<std::int32_t>(id);
-    if (id < static_cast<std::uint64_t>(vocabulary)) continue;
+    if (id < limit) continue;
     const TokenLayout& layout = file.layout();
     const bool is_text = layout.kind == TokenLayout::Kind::text;
     reject("{}: {} {} at {} {} is outside the model's vocabulary of {}{}", file.path().string(),
@@ -110,6 +115,25 @@ bool TokenFile::keeps_target_of(Index input) const {
   const unsigned char bits =
       bytes_to_read()[layout_.offset + layout_.count * layout_.width + input / 8];
   return (bits >> input % 8 & 1) != 0;
+}
+
+bool TokenFile::keeps_any_target_of(Range inputs) const {
+  for (; inputs.begin % 8 != 0 && !inputs.empty(); ++inputs.begin) {
+    if (keeps_target_of(inputs.begin)) return true;
+  }
+  for (; inputs.end % 8 != 0 && !inputs.empty(); --inputs.end) {
+    if (keeps_target_of(inputs.end - 1)) return true;
+  }
+  if (inputs.empty() || !layout_.is_masked) return !inputs.empty();
+  const char* mask = bytes_to_read() + layout_.offset + layout_.count * layout_.width;
+  return std::any_of(mask + inputs.begin / 8, mask + inputs.end / 8,
+                     [](char bits) { return bits != 0; });
+}
+
+void TokenFile::for_each_document_start(Range tokens,
+                                        const std::function<void(Index)>& visit) const {
+  if (layout_.bounds < TokenLayout::Bounds::own_index) return;
+  (index_ ? *index_ : index_.emplace(path_, layout_)).for_each_start(tokens, visit);
 }
 
 }  // namespace lockstep

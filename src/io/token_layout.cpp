@@ -1,13 +1,15 @@
 #include "io/token_layout.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <cstring>
+#include <cstdio>
+#include <sstream>
 #include <string>
 
 #include "core/error.hpp"
+#include "io/document_index.hpp"
 #include "io/foreign_format.hpp"
 #include "io/input_file.hpp"
+#include "io/little_endian.hpp"
 
 namespace lockstep {
 namespace {
@@ -15,15 +17,6 @@ namespace {
 constexpr Index kIntegerHeaderBytes = 1024;
 constexpr std::uint32_t kGpt2Magic = 20240520;
 constexpr std::uint32_t kLlamaMagic = 20240801;
-
-/// Zero past the end.
-template <class Word>
-Word word_at(std::string_view bytes, std::size_t index) {
-  Word word = 0;
-  if ((index + 1) * sizeof word <= bytes.size())
-    std::memcpy(&word, &bytes[index * sizeof word], sizeof word);
-  return word;
-}
 
 TokenLayout fitted(const TokenLayout& layout, std::string_view bytes, const std::string& file) {
   const Index size = std::ssize(bytes);
@@ -62,6 +55,29 @@ TokenLayout llmq_layout(std::string_view bytes, const std::string& file) {
           .vocabulary = field(2) == 2 ? field(5) : 0};
 }
 
+/// Both formats leave most of their header unused.
+TokenLayout with_shard_info(TokenLayout layout, std::string_view bytes, const std::string& file) {
+  constexpr Index kOwnPartAt = 512;
+  const std::string_view own = bytes.substr(kOwnPartAt, kIntegerHeaderBytes - kOwnPartAt);
+  if (!own.starts_with("LOCKSTEP")) return layout;
+  const auto field = [&](int index) { return word_at<std::uint32_t>(own, index); };
+  require(field(2) == 1, "{} is a shard of version {}, from a later release of Lockstep", file,
+          field(2));
+  std::string name(own.substr(40, 256));
+  std::erase_if(name, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; });
+  layout.bounds = TokenLayout::Bounds::own_index;
+  layout.shard = {.content = static_cast<ShardInfo::Content>(field(3)),
+                  .tokenizer_hash = word_at<std::uint64_t>(own, 2),
+                  .tokenizer_name = name,
+                  .id = field(6),
+                  .continues = field(7),
+                  .documents = field(8),
+                  .last_start = field(9)};
+  require(field(3) <= 2 && field(6) != 0 && field(8) <= layout.count && field(9) < layout.count,
+          "{} has a damaged header", file);
+  return layout;
+}
+
 /// In a Python dict, what follows `key` from the next `open` up to its `close`.
 std::string_view enclosed_after(std::string_view dict, std::string_view key, char open,
                                 char close) {
@@ -84,27 +100,35 @@ TokenLayout numpy_layout(std::string_view bytes, const std::string& file) {
   require(type != "|O", "{} is a NumPy array of pickled objects; save one array of all the tokens",
           file);
   require(
-      type == "|u1" || type == "<u2" || type == "<i4" || type == "<u4" || type == "<i8" ||
-          type == "<u8",
-      "{} is a NumPy array of type '{}'; save it as little-endian uint16, int32, uint32 or int64",
+      type == "|u1" || type == "|i1" ||
+          (type.size() == 3 && (type.starts_with("<u") || type.starts_with("<i")) &&
+           std::string_view("248").find(type[2]) != std::string_view::npos),
+      "{} is a NumPy array of type '{}'; save it as little-endian whole numbers, such as uint16",
       file, type.substr(0, 40));
   TokenLayout layout{.offset = start + length, .width = type[2] - '0', .is_signed = type[1] == 'i'};
 
   const std::string shape(enclosed_after(dict, "'shape'", '(', ')').substr(0, 100));
-  const auto [rest, error] =
-      std::from_chars(shape.data(), shape.data() + shape.size(), layout.count);
-  require(error == std::errc() && layout.count >= 0 && std::string_view(rest) == ",",
-          "{} is a NumPy array of shape ({}); flatten it to one dimension", file, shape);
+  std::istringstream extents(shape);
+  Index columns = 1;
+  char comma = 0;
+  const bool is_read =
+      extents >> layout.count >> comma && (extents.peek() == EOF || extents >> columns);
+  require(is_read && comma == ',' && extents.peek() == EOF && layout.count >= 0 && columns >= 0,
+          "{} is a NumPy array of shape ({}); give it one dimension or two", file, shape);
+  require(columns == 1 || layout.count == 1 || dict.find("True") == std::string_view::npos,
+          "{} is a NumPy array in Fortran's order; save numpy.ascontiguousarray() of it", file);
+  require(!__builtin_mul_overflow(layout.count, columns, &layout.count),
+          "{} is cut short: it cannot hold the shape ({})", file, shape);
   return layout;
 }
 
 /// Read as uint16, wider ids would turn into tokens with zeros between them, and train in silence.
 bool has_wider_ids(std::string_view start) {
-  constexpr std::size_t kEnough = 32;
+  constexpr Index kEnough = 32;
   constexpr std::uint32_t kLargestId = 1 << 19;
-  const std::size_t words = start.size() / sizeof(std::uint32_t);
-  std::size_t nonzero = 0;
-  for (std::size_t index = 0; index < words; ++index) {
+  const Index words = std::ssize(start) / bytes_of<std::uint32_t>(1);
+  Index nonzero = 0;
+  for (Index index = 0; index < words; ++index) {
     const auto id = word_at<std::uint32_t>(start, index);
     if (id >= kLargestId) return false;
     if (id % 65536 >= kLargestId / 65536) ++nonzero;
@@ -131,7 +155,10 @@ TokenLayout raw_layout(std::string_view bytes, const std::filesystem::path& path
             "--data-format",
             file);
   }
-  if (raw == RawFormat::text) return {.kind = TokenLayout::Kind::text, .count = std::ssize(bytes)};
+  if (raw == RawFormat::text)
+    return {.kind = TokenLayout::Kind::text,
+            .count = std::ssize(bytes),
+            .bounds = TokenLayout::Bounds::one_document};
   layout.is_signed = raw == RawFormat::int64;
   layout.width = layout.is_signed ? 8 : 4;
   if (raw == RawFormat::uint16) layout.width = 2;
@@ -150,9 +177,11 @@ TokenLayout token_layout_of(std::string_view bytes, const std::filesystem::path&
   const std::string file = path.string();
   const auto magic = word_at<std::uint32_t>(bytes, 0);
   if (magic == kGpt2Magic || magic == kLlamaMagic)
-    return fitted(llm_c_layout(bytes, file), bytes, file);
-  if (bytes.starts_with("BIN.TOK\n")) return fitted(llmq_layout(bytes, file), bytes, file);
+    return with_shard_info(fitted(llm_c_layout(bytes, file), bytes, file), bytes, file);
+  if (bytes.starts_with("BIN.TOK\n"))
+    return with_shard_info(fitted(llmq_layout(bytes, file), bytes, file), bytes, file);
   if (bytes.starts_with("\x93NUMPY")) return fitted(numpy_layout(bytes, file), bytes, file);
+  if (has_megatron_index(path)) return megatron_layout(path, std::ssize(bytes));
   refuse_foreign_format(bytes, path);
   return raw_layout(bytes, path, raw);
 }

@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <fstream>
 #include <stdexcept>
 #include <string>
 
@@ -12,6 +14,7 @@
 #include "core/hasher.hpp"
 #include "io/corpus.hpp"
 #include "io/safetensors.hpp"
+#include "io/vocabulary_hash.hpp"
 #include "model/hf/config_file.hpp"
 
 namespace lockstep::test {
@@ -63,6 +66,38 @@ void fuzz_tokens(std::string_view bytes) {
   }
 }
 
+/// The input is the length of an index in a byte, that index, and its tokens.
+void fuzz_documents(std::string_view bytes) {
+  namespace fs = std::filesystem;
+  if (bytes.empty()) return;
+  const std::string_view index = bytes.substr(1, static_cast<unsigned char>(bytes.front()));
+  const fs::path tokens = fs::temp_directory_path() / fmt::format("lockstep-fuzz-{}.bin", getpid());
+  const fs::path beside =
+      fs::path(tokens).replace_extension(index.starts_with('M') ? ".idx" : ".docs");
+  std::ofstream(beside, std::ios::binary) << index;
+  std::ofstream(tokens, std::ios::binary) << bytes.substr(1 + index.size());
+  try {
+    const Corpus corpus({tokens, tokens}, Index{1} << 31);
+    std::vector<Index> starts;
+    for (const Index first : {Index{0}, corpus.size() / 3}) {
+      if (first == corpus.size()) continue;
+      corpus.find_document_starts({first, corpus.size()}, starts);
+      insist(starts.front() >= 0 && starts.front() <= first && starts.back() < corpus.size() &&
+                 std::ranges::adjacent_find(starts, std::greater_equal()) == starts.end(),
+             "documents are out of order");
+    }
+  } catch (const InputError& error) {
+    insist(std::string_view(error.what()).find(tokens.stem().string()) != std::string_view::npos,
+           fmt::format("no file is named in: {}", error.what()));
+  }
+  fs::remove(tokens);
+  fs::remove(beside);
+}
+
+void fuzz_vocabulary(std::string_view bytes) {
+  with_file({}, [&](const std::string& path) { vocabulary_hash(bytes, path); });
+}
+
 void fuzz_config(std::string_view bytes) {
   with_file(bytes, [](const std::string& path) {
     const ConfigFile file = read_config(path);
@@ -89,8 +124,10 @@ void fuzz_manifest(std::string_view bytes) {
 
 }  // namespace
 
-const std::array<FuzzTarget, 4> kFuzzTargets{{{"safetensors", fuzz_safetensors},
+const std::array<FuzzTarget, 6> kFuzzTargets{{{"safetensors", fuzz_safetensors},
                                               {"tokens", fuzz_tokens},
+                                              {"documents", fuzz_documents},
+                                              {"vocabulary", fuzz_vocabulary},
                                               {"config", fuzz_config},
                                               {"manifest", fuzz_manifest}}};
 

@@ -33,6 +33,15 @@ inline std::string llmq_file(const Ids& ids, const std::string& mask = "") {
   return header + little_endian(ids, 4) + mask;
 }
 
+inline std::string megatron_index(int type, int width, const Ids& lengths, const Ids& documents) {
+  Ids offsets(lengths.size());
+  for (std::size_t i = 1; i < lengths.size(); ++i)
+    offsets[i] = offsets[i - 1] + width * lengths[i - 1];
+  return "MMIDIDX" + little_endian({0}, 2) + little_endian({1}, 8) + little_endian({type}, 1) +
+         little_endian({std::ssize(lengths), std::ssize(documents)}, 8) +
+         little_endian(lengths, 4) + little_endian(offsets, 8) + little_endian(documents, 8);
+}
+
 inline std::string numpy_file(const std::string& type, const std::string& shape,
                               const std::string& data, int version = 1) {
   const std::string dict =

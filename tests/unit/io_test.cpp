@@ -9,8 +9,8 @@
 #include "io/json.hpp"
 #include "io/safetensors.hpp"
 #include "support/files.hpp"
+#include "train/data/sequences.hpp"
 #include "train/sampler.hpp"
-#include "train/windows.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -133,6 +133,29 @@ TEST(Corpus, JoinsFilesFoldersAndGlobsInOrderOfName) {
   EXPECT_THAT(tokens, ElementsAre('b', 'c', 0xc3));
 }
 
+TEST(Corpus, D1TwoStarsMatchAtAnyDepthAndEachFileOnce) {
+  const TempFolder folder;
+  for (const char* name :
+       {"t/a.txt", "t/b[1]/b.txt", "t/c/d/c.txt", "t/c/d/e/d.txt", "t/c/README.md"})
+    folder.write(name, std::filesystem::path(name).filename().string().substr(0, 1));
+  EXPECT_EQ(text_of(Corpus({folder / "t/**/*.txt"}, 256)), "abcd");
+  EXPECT_EQ(text_of(Corpus({folder / "**/d/**/*.txt"}, 256)), "cd");
+  EXPECT_EQ(text_of(Corpus({folder / "t/**"}, 256)), "abRcd");
+}
+
+TEST(Corpus, D7WhatARunHasWrittenIsNeverData) {
+  const TempFolder folder;
+  folder.write("a.txt", "a");
+  for (const char* name : {"run/metrics.jsonl", "run/checkpoints/step-00000001/extra",
+                           "old/metrics.jsonl", "old/batches.jsonl", "old/notes.txt"})
+    folder.write(name, "no");
+  for (const std::vector<std::string>& paths :
+       {std::vector{folder.path()}, {folder / "**/*"}, {folder / "a.txt", folder / "run"}})
+    EXPECT_EQ(text_of(Corpus(paths, 256, RawFormat::automatic, {}, folder / "run")), "a");
+  folder.write("run/input.txt", "i");
+  EXPECT_EQ(text_of(Corpus({folder / "run"}, 256, RawFormat::automatic, {}, folder / "run/")), "i");
+}
+
 TEST(Corpus, ReadsLargeFilesAsItDoesSmallOnes) {
   const TempFolder folder;
   const std::string text = std::string(100'000, 'a') + "end";
@@ -162,24 +185,25 @@ TEST(Windows, EachEpochVisitsEveryWindowOnceInAnOrderOfItsOwn) {
   std::string counting;
   for (char byte = 1; byte < 127; ++byte) counting += byte;
   const auto corpus = std::make_shared<const Corpus>(std::vector{folder.write("a", counting)}, 256);
-  const auto starts = [](const Windows& windows, Index epoch) {
+  const auto starts = [](const Sequences& windows, Index epoch) {
     std::vector<Token> found;
     for (Index i = 0; i < windows.count(); ++i) {
       std::array<Token, 2> inputs{};
       std::array<Token, 2> targets{};
-      windows.read(epoch * windows.count() + i, inputs, targets);
+      windows.read(epoch * windows.count() + i, {inputs, targets});
       EXPECT_THAT(targets, ElementsAre(inputs[0] + 1, inputs[0] + 2));
       found.push_back(inputs[0]);
     }
     return found;
   };
-  EXPECT_THAT(starts(Windows(corpus, {10, 17}, 2), 1), ElementsAre(11, 13, 15));
-  EXPECT_THAT(starts(Windows(corpus, {10, 16}, 2), 0), ElementsAre(11, 13));
-  EXPECT_THAT(starts(Windows(corpus, {10, 31}, 2).thinned_to(4), 0), ElementsAre(11, 15, 21, 25));
-  EXPECT_THAT(starts(Windows(corpus, {10, 16}, 2).thinned_to(4), 0), ElementsAre(11, 13));
+  EXPECT_THAT(starts(Sequences({corpus, {10, 17}, 2}), 1), ElementsAre(11, 13, 15));
+  EXPECT_THAT(starts(Sequences({corpus, {10, 16}, 2}), 0), ElementsAre(11, 13));
+  EXPECT_THAT(starts(Sequences({corpus, {10, 31}, 2}).thinned_to(4), 0),
+              ElementsAre(11, 15, 21, 25));
+  EXPECT_THAT(starts(Sequences({corpus, {10, 16}, 2}).thinned_to(4), 0), ElementsAre(11, 13));
 
-  const std::vector<Token> in_order = starts(Windows(corpus, {0, 126}, 2), 0);
-  const Windows shuffled(corpus, {0, 126}, 2, Random(1));
+  const std::vector<Token> in_order = starts(Sequences({corpus, {0, 126}, 2}), 0);
+  const Sequences shuffled({corpus, {0, 126}, 2}, Random(1));
   EXPECT_THAT(starts(shuffled, 1), testing::UnorderedElementsAreArray(in_order));
   EXPECT_EQ((std::set{in_order, starts(shuffled, 0), starts(shuffled, 1)}).size(), 3);
 }

@@ -62,7 +62,7 @@ void run(std::span<char*> arguments) {
   std::unique_ptr<TrainPlan> plan;
   std::unique_ptr<Trainer> trainer;
   measure(world, "start-up", [&] {
-    plan = std::make_unique<TrainPlan>(plan_on_all_ranks(settings, runtime, runtime.notifier()));
+    plan = std::make_unique<TrainPlan>(plan_training(settings, runtime, runtime.notifier()));
     trainer = std::make_unique<Trainer>(ranks, *plan);
     trainer->start_afresh();
   });

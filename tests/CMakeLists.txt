@@ -63,6 +63,7 @@ add_executable(unit_tests
   unit/manifest_test.cpp
   unit/micro_batch_test.cpp
   unit/model_source_test.cpp
+  unit/packing_test.cpp
   unit/placement_test.cpp
   unit/schedule_test.cpp
   unit/token_files_test.cpp)
@@ -170,6 +171,7 @@ add_executable(program_tests
   program/commands_test.cpp
   program/counts_test.cpp
   ../src/cli/counts.cpp
+  program/data_test.cpp
   program/lost_rank_test.cpp
   program/program.cpp
   program/real_models_test.cpp

@@ -6,6 +6,7 @@ add_library(lockstep_commands OBJECT
   console.cpp
   counts.cpp
   data.cpp
+  data_place.cpp
   doctor.cpp
   eval.cpp
   introduction.cpp
@@ -33,3 +34,6 @@ target_link_libraries(lockstep_cli PRIVATE lockstep_commands lockstep_cuda)
 
 configure_file("${PROJECT_SOURCE_DIR}/python/lockstep_tokenize.py"
   "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/lockstep-tokenize" COPYONLY)
+set(python_folder "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/../share/lockstep/python")
+file(MAKE_DIRECTORY "${python_folder}")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/python/_lockstep_text" "${python_folder}/_lockstep_text" SYMBOLIC)

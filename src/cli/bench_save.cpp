@@ -64,8 +64,8 @@ void run_bench_save(const Invocation& call) {
   WorldOptions hardware{.device = DeviceChoice::automatic};
   CommandLine options("bench save",
                       "Time a checkpoint, in turns with a plain synced write of as many bytes");
-  options.add("--model", model, "As for train");
-  options.add("--out", out, "A folder on the disk to be timed; nothing is left in it");
+  options.add_path("--model", model, "As for train");
+  options.add_path("--out", out, "A folder on the disk to be timed; nothing is left in it");
   options.make_required("--out");
   options.add("--rounds", rounds, "How often to time each");
   options.add("--dtype", dtype, kDTypes, "Of the weights");

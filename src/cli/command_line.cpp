@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 
 #include "cli/counts.hpp"
 #include "cli/option_file.hpp"
@@ -24,6 +25,13 @@ Number parse_number(const std::string& option, const std::string& text) {
   require(error == std::errc() && stop == end, "{} takes {}, not '{}'", option,
           std::is_integral_v<Number> ? "a whole number" : "a number", text);
   return value;
+}
+
+std::string with_home(const std::string& path) {
+  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe): nothing sets any
+  if (path != "~" && !path.starts_with("~/")) return path;
+  require(home != nullptr, "{} is in the home folder, and HOME is not set", path);
+  return home + path.substr(1);
 }
 
 std::string_view option_of(std::string_view argument) {
@@ -109,7 +117,23 @@ void CommandLine::add(const std::string& name, std::string& value, const std::st
 
 void CommandLine::add(const std::string& name, std::vector<std::string>& paths,
                       const std::string& help) {
-  app_->add_option(name, paths, help)->type_name("PATH")->group(section_);
+  app_->add_option(name, paths, help)->transform(with_home)->type_name("PATH")->group(section_);
+}
+
+void CommandLine::add_path(const std::string& name, std::string& path, const std::string& help) {
+  add(name, path, help);
+  app_->get_option(name)->transform(with_home)->type_name("PATH");
+}
+
+void CommandLine::add(const std::string& name, std::vector<double>& numbers,
+                      const std::string& help) {
+  const auto set = [&numbers, name](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) numbers.push_back(parse_number<double>(name, text));
+  };
+  app_->add_option_function<std::vector<std::string>>(name, set, help)
+      ->delimiter(',')
+      ->type_name("X")
+      ->group(section_);
 }
 
 void CommandLine::add(const std::string& name, std::vector<Index>& numbers,
@@ -186,7 +210,7 @@ std::vector<std::string> CommandLine::arguments_from(const std::string& path,
 std::optional<std::string> CommandLine::parse(std::span<const std::string> arguments) {
   std::vector<std::string> all;
   if (const auto path = config_path(arguments)) {
-    all = for_option("--config", [&] { return arguments_from(*path, arguments); });
+    all = for_option("--config", [&] { return arguments_from(with_home(*path), arguments); });
   }
   all.insert(all.end(), arguments.begin(), arguments.end());
   std::ranges::reverse(all);  // As CLI11 wants them.

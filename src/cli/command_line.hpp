@@ -54,7 +54,11 @@ class CommandLine {
   void add_count(const std::string& name, Index& value, const std::string& help);
   void add_count(const std::string& name, std::optional<Index>& value, const std::string& help);
   void add(const std::string& name, std::string& value, const std::string& help);
+  /// In these two, ~/ is the home folder, also where no shell has expanded it.
+  void add_path(const std::string& name, std::string& path, const std::string& help);
   void add(const std::string& name, std::vector<std::string>& paths, const std::string& help);
+  /// Separated by spaces or commas.
+  void add(const std::string& name, std::vector<double>& numbers, const std::string& help);
   /// Separated by commas. What is given replaces the default.
   void add(const std::string& name, std::vector<Index>& numbers, const std::string& help);
   void add_words(const std::string& name, std::vector<std::string>& words,

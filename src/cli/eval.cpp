@@ -4,6 +4,7 @@
 #include "cli/shared_options.hpp"
 #include "io/json.hpp"
 #include "model/frozen_weights.hpp"
+#include "train/data/run_data.hpp"
 #include "train/inputs.hpp"
 #include "train/model_runner.hpp"
 
@@ -11,16 +12,15 @@ namespace lockstep {
 
 void run_eval(const Invocation& call) {
   std::string model;
-  std::vector<std::string> data;
-  RawFormat data_format = RawFormat::automatic;
+  TrainSettings data;
   std::optional<Index> seq_len;
   bool json = false;
   WorldOptions hardware{.device = DeviceChoice::automatic};
-  CommandLine options("eval", "Measure a model's loss over all whole windows of some data");
-  options.add("--model", model, "A Hugging Face folder, or a name in its cache");
-  add_data_options(options, data, data_format);
+  CommandLine options("eval", "Measure a model's loss over some data");
+  options.add_path("--model", model, "A Hugging Face folder, or a name in its cache");
+  add_data_options(options, data);
   options.add_count("--seq-len", seq_len,
-                    "Tokens per window (default: the model's context, up to 2048)");
+                    "Tokens per sequence (default: the model's context, up to 2048)");
   options.add_flag("--json", json, "Print the result as JSON");
   options.make_required("--model");
   options.make_required("--data");
@@ -31,14 +31,11 @@ void run_eval(const Invocation& call) {
   const Runtime& runtime = runtime_of(ranks);
   const ModelSource source =
       call.world.run_and_sync_errors([&] { return open_trained_model(model); });
-  const Windows windows = call.world.run_and_sync_errors([&] {
-    const Index length = choose_seq_len(seq_len, source.config());
-    const auto corpus = open_corpus("--data", data, data_format, source, call.console.notifier());
-    return windows_of("--data: " + corpus->name(), corpus, {0, corpus->size()}, length);
-  });
-  call.world.require_agreement({"--data of " + windows.corpus().fingerprint()});
-  const Index micro_batch_tokens =
-      comfortable_batch(runtime.backend().sizes, windows.seq_len()) * windows.seq_len();
+  const Index length =
+      call.world.run_and_sync_errors([&] { return choose_seq_len(seq_len, source.config()); });
+  const Sequences sequences =
+      open_evaluation_data(data, source, length, call.world, call.console.notifier());
+  const Index micro_batch_tokens = comfortable_batch(runtime.backend().sizes, length) * length;
   const auto weights = call.world.run_and_sync_errors([&] {
     require_room_to_infer(source, micro_batch_tokens, runtime);
     return std::make_unique<FrozenWeights>(runtime.device(), runtime.stream(), source);
@@ -46,14 +43,14 @@ void run_eval(const Invocation& call) {
 
   runtime.enable_fast_paths(DType::fp32);
   ModelRunner runner(runtime, source.model(), *weights, DType::fp32, micro_batch_tokens);
-  const LossTally tally = runner.loss_over(windows, {0, windows.count()});
+  const LossTally tally = runner.loss_over(sequences, {0, sequences.count()});
   const double loss = tally.loss / tally.count;
   if (!std::isfinite(loss))
     throw Error("the loss of " + model + " is not finite", Reach::all_ranks);
   const Index tokens = std::llround(tally.count);
-  call.console.result(json
-                          ? to_text(Json{{"loss", loss}, {"tokens", tokens}})
-                          : fmt::format("loss {:.4f} over {} tokens\n", loss, with_commas(tokens)));
+  call.console.result(json ? to_text(Json{{"loss", loss}, {"tokens", tokens}})
+                           : fmt::format("loss {:.4f} over {} tokens of {} file(s)\n", loss,
+                                         with_commas(tokens), sequences.corpus().files().size()));
 }
 
 }  // namespace lockstep

@@ -7,6 +7,30 @@
 #include "core/host.hpp"
 
 namespace lockstep {
+namespace {
+
+void introduce_data(const Console& console, const RunData& data) {
+  const std::vector<Sequences>& sources = data.training.sources();
+  Index held_out = 0;
+  for (const Sequences& set : data.validation) held_out += set.count();
+  console.line(fmt::format("data   {} training and {} validation sequences of {} tokens",
+                           with_commas(data.training.count()), with_commas(held_out),
+                           data.training.seq_len()));
+  for (std::size_t number = 0; number < sources.size(); ++number) {
+    const Corpus& corpus = sources[number].corpus();
+    std::string line = fmt::format("       {} tokens in {} file(s)", with_commas(corpus.size()),
+                                   with_commas(std::ssize(corpus.files())));
+    if (sources.size() > 1)
+      line += fmt::format(" of {}, for {:.3g}% of the sequences", corpus.name(),
+                          100 * data.training.shares()[number]);
+    if (data.training.packing() == Packing::documents)
+      line += fmt::format("; packed by documents, with {:.1f}% padding",
+                          100 * sources[number].padding());
+    console.line(line);
+  }
+}
+
+}  // namespace
 
 void introduce(const Console& console, const Runtime& runtime, const TrainPlan& plan,
                const ShardedAdamW& optimizer) {
@@ -14,10 +38,7 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   const TrainSettings& settings = plan.settings;
   console.line(fmt::format("model  {}: {} parameters in {}", settings.model,
                            with_commas(plan.source.parameter_count()), name_of(settings.dtype)));
-  console.line(fmt::format("data   {} training and {} validation sequences of {} tokens",
-                           with_commas(plan.training.count()),
-                           with_commas(plan.validation ? plan.validation->count() : 0),
-                           plan.training.seq_len()));
+  introduce_data(console, plan.data);
   console.line(fmt::format(
       "step   {} sequences, {} a micro-batch; reduce {}, ZeRO-{}, transport: {}",
       settings.global_batch, plan.micro_batch, spelling_of(settings.reduce, kReductions),

@@ -26,11 +26,33 @@ OptionEntry entry_of(std::string_view key, const toml::node& node, const std::st
   return entry;
 }
 
+/// The parser recurses for each part of a dotted key, with no limit of its own.
+void require_shallow_keys(std::string_view text, const std::string& path) {
+  constexpr int kMostKeyParts = 16;
+  int parts = 1;
+  char closing = 0;  // Of the string or comment that the scan is in.
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char letter = text[i];
+    if (letter == '\n' || (closing == 0 && (letter == ',' || letter == '='))) parts = 1;
+    if (letter == '\n' || letter == closing) {
+      closing = 0;
+    } else if (closing == '"' && letter == '\\') {
+      ++i;
+    } else if (closing == 0 && (letter == '"' || letter == '\'' || letter == '#')) {
+      closing = letter == '#' ? '\n' : letter;
+    } else if (closing == 0 && letter == '.') {
+      require(++parts <= kMostKeyParts, "{} has a key of more than the limit of {} dotted parts",
+              path, kMostKeyParts);
+    }
+  }
+}
+
 toml::table parse(const std::string& path) {
   try {
     const MappedFile file(path);
     refuse_wide_text(file.bytes(), path);
     refuse_foreign_format(file.bytes(), path);
+    require_shallow_keys(file.bytes(), path);
     return toml::parse(file.bytes());
   } catch (const toml::parse_error& error) {
     reject("{}, line {}: {}", path, error.source().begin.line, error.description());

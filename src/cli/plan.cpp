@@ -20,7 +20,7 @@ struct MachineOptions {
 
 void add_machine_options(CommandLine& options, MachineOptions& m) {
   options.section("The machine, per rank");
-  options.add("--machine", m.file, "What `lockstep doctor --json` printed there");
+  options.add_path("--machine", m.file, "What `lockstep doctor --json` printed there");
   options.add("--device", m.device, kDevices, "auto is the file's, or else the CPU");
   options.add("--tflops", m.tflops, "Of large matmuls");
   options.add("--memory-gbs", m.memory_gbs, "Read plus written, in a copy");
@@ -128,7 +128,7 @@ void run_plan(const LoneInvocation& call) {
   Index batch_per_rank = settings.global_batch;
   bool json = false;
   CommandLine options("plan", "Predict a rank's memory and the time of a step, without running it");
-  options.add("--model", settings.model, "As for train");
+  options.add_path("--model", settings.model, "As for train");
   options.add("--ranks", ranks, "Rank counts");
   options.add("--global-batch", global_batch, "Sequences per step, over all ranks");
   options.add("--batch-per-rank", batch_per_rank, "Or else so many for each rank");

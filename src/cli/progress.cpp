@@ -1,7 +1,10 @@
 #include "cli/progress.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace lockstep {
 
@@ -10,17 +13,18 @@ Progress::~Progress() { console_.status(""); }  // So that an error starts on a 
 std::string Progress::figures(const StepRecord& record) const {
   const double left = clock_.seconds() / static_cast<double>(record.step - done_before_) *
                       static_cast<double>(steps_ - record.step);
-  return fmt::format("{}/{}  loss {:.4f}  norm {:.3g}  {} tokens/s  {} left", record.step, steps_,
-                     record.report.loss(), record.report.grad_norm(),
-                     with_commas(std::llround(recent_tokens_ / recent_seconds_)),
-                     format_duration(left));
+  const bool has_loss = record.report.count() > 0;
+  return fmt::format(
+      "{}/{}  loss {}  norm {:.3g}  {} tokens/s  {} left", record.step, steps_,
+      has_loss ? fmt::format("{:.4f}", record.report.loss()) : "none", record.report.grad_norm(),
+      with_commas(std::llround(recent_tokens_ / recent_seconds_)), format_duration(left));
 }
 
 void Progress::show(const StepRecord& record) {
   constexpr double kBarPeriod = 0.1;
   constexpr double kLogPeriod = 5;
   constexpr double kFade = 0.9;
-  recent_tokens_ = kFade * recent_tokens_ + record.report.count();
+  recent_tokens_ = kFade * recent_tokens_ + static_cast<double>(record.tokens);
   recent_seconds_ = kFade * recent_seconds_ + record.seconds;
 
   const bool on_terminal = console_.columns() > 0;
@@ -37,12 +41,24 @@ void Progress::show(const StepRecord& record) {
                     "deviations high{}",
                     record.step, record.report.skipped() ? "skipped" : "applied",
                     record.report.grad_norm(), spike->deviations, rises));
+  } else if (record.report.skip_reason() == SkipReason::no_examples) {
+    if (!std::exchange(has_met_empty_step_, true)) {
+      console_.notice(fmt::format(
+          "step {} has no target, since the loss mask drops all of its tokens. Such steps are "
+          "skipped, and "
+          "do not advance the schedule. Shards made again with lockstep-tokenize would have none",
+          record.step));
+    }
   } else if (record.report.skipped()) {
     console_.line(fmt::format("step {} skipped: {}, at loss scale {:g}", record.step,
                               record.skip_cause, record.report.loss_scale()));
   }
-  if (record.val_loss) {
-    console_.line(fmt::format("step {}  validation loss {:.4f}", record.step, *record.val_loss));
+  if (const std::optional<Validation>& found = record.validation) {
+    const std::string each =
+        found->by_source.empty()
+            ? ""
+            : fmt::format("; by source {:.4f}", fmt::join(found->by_source, ", "));
+    console_.line(fmt::format("step {}  validation loss {:.4f}{}", record.step, found->loss, each));
   }
   if (!due) return;
 

@@ -26,6 +26,7 @@ class Progress {
   Stopwatch clock_;
   double shown_at_ = 0;
   /// Sums over recent steps, in which older ones fade.
+  bool has_met_empty_step_ = false;
   double recent_tokens_ = 0;
   double recent_seconds_ = 0;
 };

@@ -11,7 +11,7 @@ void run_report(const LoneInvocation& call) {
   std::string out = "report.html";
   CommandLine options("report", "Plot runs and sweeps on one HTML page");
   options.add("folders", folders, "Each the --out of a run or a sweep");
-  options.add("--out", out, "The page. It replaces an earlier report, and no other file");
+  options.add_path("--out", out, "The page. It replaces an earlier report, and no other file");
   options.make_required("folders");
   if (!call.parse(options)) return;
 

@@ -8,6 +8,7 @@
 
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/step_names.hpp"
+#include "cli/data_place.hpp"
 #include "cli/shared_options.hpp"
 #include "core/hasher.hpp"
 #include "io/input_file.hpp"
@@ -44,7 +45,7 @@ std::string fast_paths_in_use(const Runtime& runtime, DType dtype) {
 Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
   const nlohmann::ordered_json all = settings_of(plan);
   Json settings = {
-      {"--data", plan.training.corpus().fingerprint()},
+      {"--data", plan.data.fingerprint()},
       {"--device", runtime.ranks().front().device},
       {"--tf32", runtime.uses_tf32()},
       {"--nondeterministic-attention", !runtime.kernel_options().deterministic_attention},
@@ -105,12 +106,14 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
   const Group muon = plan.options.groups.empty() ? Group{} : plan.options.groups.front();
   const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
   return {{"data", settings.data},
+          {"data_weights", settings.data_weights},
           {"val_data", settings.val_data},
+          {"packing", spelling_of(plan.data.training.packing(), kPackings)},
           {"data_format", spelling_of(settings.data_format, kRawFormats)},
           {"val_fraction", settings.val_data.empty() ? settings.val_fraction : 0},
           {"model", settings.model},
           {"steps", settings.steps},
-          {"seq_len", plan.training.seq_len()},
+          {"seq_len", plan.seq_len()},
           {"global_batch", settings.global_batch},
           {"micro_batch", plan.micro_batch},
           {"recompute", settings.recompute},
@@ -153,16 +156,13 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
 
 std::vector<std::string> facts_of(const TrainPlan& plan) {
   const TrainSettings& settings = plan.settings;
-  std::vector facts{
-      "--data of " + plan.training.corpus().fingerprint(),
-      "--val-data of " + (plan.validation ? plan.validation->corpus().fingerprint() : "nothing"),
-      "the config " + hash_of(plan.source.config_file().text),
-      fmt::format("--resume {}", settings.resume),
-      fmt::format("--resume-from {}", settings.resume_from),
-      fmt::format("--no-background-save {}", settings.no_background_save),
-      fmt::format("--keep-every {}", settings.keep_every.value_or(-1)),
-      fmt::format("--keep {}", settings.keep.value_or(-1)),
-      fmt::format("--stop-after {}", settings.stop_after.value_or(settings.steps))};
+  std::vector facts{"the config " + hash_of(plan.source.config_file().text),
+                    fmt::format("--resume {}", settings.resume),
+                    fmt::format("--resume-from {}", settings.resume_from),
+                    fmt::format("--no-background-save {}", settings.no_background_save),
+                    fmt::format("--keep-every {}", settings.keep_every.value_or(-1)),
+                    fmt::format("--keep {}", settings.keep.value_or(-1)),
+                    fmt::format("--stop-after {}", settings.stop_after.value_or(settings.steps))};
   const nlohmann::ordered_json all = settings_of(plan);
   for (const auto& [name, value] : all.items()) {
     if (name == "data" || name == "val_data" || name == "model") continue;  // Paths may differ.
@@ -256,10 +256,12 @@ std::string RunRecord::text(const RunTotals& totals, const Retention& retention)
   record["keep_every"] = retention.keep_every;
   record["sound_checkpoint"] = retention.sound_checkpoint;
   record["step"] = totals.steps;
-  record["data_position"] = totals.windows;
+  record["data_position"] = totals.sequences;
   record["skipped_steps"] = totals.skipped_steps;
   record["reference_checks"] = totals.reference_checks;
   record["seconds"] = totals.seconds;
+  record["final_skips"] = totals.final_skips;
+  if (totals.sources.size() > 1) record["sources"] = record_sources(plan_, totals.sources);
   return to_text(record, 1);
 }
 
@@ -287,6 +289,8 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates
                       source));
     }
     Json settings = {{"--moment-dtype", "fp32"},
+                     {"--packing", "stream"},
+                     {"--data-weights", Json::array()},
                      {"--skip-spikes", 0.0},
                      {"--skip-steps", ""}};  // As the first release had it.
     settings.update(record.at("settings"));
@@ -299,20 +303,15 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates
 
     note_jump_of_rate(settings, plan_, updates, notify);
 
-    // With another length of sequence, the run goes on after as many tokens.
-    const Index tokens_each = count_in(record.at("settings"), "--seq-len", source);
-    const Index windows = count_in(record, "data_position", source);
-    if (tokens_each != plan_.training.seq_len() && !plan_.settings.no_shuffle) {
-      notify(
-          "with another --seq-len the run goes on at the same share of the epoch, but in another "
-          "order: "
-          "the rest of this epoch repeats some text that it has had, and leaves as much out");
-    }
-    const RunTotals totals{.steps = resumed.step,
-                           .windows = ceil_div(windows * tokens_each, plan_.training.seq_len()),
-                           .skipped_steps = count_in(record, "skipped_steps", source),
-                           .reference_checks = count_in(record, "reference_checks", source),
-                           .seconds = record.at("seconds")};
+    const DataPlace place = place_in_data(record, plan_, source, notify);
+    const RunTotals totals{
+        .steps = resumed.step,
+        .sequences = place.sequences,
+        .skipped_steps = count_in(record, "skipped_steps", source),
+        .reference_checks = count_in(record, "reference_checks", source),
+        .seconds = record.at("seconds"),
+        .final_skips = record.contains("final_skips") ? count_in(record, "final_skips", source) : 0,
+        .sources = place.sources};
     return {totals,
             {count_in(record, "keep", source),
              record.contains("keep_every") ? count_in(record, "keep_every", source) : 0,

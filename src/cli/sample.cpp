@@ -68,7 +68,7 @@ void run_sample(const Invocation& call) {
   SampleSettings settings;
   WorldOptions hardware{.device = DeviceChoice::automatic};
   CommandLine options("sample", "Write text with a byte-level model");
-  options.add("--model", settings.model, "A Hugging Face folder");
+  options.add_path("--model", settings.model, "A Hugging Face folder");
   options.add("--prompt", settings.prompt, "The text to go on from (default: a new line)");
   options.add_count("--tokens", settings.tokens, "Bytes to write");
   options.add("--temperature", settings.sampling.temperature, "0 always takes the likeliest byte");

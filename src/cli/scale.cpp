@@ -34,7 +34,7 @@ struct ScaleSettings {
 
 void add_scale_options(CommandLine& options, ScaleSettings& s) {
   constexpr Choices<bool, 2> kLaunchers{{{"mpirun", false}, {"srun", true}}};
-  options.add("--out", s.out, "A new folder for scale.csv, scale.json and each run's logs");
+  options.add_path("--out", s.out, "A new folder for scale.csv, scale.json and each run's logs");
   options.add("--ranks", s.ranks, "Rank counts");
   options.add_words("--mode", s.modes, {"strong", "weak"},
                     "A fixed batch, or one that grows with the ranks");

@@ -34,11 +34,15 @@ inline constexpr Choices<RawFormat, 6> kRawFormats{{{"auto", RawFormat::automati
                                                     {"int32", RawFormat::uint32},
                                                     {"int64", RawFormat::int64}}};
 
-inline void add_data_options(CommandLine& options, std::vector<std::string>& paths,
-                             RawFormat& format) {
-  options.add("--data", paths,
+inline constexpr Choices<Packing, 3> kPackings{
+    {{"auto", Packing::automatic}, {"stream", Packing::stream}, {"documents", Packing::documents}}};
+
+inline void add_data_options(CommandLine& options, TrainSettings& settings) {
+  options.add("--data", settings.data,
               "Token files, or text with a token per byte: files, folders or globs");
-  options.add("--data-format", format, kRawFormats, "Of files that have no header");
+  options.add("--data-format", settings.data_format, kRawFormats, "Of files that have no header");
+  options.add("--packing", settings.packing, kPackings,
+              "documents keeps attention within each; auto takes that for conversations");
 }
 
 inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {

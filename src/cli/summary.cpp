@@ -54,28 +54,29 @@ std::string summarize(const Runtime& runtime, const TrainPlan& plan, const Shard
   const Object hash = ending.is_urgent ? Object() : Object(state_hash(optimizer, plan));
   const Diagnostics diagnostics = optimizer.diagnostics();
   const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
-  const Object summary = {
-      {"ranks", runtime.world().size()},
-      {"steps", totals.steps},
-      {"stopped_by", stopped_by.empty() ? Object() : Object(stopped_by)},
-      {"exported", ending.is_exported},
-      {"skipped_steps", totals.skipped_steps},
-      {"val_loss", totals.val_loss ? Object(*totals.val_loss) : Object()},
-      {"reference_checks", totals.reference_checks},
-      {"parameters", plan.source.parameter_count()},
-      {"state_bytes_per_rank", diagnostics.state_bytes},
-      {"staging_bytes_per_rank", diagnostics.staging_bytes},
-      {"peak_rss_bytes", peak},
-      {"state_hash", hash},
-      {"seconds", totals.seconds},
-      {"transport", diagnostics.transport},
-      {"oversubscribed", runtime.is_oversubscribed()},
-      {"tf32", runtime.uses_tf32()},
-      {"fast_paths", fast_paths_of(runtime, plan.settings.dtype)},
-      {"deterministic_attention", runtime.kernel_options().deterministic_attention},
-      {"settings", settings_of(plan)},
-      {"versions", versions()},
-      {"hardware", hardware_of(runtime)}};
+  Object summary = {{"ranks", runtime.world().size()},
+                    {"steps", totals.steps},
+                    {"stopped_by", stopped_by.empty() ? Object() : Object(stopped_by)},
+                    {"exported", ending.is_exported},
+                    {"skipped_steps", totals.skipped_steps},
+                    {"val_loss", totals.validation ? Object(totals.validation->loss) : Object()},
+                    {"reference_checks", totals.reference_checks},
+                    {"parameters", plan.source.parameter_count()},
+                    {"state_bytes_per_rank", diagnostics.state_bytes},
+                    {"staging_bytes_per_rank", diagnostics.staging_bytes},
+                    {"peak_rss_bytes", peak},
+                    {"state_hash", hash},
+                    {"seconds", totals.seconds},
+                    {"transport", diagnostics.transport},
+                    {"oversubscribed", runtime.is_oversubscribed()},
+                    {"tf32", runtime.uses_tf32()},
+                    {"fast_paths", fast_paths_of(runtime, plan.settings.dtype)},
+                    {"deterministic_attention", runtime.kernel_options().deterministic_attention},
+                    {"settings", settings_of(plan)},
+                    {"versions", versions()},
+                    {"hardware", hardware_of(runtime)}};
+  if (totals.validation && !totals.validation->by_source.empty())
+    summary["val_losses"] = totals.validation->by_source;
   return to_text(summary, 2);
 }
 

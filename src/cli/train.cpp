@@ -17,14 +17,14 @@ TrainPlan agree_on_plan(TrainSettings settings, const std::string& last_record,
     require_same_optimizer(last_record, settings);
     if (is_chosen) settings.micro_batch = micro_batch_to_keep(last_record, settings, runtime);
   });
-  TrainPlan plan = plan_on_all_ranks(settings, runtime, notify);
+  TrainPlan plan = plan_training(settings, runtime, notify);
 
   const Index roomy = plan.roomy_micro_batch;
   const std::vector<Index> choices = world.all_gather(plan.micro_batch);
   if (std::ranges::min(choices) < std::ranges::max(choices)) {
     // Ranks that were given different ones keep them, and are refused for that later.
     if (is_chosen) settings.micro_batch = std::ranges::min(choices);
-    plan = plan_on_all_ranks(settings, runtime, [](const std::string& /*told_already*/) {});
+    plan = plan_training(settings, runtime, [](const std::string& /*told_already*/) {});
   }
   if (plan.micro_batch < roomy) {
     notify(fmt::format("--micro-batch is {}, since {} would not fit in memory", plan.micro_batch,

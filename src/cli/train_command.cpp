@@ -15,12 +15,14 @@ namespace {
 
 void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip_steps) {
   options.section("Inputs and outputs");
-  add_data_options(options, s.data, s.data_format);
+  add_data_options(options, s);
+  options.add("--data-weights", s.data_weights,
+              "One for each argument of --data, which is then a source with that share");
   options.add("--val-data", s.val_data, "The same, to validate on");
   options.add("--val-fraction", s.val_fraction, "Or else this last part of --data; 0 for none");
-  options.add("--model", s.model,
-              "nano, mini, gpt2, a config.json, or a Hugging Face folder or name");
-  options.add("--out", s.out, "A folder that holds no run yet, or one to --resume");
+  options.add_path("--model", s.model,
+                   "nano, mini, gpt2, a config.json, or a Hugging Face folder or name");
+  options.add_path("--out", s.out, "A folder that holds no run yet, or one to --resume");
   options.make_required("--out");
 
   options.section("Batches");
@@ -91,8 +93,8 @@ void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip
                    "Let training wait for each, which saves the memory of a snapshot");
   options.add_flag("--resume", s.resume,
                    "Go on from the newest in --out, if any; without --data, with its options");
-  options.add("--resume-from", s.resume_from,
-              "Start a new run in --out from this checkpoint of another");
+  options.add_path("--resume-from", s.resume_from,
+                   "Start a new run in --out from this checkpoint of another");
   options.add_count("--stop-after", s.stop_after,
                     "Checkpoint and stop after this step, as SIGUSR1 does");
   options.add("--time-limit", s.time_limit, "The same, after so many seconds");

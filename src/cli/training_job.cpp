@@ -12,7 +12,7 @@
 #include "io/json.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "train/audit.hpp"
-#include "train/batch_log.hpp"
+#include "train/data/batch_log.hpp"
 #include "train/inputs.hpp"
 #include "train/state_export.hpp"
 #include "train/step_costs.hpp"
@@ -27,7 +27,7 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
   StepConstants constants{traffic.bytes(), std::nullopt};
   const std::optional<double> given = plan.settings.peak_tflops;
   if (const auto peak = given ? 1e12 * *given : peak_flops(runtime, plan.settings.dtype)) {
-    const TokenFlops flops = flops_per_token(plan.source.config(), plan.training.seq_len());
+    const TokenFlops flops = flops_per_token(plan.source.config(), plan.seq_len());
     constants.ideal_seconds = (flops.matmuls + flops.attention) *
                               static_cast<double>(plan.tokens_per_step()) /
                               (*peak * runtime.world().size());
@@ -35,9 +35,11 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
   return constants;
 }
 
-std::string find_change(const Corpus& corpus) {
-  for (const TokenFile& file : corpus.files()) {
-    if (std::string change = file.find_change(); !change.empty()) return change;
+std::string find_change(const RunData& data) {
+  for (const auto& corpus : data.corpora) {
+    for (const TokenFile& file : corpus->files()) {
+      if (std::string change = file.find_change(); !change.empty()) return change;
+    }
   }
   return {};
 }
@@ -146,9 +148,7 @@ void TrainingJob::require_folder_in_place() const {
 
 /// A mere `touch` cannot be told from a change, so the steps so far are kept.
 void TrainingJob::require_data_unchanged(const RunTotals& totals) {
-  std::string change = find_change(plan_.training.corpus());
-  if (change.empty() && !settings_.val_data.empty() && plan_.validation)
-    change = find_change(plan_.validation->corpus());
+  const std::string change = find_change(plan_.data);
   if (std::ranges::max(world_.all_gather(change.empty() ? 0 : 1)) == 0) return;
   console_.tell_launcher("final");
   if (saved_step_ != totals.steps) write_checkpoint(totals, /*is_sound=*/false, /*waits=*/true);
@@ -199,7 +199,7 @@ void TrainingJob::write_checkpoint(const RunTotals& totals, bool is_sound, bool 
 Ending TrainingJob::ending_of(const RunTotals& totals) const {
   const StopSignal signal = std::ranges::max(world_.all_gather(stop_signal()));
   const bool is_finished =
-      totals.steps == settings_.steps && (totals.val_loss || !plan_.validation);
+      totals.steps == settings_.steps && (totals.validation || plan_.data.validation.empty());
   if (signal > StopSignal::sigusr1 && saved_step_ == totals.steps)
     return {.stopped_by = name_of(signal), .is_urgent = true};
   if (is_finished) return {};
@@ -211,8 +211,8 @@ Ending TrainingJob::ending_of(const RunTotals& totals) const {
 
 std::string TrainingJob::find_divergence(const RunTotals& totals, bool is_finished) {
   if (is_finished && trainer_.optimizer().step_count() == 0) return "every step was skipped";
-  const double loss = totals.val_loss ? *totals.val_loss : trainer_.sample_loss();
-  const char* kind = totals.val_loss ? "validation loss" : "loss";
+  const double loss = totals.validation ? totals.validation->loss : trainer_.sample_loss();
+  const char* kind = totals.validation ? "validation loss" : "loss";
   if (!std::isfinite(loss)) return fmt::format("the run diverged: its {} is not finite", kind);
   const bool has_export =
       world_

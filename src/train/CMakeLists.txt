@@ -1,7 +1,13 @@
 add_library(lockstep_train STATIC
   audit.cpp
-  batch_feeder.cpp
-  batch_log.cpp
+  data/batch_feeder.cpp
+  data/batch_log.cpp
+  data/bin_packing.cpp
+  data/corpus_checks.cpp
+  data/epoch_layout.cpp
+  data/mixture.cpp
+  data/run_data.cpp
+  data/sequences.cpp
   inputs.cpp
   micro_batch.cpp
   model_runner.cpp
@@ -12,6 +18,5 @@ add_library(lockstep_train STATIC
   step_costs.cpp
   step_set.cpp
   train_plan.cpp
-  trainer.cpp
-  windows.cpp)
+  trainer.cpp)
 target_link_libraries(lockstep_train PUBLIC lockstep_api)

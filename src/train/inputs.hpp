@@ -1,14 +1,11 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "core/error.hpp"
 #include "model/hf/model_source.hpp"
 #include "runtime/runtime.hpp"
-#include "train/windows.hpp"
 
 // Opens what the commands' options name. Each fault is an InputError that names the option.
 
@@ -24,17 +21,6 @@ void require_room_to_infer(const ModelSource& source, Index tokens, const Runtim
 
 /// Unless a length is given, the model's context, up to a length that ordinary memory holds.
 Index choose_seq_len(std::optional<Index> seq_len, const ModelConfig& config);
-
-/// Tells `notify` what it has had to assume.
-std::shared_ptr<const Corpus> open_corpus(const std::string& option,
-                                          const std::vector<std::string>& paths, RawFormat raw,
-                                          const ModelSource& source, const Notify& notify,
-                                          std::string_view survey = {});
-
-/// Throws unless `tokens` make a window, and one of their targets counts. `what` says whose they
-/// are.
-Windows windows_of(const std::string& what, std::shared_ptr<const Corpus> corpus, Range tokens,
-                   Index seq_len, std::optional<Random> shuffle = std::nullopt);
 
 /// Sequences per micro-batch: enough for full speed, and few enough to bound the activations.
 Index comfortable_batch(const WorkSizes& sizes, Index seq_len);

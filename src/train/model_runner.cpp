@@ -31,22 +31,23 @@ ForwardContext ModelRunner::context_for(const Batch& batch, const Objective& obj
           recompute_};
 }
 
-void ModelRunner::train(const Windows& windows, Range positions, Objective objective) {
+void ModelRunner::train(const SequenceSeries& series, Range positions, Objective objective) {
   if (objective.tally == nullptr) objective.tally = tally_.data();
   const auto as = [&](Work work, const auto& part) {
     const Phase phase(runtime_.device(), work);
     return part();
   };
   const ForwardContext context =
-      context_for(as(Work::data, [&] { return feeder_.feed(windows, positions); }), objective);
+      context_for(as(Work::data, [&] { return feeder_.feed(series, positions); }), objective);
   as(Work::forward, [&] { model_.forward(context); });
   as(Work::backward, [&] { model_.backward(context); });
 }
 
-std::optional<LossTally> ModelRunner::evaluate(const Windows& windows, const Evaluation& how) {
+std::optional<LossTally> ModelRunner::evaluate(const SequenceSeries& series,
+                                               const Evaluation& how) {
   const HostGroup& world = runtime_.world();
-  const Index batch = most_tokens_ / windows.seq_len();
-  const Range all = how.positions.value_or(Range{0, windows.count()});
+  const Index batch = most_tokens_ / series.seq_len();
+  const Range all = how.positions.value_or(Range{0, series.count()});
   tally_.upload(runtime_.stream(), {LossTally{}});
   // Under ZeRO-3 each round has its all-gathers, in which a rank with no batch left takes part too.
   for (Index round = 0; round < ceil_div(all.size(), batch * world.size()); ++round) {
@@ -54,10 +55,10 @@ std::optional<LossTally> ModelRunner::evaluate(const Windows& windows, const Eva
       return std::nullopt;
     const Index index = round * world.size() + world.rank();
     const Range positions = piece_of(all, batch, index);
-    windows.prefetch(piece_of(all, batch, index + world.size()));
+    series.prefetch(piece_of(all, batch, index + world.size()));
     if (!positions.empty()) {
       ForwardContext context =
-          context_for(feeder_.feed(windows, positions), {.tally = tally_.data()});
+          context_for(feeder_.feed(series, positions), {.tally = tally_.data()});
       if (how.watch) context.watch = &how.watch;
       model_.forward(context);
     }

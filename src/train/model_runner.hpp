@@ -8,7 +8,7 @@
 #include "core/device_array.hpp"
 #include "model/language_model.hpp"
 #include "runtime/runtime.hpp"
-#include "train/batch_feeder.hpp"
+#include "train/data/batch_feeder.hpp"
 
 namespace lockstep {
 
@@ -19,8 +19,8 @@ class ModelRunner {
   ModelRunner(const Runtime& runtime, const LanguageModel& model, ParamAccess& parameters,
               DType dtype, Index most_tokens, Recompute recompute = Recompute::nothing);
 
-  /// Forward and backward over some windows. Without a tally, the loss is dropped.
-  void train(const Windows& windows, Range positions, Objective objective);
+  /// Forward and backward over some sequences. Without a tally, the loss is dropped.
+  void train(const SequenceSeries& series, Range positions, Objective objective);
 
   struct Evaluation {
     /// By default one epoch.
@@ -30,11 +30,11 @@ class ModelRunner {
     /// As ForwardContext::watch.
     std::function<void(TensorView)> watch{};
   };
-  /// The loss over some windows, shared out among the ranks; or nothing, if they gave up.
+  /// The loss over some sequences, shared out among the ranks; or nothing, if they gave up.
   /// Collective.
-  std::optional<LossTally> evaluate(const Windows& windows, const Evaluation& how);
-  LossTally loss_over(const Windows& windows, Range positions) {
-    return evaluate(windows, {.positions = positions}).value_or(LossTally{});
+  std::optional<LossTally> evaluate(const SequenceSeries& series, const Evaluation& how);
+  LossTally loss_over(const SequenceSeries& series, Range positions) {
+    return evaluate(series, {.positions = positions}).value_or(LossTally{});
   }
 
   /// For the token that follows `context`. The model must be in fp32.

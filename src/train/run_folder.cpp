@@ -6,7 +6,7 @@
 #include "checkpoint/step_names.hpp"
 #include "io/json.hpp"
 #include "io/mapped_file.hpp"
-#include "train/batch_log.hpp"
+#include "train/data/batch_log.hpp"
 
 namespace lockstep {
 namespace {
@@ -97,14 +97,15 @@ void RunFolder::log(const StepRecord& record, const StepConstants& constants) {
   const StepReport& report = record.report;
   nlohmann::ordered_json line = {
       {"step", record.step},
-      {"loss", report.skip_reason() == SkipReason::requested ? Json() : Json(report.loss())},
+      {"loss", report.count() == 0 ? Json() : Json(report.loss())},
       {"grad_norm", report.grad_norm()},
       {"clip_factor", report.clip_factor()},
       {"lr", report.lr()},
       {"loss_scale", report.loss_scale()},
       {"skipped", report.skipped()},
       {"step_ms", 1e3 * record.seconds},
-      {"tokens_per_s", report.count() / record.seconds}};
+      {"tokens_per_s", static_cast<double>(record.tokens) / record.seconds},
+      {"target_tokens", std::llround(report.count())}};
   for (std::size_t work = 0; work < kWorkNames.size(); ++work)
     line["phase_ms"][kWorkNames[work]] = std::round(1e6 * record.phases.by_work[work]) / 1e3;
   line["bytes_sent"] = std::llround(constants.bytes_sent);
@@ -115,7 +116,10 @@ void RunFolder::log(const StepRecord& record, const StepConstants& constants) {
   if (report.skipped()) line["skip_cause"] = record.skip_cause;
   if (const std::optional<Spike> spike = report.spike())
     line["spike_deviations"] = spike->deviations;
-  if (record.val_loss) line["val_loss"] = *record.val_loss;
+  if (record.validation) {
+    line["val_loss"] = record.validation->loss;
+    if (!record.validation->by_source.empty()) line["val_losses"] = record.validation->by_source;
+  }
   metrics_.write(to_text(line));
 }
 
@@ -127,9 +131,9 @@ std::string RunFolder::standing_summary(const RunTotals& totals, bool is_finishe
   if (!summary.is_object()) return {};
   // Another rank count changes the last digits of a validation loss, and other data more.
   const Json val_loss = summary.value("val_loss", Json());
-  const bool has_same_loss = totals.val_loss && val_loss.is_number()
-                                 ? std::abs(*totals.val_loss - val_loss.get<double>()) < 1e-6
-                                 : !totals.val_loss;
+  const bool has_same_loss = totals.validation && val_loss.is_number()
+                                 ? std::abs(totals.validation->loss - val_loss.get<double>()) < 1e-6
+                                 : !totals.validation;
   const bool stands = summary.value("steps", Json()) == totals.steps &&
                       summary.value("exported", Json(true)) == true &&
                       summary.value("stopped_by", Json()).is_null() == is_finished && has_same_loss;

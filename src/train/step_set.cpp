@@ -14,12 +14,9 @@ void StepSet::add(Range steps) {
   ranges_.insert(ranges_.erase(first, last), steps);
 }
 
-Index StepSet::count_in(Range steps) const {
-  Index count = 0;
-  for (auto range = std::ranges::upper_bound(ranges_, steps.begin, {}, &Range::end);
-       range != ranges_.end() && range->begin < steps.end; ++range)
-    count += intersect(*range, steps).size();
-  return count;
+bool StepSet::contains(Index step) const {
+  const auto range = std::ranges::upper_bound(ranges_, step, {}, &Range::end);
+  return range != ranges_.end() && range->begin <= step;
 }
 
 std::string StepSet::text() const {

@@ -12,8 +12,7 @@ class StepSet {
  public:
   void add(Range steps);
 
-  Index count_in(Range steps) const;
-  bool contains(Index step) const { return count_in({step, step + 1}) > 0; }
+  bool contains(Index step) const;
   /// "5-7,9"
   std::string text() const;
 

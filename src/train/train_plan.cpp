@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <set>
 #include <utility>
 
 #include "comm/activity.hpp"
@@ -129,62 +128,6 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
   return options;
 }
 
-void note_overlap(const Corpus& training, const Corpus& validation, const Notify& notify) {
-  std::set<std::filesystem::path> held_out;
-  for (const TokenFile& file : validation.files())
-    held_out.insert(std::filesystem::canonical(file.path()));
-  for (const TokenFile& file : training.files()) {
-    if (!held_out.contains(std::filesystem::canonical(file.path()))) continue;
-    return notify(fmt::format(
-        "{} is in both --data and --val-data, so the validation loss will flatter the model",
-        file.path().string()));
-  }
-}
-
-std::pair<Windows, std::optional<Windows>> open_data(const TrainSettings& settings,
-                                                     const ModelSource& source, Index seq_len,
-                                                     const Notify& notify,
-                                                     const DataSurvey& survey) {
-  const auto corpus =
-      open_corpus("--data", settings.data, settings.data_format, source, notify, survey.data);
-  const std::string name = "--data: " + corpus->name();
-  const std::optional<Random> shuffle = data_shuffle(settings.seed, !settings.no_shuffle);
-  const Windows whole = windows_of(name, corpus, {0, corpus->size()}, seq_len, shuffle);
-
-  if (!settings.val_data.empty()) {
-    const auto held_out = open_corpus("--val-data", settings.val_data, settings.data_format, source,
-                                      notify, survey.val_data);
-    const std::string other = "--val-data: " + held_out->name();
-    const Windows validation = windows_of(other, held_out, {0, held_out->size()}, seq_len);
-    require(held_out->is_text() == corpus->is_text(), "{} and {} must both be text, or both tokens",
-            name, other);
-    if (survey.data.empty()) note_overlap(*corpus, *held_out, notify);
-    return {whole, validation};
-  }
-  if (settings.val_fraction == 0) return {whole, std::nullopt};
-  const auto cut =
-      static_cast<Index>(static_cast<double>(corpus->size()) * (1 - settings.val_fraction));
-  return {windows_of(fmt::format("{}, less --val-fraction {},", name, settings.val_fraction),
-                     corpus, {0, cut}, seq_len, shuffle),
-          windows_of(fmt::format("--val-fraction {} of {}", settings.val_fraction, corpus->name()),
-                     corpus, {cut, corpus->size()}, seq_len)};
-}
-
-Windows limit_validation(const Windows& all, Index most_tokens, const Notify& notify) {
-  const Index seq_len = all.seq_len();
-  require(most_tokens == 0 || most_tokens >= seq_len,
-          "--eval-tokens {} is less than one sequence of --seq-len {}", most_tokens, seq_len);
-  Windows windows = most_tokens == 0 ? all : all.thinned_to(most_tokens / seq_len);
-  require(windows.has_a_target(),
-          "--eval-tokens {} is too few: the loss mask drops every one of them", most_tokens);
-  constexpr Index kLongValidation = Index{1} << 27;
-  if (windows.count() * seq_len > kLongValidation) {
-    notify(fmt::format("each validation reads {} tokens; a lower --eval-tokens would save time",
-                       windows.count() * seq_len));
-  }
-  return windows;
-}
-
 }  // namespace
 
 StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
@@ -195,8 +138,18 @@ StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, i
   return {seq_len, micro_batch, options_of(settings, seq_len, micro_batch, ranks, sizes)};
 }
 
-TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime, const Notify& notify,
-                        const DataSurvey& survey) {
+namespace {
+
+/// What a plan has beside its data.
+struct ModelPlan {
+  ModelSource source;
+  StepShape shape;
+  Index roomy_micro_batch;
+  std::vector<Parameter> parameters;
+  MemoryNeed memory;
+};
+
+ModelPlan plan_model(const TrainSettings& settings, const Runtime& runtime, const Notify& notify) {
   ModelSource source = open_model(settings.model);
   const WorkSizes& sizes = runtime.backend().sizes;
   const auto shape_within = [&](std::optional<double> room) {
@@ -218,9 +171,6 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime, c
                          stage_that_fits(runtime, parameters, options, activations) +
                              "lower --micro-batch or --seq-len, try --recompute, use more hosts or "
                              "GPUs, or take a smaller model");
-  auto [training, validation] = open_data(settings, source, seq_len, notify, survey);
-  if (validation) validation = limit_validation(*validation, settings.eval_tokens, notify);
-
   if (source.config_file().asks_for_dropout) {
     notify("the model's config asks for dropout, which is not applied");
   }
@@ -229,30 +179,31 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime, c
     notify(fmt::format("only {} ranks have a micro-batch; lower --micro-batch to use all",
                        options.micro_batches));
   }
-  return {settings,    std::move(source), std::move(training),   std::move(validation),
-          micro_batch, roomy.micro_batch, std::move(parameters), options,
+  return {std::move(source),
+          {seq_len, micro_batch, options},
+          roomy.micro_batch,
+          std::move(parameters),
           memory};
 }
 
-TrainPlan plan_on_all_ranks(const TrainSettings& settings, const Runtime& runtime,
-                            const Notify& notify) {
+}  // namespace
+
+TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
+                        const Notify& notify) {
   const HostGroup& world = runtime.world();
-  const SlowWork slow("the opening of the data");
-  std::unique_ptr<TrainPlan> plan;
-  DataSurvey survey;
-  world.run_and_sync_errors([&] {
-    if (!world.is_root()) return;
-    plan = std::make_unique<TrainPlan>(plan_training(settings, runtime, notify));
-    if (world.size() == 1) return;
-    survey.data = plan->training.corpus().survey();
-    if (plan->validation && !settings.val_data.empty())
-      survey.val_data = plan->validation->corpus().survey();
-  });
-  survey = {world.broadcast(survey.data), world.broadcast(survey.val_data)};
-  world.run_and_sync_errors([&] {
-    if (!plan) plan = std::make_unique<TrainPlan>(plan_training(settings, runtime, notify, survey));
-  });
-  return std::move(*plan);
+  ModelPlan model = [&] {
+    const SlowWork slow("the opening of the model");
+    return world.run_and_sync_errors([&] { return plan_model(settings, runtime, notify); });
+  }();
+  RunData data = open_run_data(settings, model.source, model.shape.seq_len, world, notify);
+  return {settings,
+          std::move(model.source),
+          std::move(data),
+          model.shape.micro_batch,
+          model.roomy_micro_batch,
+          std::move(model.parameters),
+          model.shape.options,
+          model.memory};
 }
 
 }  // namespace lockstep

@@ -5,8 +5,8 @@
 
 #include "model/hf/model_source.hpp"
 #include "runtime/runtime.hpp"
+#include "train/data/run_data.hpp"
 #include "train/train_settings.hpp"
-#include "train/windows.hpp"
 
 namespace lockstep {
 
@@ -26,8 +26,7 @@ StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, i
 struct TrainPlan {
   TrainSettings settings;
   ModelSource source;
-  Windows training;
-  std::optional<Windows> validation;
+  RunData data;
   Index micro_batch;
   /// What that would be with memory to spare.
   Index roomy_micro_batch;
@@ -38,22 +37,13 @@ struct TrainPlan {
 
   /// Of a step, over all ranks.
   Index micro_batches() const { return ceil_div(settings.global_batch, micro_batch); }
-  Index tokens_per_step() const { return settings.global_batch * training.seq_len(); }
+  Index seq_len() const { return data.training.seq_len(); }
+  Index tokens_per_step() const { return settings.global_batch * seq_len(); }
 };
 
-/// Rank 0's Corpus::survey() of each, with which another rank need not open every file; or empty.
-struct DataSurvey {
-  std::string data;
-  std::string val_data;
-};
-
-/// Throws InputError for whatever can be known to be wrong before the run. Writes nothing, and
-/// does not communicate.
-TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime, const Notify& notify,
-                        const DataSurvey& survey = {});
-
-/// The same, and collective. Rank 0 goes first, and alone opens every data file.
-TrainPlan plan_on_all_ranks(const TrainSettings& settings, const Runtime& runtime,
-                            const Notify& notify);
+/// Collective. Throws InputError on all ranks, for whatever can be known to be wrong before the
+/// run. Writes nothing.
+TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
+                        const Notify& notify);
 
 }  // namespace lockstep

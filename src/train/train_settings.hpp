@@ -7,6 +7,7 @@
 #include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
 #include "model/layers/layer.hpp"
+#include "train/data/epoch_layout.hpp"
 #include "train/step_set.hpp"
 
 namespace lockstep {
@@ -15,8 +16,10 @@ namespace lockstep {
 /// says what each setting means, and what fills those left empty.
 struct TrainSettings {
   std::vector<std::string> data;
+  std::vector<double> data_weights;
   std::vector<std::string> val_data;
   RawFormat data_format = RawFormat::automatic;
+  Packing packing = Packing::automatic;
   double val_fraction = 0.1;
   std::string model = "nano";
   std::string out;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "comm/activity.hpp"
@@ -19,7 +20,7 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
       optimizer_(world, plan.parameters, plan.options),
       weights_(optimizer_, plan.parameters, has_rounds(plan.options)),
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
-              plan.micro_batch * plan.training.seq_len(), recompute_of(plan.settings)) {
+              plan.micro_batch * plan.seq_len(), recompute_of(plan.settings)) {
   runtime_.enable_fast_paths(plan.settings.dtype);
   // An audit costs at most one step, and by default comes when a checkpoint would need one anyway.
   constexpr Index kUsualAuditPeriod = 500;
@@ -39,7 +40,11 @@ void Trainer::start_afresh() {
   });
 }
 
-void Trainer::resume_from(const RunTotals& totals) { at_start_ = totals_ = totals; }
+void Trainer::resume_from(const RunTotals& totals) {
+  at_start_ = totals_ = totals;
+  data_.start_at(totals.sequences, totals.sources);
+  last_sequences_ = {totals.sequences, totals.sequences + plan_.settings.global_batch};
+}
 
 RunTotals Trainer::run(const Observer& observe, const CheckpointHooks& hooks) {
   clock_ = {};
@@ -60,10 +65,10 @@ void Trainer::advance(const Observer& observe, const CheckpointHooks& hooks) {
   const Launched launched = launch_step({.stop = hooks.wants_stop && hooks.wants_stop()});
   catch_up(observe);
   const bool is_last = totals_.steps == settings.steps;
-  totals_.val_loss.reset();
-  if (plan_.validation && (is_last || is_due(settings.eval_every))) {
+  totals_.validation.reset();
+  if (!plan_.data.validation.empty() && (is_last || is_due(settings.eval_every))) {
     validate(hooks);
-    read_step(launched, totals_.val_loss, observe);
+    read_step(launched, totals_.validation, observe);
   } else {
     unread_ = launched;
   }
@@ -85,45 +90,45 @@ Trainer::Launched Trainer::launch_step(StepOptions options) {
   PhaseClock& clock = phase_clocks_[step % 2];
   const PhaseClock::Running running(clock);
   const HostGroup& world = runtime_.world();
-  const Range windows{totals_.windows, totals_.windows + plan_.settings.global_batch};
-  totals_.windows = windows.end;
+  const Range sequences{totals_.sequences, totals_.sequences + plan_.settings.global_batch};
+  totals_.sequences = sequences.end;
   const Index micro_batches = plan_.micro_batches();
   options.skip = plan_.settings.skip_steps.contains(step);
-  if (!options.skip) last_windows_ = windows;
+  if (!options.skip) last_sequences_ = sequences;
   for (Index index = world.rank(); index < micro_batches; index += world.size()) {
     weights_.begin_micro_batch(index + world.size() >= micro_batches);
     if (!options.skip)
-      compute(piece_of(windows, plan_.micro_batch, index), {.tally = optimizer_.tally(index)});
-    plan_.training.prefetch(
-        piece_of({windows.end, windows.end + windows.size()}, plan_.micro_batch, index));
+      compute(piece_of(sequences, plan_.micro_batch, index), {.tally = optimizer_.tally(index)});
+    data_.prefetch(
+        piece_of({sequences.end, sequences.end + sequences.size()}, plan_.micro_batch, index));
     weights_.end_micro_batch();
   }
   // A GPU has not got this far, and the host must not wait for it.
   options.busy_seconds = runtime_.on_gpu() ? last_busy_seconds_ : clock.read().busy();
-  return {step, weights_.step(options), &clock, windows};
+  return {step, weights_.step(options), &clock, sequences};
 }
 
-void Trainer::compute(Range windows, Objective objective) {
+void Trainer::compute(Range sequences, Objective objective) {
   objective.loss_scale = static_cast<const float*>(optimizer_.loss_scale().data);
   objective.token_weight = static_cast<float>(1 / plan_.options.nominal_count);
-  runner_.train(plan_.training, windows, objective);
+  runner_.train(data_, sequences, objective);
 }
 
 void Trainer::audit() {
   optimizer_.begin_audit();
   weights_.begin_micro_batch(true);
-  compute(piece_of(last_windows_, plan_.micro_batch, 0), {});
+  compute(piece_of(last_sequences_, plan_.micro_batch, 0), {});
   std::vector<int> odd_ranks = weights_.end_audit();
   note_step(totals_.steps);
   if (!odd_ranks.empty()) throw AuditError(runtime_, totals_.steps, std::move(odd_ranks));
 }
 
 double Trainer::sample_loss() {
-  const Index few = std::min<Index>(runtime_.world().size(), last_windows_.size());
+  const Index few = std::min<Index>(runtime_.world().size(), last_sequences_.size());
   // Under a mask, the first may have no target that counts.
-  for (Index passed = 0; passed < plan_.training.count(); passed += few) {
-    const Index first = last_windows_.begin + passed;
-    const LossTally tally = runner_.loss_over(plan_.training, {first, first + few});
+  for (Index passed = 0; passed < data_.count(); passed += few) {
+    const Index first = last_sequences_.begin + passed;
+    const LossTally tally = runner_.loss_over(data_, {first, first + few});
     if (tally.count > 0) return tally.loss / tally.count;
   }
   return 0;
@@ -135,11 +140,18 @@ void Trainer::catch_up(const Observer& observe) {
 }
 
 void Trainer::validate(const CheckpointHooks& hooks) {
-  if (!plan_.validation) return;
-  const std::optional<LossTally> tally =
-      runner_.evaluate(*plan_.validation, {.is_interrupted = hooks.is_interrupted});
-  if (tally) totals_.val_loss = tally->loss / tally->count;
-  is_asked_to_stop_ |= !tally;
+  std::vector<double> losses;
+  for (const Sequences& held_out : plan_.data.validation) {
+    const std::optional<LossTally> tally =
+        runner_.evaluate(held_out, {.is_interrupted = hooks.is_interrupted});
+    is_asked_to_stop_ |= !tally;
+    if (!tally) return;
+    losses.push_back(tally->loss / tally->count);
+  }
+  if (losses.size() == 1) totals_.validation = {losses.front()};
+  if (losses.size() > 1)
+    totals_.validation = {
+        std::inner_product(losses.begin(), losses.end(), data_.shares().begin(), 0.0), losses};
 }
 
 bool Trainer::is_over() const {
@@ -151,21 +163,27 @@ bool Trainer::is_over() const {
 const RunTotals& Trainer::current_totals() {
   totals_.seconds = at_start_.seconds + clock_.seconds();
   totals_.reference_checks = at_start_.reference_checks + optimizer_.diagnostics().reference_checks;
+  totals_.sources = data_.places_at(totals_.sequences);
   return totals_;
 }
 
-void Trainer::read_step(const Launched& launched, std::optional<double> val_loss,
+void Trainer::read_step(const Launched& launched, std::optional<Validation> validation,
                         const Observer& observe) {
   const StepReport& report = launched.report;
   if (report.skipped()) ++totals_.skipped_steps;
   is_asked_to_stop_ |= report.stop_requested();
-  const auto in_a_row = static_cast<Index>(report.skips_in_a_row());
-  totals_.final_skips = in_a_row - plan_.settings.skip_steps.count_in(
-                                       {launched.step + 1 - in_a_row, launched.step + 1});
+  const bool is_listed = report.skip_reason() == SkipReason::requested;
+  if (!is_listed && report.skip_reason() != SkipReason::no_examples)
+    totals_.final_skips = report.skipped() ? totals_.final_skips + 1 : 0;
   const PhaseSeconds phases = launched.clock->read();
   last_busy_seconds_ = phases.busy();
-  const StepRecord record{launched.step, report,   phases.total(),
-                          phases,        val_loss, explain_skip(launched)};
+  const StepRecord record{launched.step,
+                          report,
+                          phases.total(),
+                          is_listed ? 0 : plan_.tokens_per_step(),
+                          phases,
+                          std::move(validation),
+                          explain_skip(launched)};
   observe(record);
   require_progress(record);
 }
@@ -173,7 +191,7 @@ void Trainer::read_step(const Launched& launched, std::optional<double> val_loss
 std::string Trainer::explain_skip(const Launched& launched) {
   const StepReport& report = launched.report;
   if (report.skip_reason() == SkipReason::not_finite && !std::isfinite(report.loss())) {
-    if (overflow_.empty()) overflow_ = find_overflow(launched.windows);
+    if (overflow_.empty()) overflow_ = find_overflow(launched.sequences);
     return fmt::format("{}, since the forward pass overflowed{}", describe(report.skip_reason()),
                        overflow_);
   }
@@ -187,7 +205,7 @@ std::string Trainer::explain_skip(const Launched& launched) {
 
 /// Runs the forward pass again, and looks at each layer's output. One more step may have been
 /// applied by now.
-std::string Trainer::find_overflow(Range windows) {
+std::string Trainer::find_overflow(Range sequences) {
   const SlowWork slow("the search for an overflow");
   const auto none = static_cast<ParamId>(plan_.parameters.size());
   ParamId first = none;
@@ -199,8 +217,8 @@ std::string Trainer::find_overflow(Range windows) {
                         .capacity = output.size()};
     if (!measure_gradients(runtime_.context(), {tensor}).finite) first = weights_.last_acquired();
   };
-  const LossTally tally = runner_.evaluate(plan_.training, {.positions = windows, .watch = watch})
-                              .value_or(LossTally{});
+  const LossTally tally =
+      runner_.evaluate(data_, {.positions = sequences, .watch = watch}).value_or(LossTally{});
   first = std::ranges::min(runtime_.world().all_gather(first));
   if (first == none) return std::isfinite(tally.loss) ? "" : " in the head";
   const std::string& name = plan_.parameters[first].name;
@@ -209,7 +227,7 @@ std::string Trainer::find_overflow(Range windows) {
 
 void Trainer::require_progress(const StepRecord& record) const {
   const StepReport& report = record.report;
-  if (totals_.final_skips < plan_.settings.max_skips) return;
+  if (totals_.final_skips < plan_.settings.max_skips || report.count() == 0) return;
   const LossScaling& scaling = plan_.options.loss_scaling;
   const bool scale_may_cure = scaling.dynamic && report.skip_reason() == SkipReason::not_finite &&
                               std::isfinite(report.loss()) &&

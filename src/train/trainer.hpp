@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/stopwatch.hpp"
 #include "lockstep/sharded_adamw.hpp"
@@ -14,14 +15,23 @@
 
 namespace lockstep {
 
+struct Validation {
+  /// With several sources, their mean by --data-weights.
+  double loss = 0;
+  /// Empty without several.
+  std::vector<double> by_source{};
+};
+
 struct StepRecord {
   /// From 1.
   Index step = 0;
   StepReport report;
   double seconds = 0;
+  /// All that were processed, targets or not.
+  Index tokens = 0;
   PhaseSeconds phases;
   /// After the update, where it was measured.
-  std::optional<double> val_loss;
+  std::optional<Validation> validation;
   /// For a skipped step: why, and in which tensor.
   std::string skip_cause;
 };
@@ -29,15 +39,18 @@ struct StepRecord {
 /// Where a run stands: all that it needs to go on, beside the optimizer's state.
 struct RunTotals {
   Index steps = 0;
-  /// The position in the series of windows.
-  Index windows = 0;
+  /// The position in the series of sequences.
+  Index sequences = 0;
   Index skipped_steps = 0;
   Index reference_checks = 0;
   double seconds = 0;
-  /// How many steps in a row were skipped at the end, beside those that were to be.
+  /// How many steps in a row were skipped at the end, beside those that were to be or had no
+  /// target.
   Index final_skips = 0;
   /// If it was measured after the last step.
-  std::optional<double> val_loss{};
+  std::optional<Validation> validation{};
+  /// A lone source needs none.
+  std::vector<SourcePlace> sources{};
 };
 
 struct CheckpointHooks {
@@ -85,24 +98,26 @@ class Trainer {
     Index step;
     StepReport report;
     const PhaseClock* clock;
-    Range windows;
+    Range sequences;
   };
 
   void advance(const Observer& observe, const CheckpointHooks& hooks);
   Launched launch_step(StepOptions options);
   void catch_up(const Observer& observe);
-  void compute(Range windows, Objective objective);
+  void compute(Range sequences, Objective objective);
   void audit();
   void validate(const CheckpointHooks& hooks);
   std::string explain_skip(const Launched& launched);
-  std::string find_overflow(Range windows);
+  std::string find_overflow(Range sequences);
   bool is_due(Index period) const { return period > 0 && totals_.steps % period == 0; }
   const RunTotals& current_totals();
-  void read_step(const Launched& launched, std::optional<double> val_loss, const Observer& observe);
+  void read_step(const Launched& launched, std::optional<Validation> validation,
+                 const Observer& observe);
   void require_progress(const StepRecord& record) const;
 
   const Runtime& runtime_;
   const TrainPlan& plan_;
+  Mixture data_ = plan_.data.training;
   /// Two, since one step is launched before the last is read.
   std::array<PhaseClock, 2> phase_clocks_;
   ShardedAdamW optimizer_;
@@ -117,7 +132,7 @@ class Trainer {
   bool is_asked_to_stop_ = false;
   Index audit_period_ = 0;
   /// Those of the last step that was computed.
-  Range last_windows_{0, plan_.settings.global_batch};
+  Range last_sequences_{0, plan_.settings.global_batch};
   /// Where the forward pass overflows in the present run of skipped steps, once that is known.
   std::string overflow_;
 };

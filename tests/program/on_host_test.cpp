@@ -49,6 +49,25 @@ class OnHost : public testing::Test {
   const std::string run = folder / "run";
 };
 
+TEST_F(OnHost, PackedDocumentsFollowTheCpus) {
+  const std::string options =
+      " --packing documents --seq-len 16 --val-fraction 0 --global-batch 4 --dtype fp16 "
+      "--loss-scale 64 --steps 2 --data " +
+      fixture("shards-v1/text");
+  const auto on = [&](const std::string& out) {
+    return fmt::format("train --model {} --out {}{}", fixture("parity/start"), shell_quoted(out),
+                       options);
+  };
+  const Outcome outcome = run_on(2, kTwoGpus, on(run));
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(read_summary(run)["fast_paths"]["fused-attention"], "on");
+  ASSERT_EQ(run_program(0, on(folder / "cpu")).status, 0);
+  for (const char* name : {"loss", "grad_norm"}) {
+    const double expected = read_metrics(folder / "cpu").back()[name];
+    EXPECT_NEAR(read_metrics(run).back()[name], expected, 3e-3 * expected);
+  }
+}
+
 TEST_F(OnHost, ARunFollowsTheCpusAndItsModelCanBeUsed) {
   const std::string options = " --warmup 1 --micro-batch 5 --check-every 2 --eval-every 2";
   const Outcome outcome = run_on(2, kTwoGpus, tiny_run(run) + options);

@@ -48,7 +48,7 @@ class SameBits : public testing::TestWithParam<DType> {
       };
       const auto save = [&](const RunTotals& totals) {
         if (settings.stop_after)
-          checkpoints.save(trainer.optimizer(), totals.steps, std::to_string(totals.windows));
+          checkpoints.save(trainer.optimizer(), totals.steps, std::to_string(totals.sequences));
       };
       trainer.run(observe, {save, {}});
       hash = state_hash(trainer.optimizer(), plan);

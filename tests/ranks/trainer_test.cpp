@@ -371,7 +371,9 @@ TEST(Trainer, ValidatesAlikeAtEveryStageThoughRanksRunOutOfBatches) {
   Values losses;
   for (settings.zero = 1; settings.zero <= 3; ++settings.zero) {
     TrainingRun run(settings, shared_world());
-    losses.push_back(run.trainer.run([](const StepRecord& /*record*/) {}).val_loss.value_or(0));
+    losses.push_back(run.trainer.run([](const StepRecord& /*record*/) {})
+                         .validation.value_or(Validation())
+                         .loss);
   }
   EXPECT_GT(losses[0], 1);
   EXPECT_TRUE(are_close(losses, Values(3, losses[0]), 1e-6));

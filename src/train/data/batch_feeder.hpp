@@ -4,7 +4,7 @@
 
 #include "core/upload_ring.hpp"
 #include "model/layers/layer.hpp"
-#include "train/windows.hpp"
+#include "train/data/sequences.hpp"
 
 namespace lockstep {
 
@@ -13,7 +13,7 @@ class BatchFeeder {
  public:
   BatchFeeder(Device& device, Stream& stream, Index most_tokens);
 
-  Batch feed(const Windows& windows, Range positions);
+  Batch feed(const SequenceSeries& series, Range positions);
   /// One sequence, with no targets.
   Batch feed(std::span<const Token> tokens);
 

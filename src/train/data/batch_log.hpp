@@ -14,7 +14,7 @@ inline constexpr const char* kBatchLogFile = "batches.jsonl";
 std::string batch_log_line(const TrainPlan& plan, const RunTotals& start);
 
 struct LoggedBatch {
-  Windows windows;
+  Mixture data;
   Range positions;
 };
 

@@ -80,8 +80,9 @@ def lockstep_step(program: Path, ranks: int, *options: object) -> Timer:
 
 
 def train(program: Path, ranks: int, out: Path, *options: object) -> None:
-    text = HERE / "compare.py"  # Any text takes as long as any other.
-    launch(ranks, program, "train", "--data", text, "--val-fraction", 0, "--out", out, *options)
+    # Any text takes as long as any other.
+    data = () if "--data" in options else ("--data", HERE / "compare.py")
+    launch(ranks, program, "train", *data, "--val-fraction", 0, "--out", out, *options)
 
 
 def lockstep_training(program: Path, ranks: int, *options: object) -> Timer:
@@ -168,6 +169,24 @@ def stage_contests(program: Path, scratch: Path) -> list[Contest]:
         Contest("mini at stage 2, beside stage 1", ours[2], [ours[1]]),
         Contest("mini at stage 3, beside stage 1", ours[3], [ours[1]]),
         Contest("mini at stage 3, beside fully_shard", ours[3], [fsdp]),
+    ]
+
+
+def packing_contests(program: Path, scratch: Path) -> list[Contest]:
+    """Both process as many tokens in a step."""
+    text = (HERE / "compare.py").read_text()
+    for number in range(400):
+        document = scratch / "documents" / f"{number}.txt"
+        document.parent.mkdir(exist_ok=True)
+        document.write_text(text[40 * number :][: 20 + 37 * number % 140])
+
+    def timer(packing: str) -> Timer:
+        work = ("--model", "mini", "--global-batch", 8, "--steps", 7, *UNCHECKED, *ONE_CPU_THREAD)
+        data = ("--data", scratch / "documents", "--packing", packing)
+        return lockstep_training(program, 2, *work, *data)
+
+    return [
+        Contest("mini, packed by documents, beside a stream", timer("documents"), [timer("stream")])
     ]
 
 
@@ -358,6 +377,7 @@ KINDS: dict[str, Callable[[argparse.Namespace, Path], list[Contest]]] = {
     "optimizer": lambda _, scratch: optimizer_contests(scratch),
     "torchrun": lambda _, scratch: torchrun_contests(scratch),
     "stages": lambda args, scratch: stage_contests(args.program, scratch),
+    "packing": lambda args, scratch: packing_contests(args.program, scratch),
     "muon": lambda args, scratch: muon_contests(args.program, scratch, args.text),
     "moments": lambda args, _: moment_contests(args.program),
     "overheads": lambda args, _: overhead_contests(args.program),

@@ -201,7 +201,10 @@ void check_kernels(const HostGroup& world, const Backend& backend, bool fast,
   run("attention", [&](DType dtype) { return try_attention(backend, dtype, {72, 2, 64, fast}); });
   run("grouped attention",
       [&](DType dtype) { return try_attention(backend, dtype, {40, 4, 32, fast, 2}); });
+  run("sliding-window attention",
+      [&](DType dtype) { return try_attention(backend, dtype, {40, 2, 32, fast, 1, {}, 9}); });
   if (fast) return;
+  run("dropout", [&](DType dtype) { return try_scale(backend, dtype, 136, 0.25); });
   run("GELU", [&](DType dtype) { return try_gelu(backend, dtype); });
   run("ReLU and GELU alone", [&](DType dtype) { return try_nonlinearities(backend, dtype); });
   run("squared error", [&](DType dtype) { return try_squared_error(backend, dtype, 5003); });

@@ -6,16 +6,10 @@
 #include <numbers>
 
 #include "core/device_array.hpp"
-#include "doctor/trial.hpp"
+#include "doctor/trial_inputs.hpp"
 
 namespace lockstep::doctor {
 namespace {
-
-/// What fp32 arithmetic adds to a result near 1, and to a sum of up to a thousand such terms.
-constexpr double kNoise = 2e-6;
-constexpr double kProductNoise = 2e-4;
-
-Trial trial_on(const Backend& backend) { return {*backend.device, backend.device->main_stream()}; }
 
 double gelu_of(double x) {
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
@@ -27,14 +21,6 @@ template <class Function>
 Values mapped(Values values, const Function& function) {
   std::ranges::transform(values, values.begin(), function);
   return values;
-}
-
-Values softmax(Values scores) {
-  const double peak = std::ranges::max(scores);
-  double total = 0;
-  for (double& score : scores) total += score = std::exp(score - peak);
-  for (double& score : scores) score /= total;
-  return scores;
 }
 
 MatmulArgs operands_of(const MatmulCase& t, DType dtype, DType c_dtype, Trial& trial) {
@@ -118,69 +104,6 @@ struct LayerNormOracle {
                ((i == j ? 1 : 0) - (centring + centred[i] * centred[j] * scale * scale) / width);
       }
       input_grad.push_back(sum);
-    }
-  }
-};
-
-/// Documents of some lengths in turn; or with none, one in each sequence.
-struct PackedRows {
-  std::vector<std::int32_t> positions;
-  std::vector<std::int32_t> starts;
-  bool is_packed;
-
-  PackedRows(Index rows, Index seq_len, const std::vector<Index>& lengths)
-      : is_packed(!lengths.empty()) {
-    for (std::int32_t row = 0; row < rows; ++row) {
-      if (row % seq_len == 0 ||
-          (is_packed && row - starts.back() == lengths[(starts.size() - 1) % lengths.size()]))
-        starts.push_back(row);
-      positions.push_back(row - starts.back());
-    }
-    starts.push_back(static_cast<std::int32_t>(rows));
-  }
-
-  Documents on(Trial& trial) const {
-    if (!is_packed) return {};
-    return {trial.array(positions), trial.array(starts), starts.data(), std::ssize(starts) - 1};
-  }
-};
-
-struct AttentionOracle {
-  Index heads, size, group;
-  Values qkv, output_grad;
-  std::vector<std::int32_t> positions;
-  Values output = Values(output_grad.size());
-  Values qkv_grad = Values(qkv.size());
-
-  void add_query(Index row, Index head) {
-    const Index width = heads * size;
-    const Index first = row - positions[row];
-    const auto at = [&](Index token, Index part) {
-      const Index start = token * (width + 2 * width / group);
-      if (part == 0) return start + head * size;
-      return start + width + (part - 1) * width / group + head / group * size;
-    };
-    const Index out = row * width + head * size;
-    const double scale = 1 / std::sqrt(size);
-    Values scores(row - first + 1);
-    Values grads(scores.size());
-    for (Index j = 0; j < std::ssize(scores); ++j) {
-      for (Index d = 0; d < size; ++d) {
-        scores[j] += qkv[at(row, 0) + d] * qkv[at(first + j, 1) + d] * scale;
-        grads[j] += output_grad[out + d] * qkv[at(first + j, 2) + d];
-      }
-    }
-    const Values p = softmax(scores);
-    double mean = 0;
-    for (Index j = 0; j < std::ssize(p); ++j) mean += p[j] * grads[j];
-    for (Index j = 0; j < std::ssize(p); ++j) {
-      const double score_grad = p[j] * (grads[j] - mean) * scale;
-      for (Index d = 0; d < size; ++d) {
-        output[out + d] += p[j] * qkv[at(first + j, 2) + d];
-        qkv_grad[at(row, 0) + d] += score_grad * qkv[at(first + j, 1) + d];
-        qkv_grad[at(first + j, 1) + d] += score_grad * qkv[at(row, 0) + d];
-        qkv_grad[at(first + j, 2) + d] += p[j] * output_grad[out + d];
-      }
     }
   }
 };
@@ -308,6 +231,24 @@ std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols
   backend.model_ops->add(input, total, trial.stream());
   trial.expect_exactly("the sum of two tensors", total,
                        mapped(values, [](double x) { return x + 5; }));
+  return trial.fault();
+}
+
+std::string try_scale(const Backend& backend, DType dtype, Index cols, float dropout) {
+  constexpr Index kRows = 7;
+  const DropoutMask mask{dropout, 1234567, Index{1} << 40};
+  Trial trial = trial_on(backend);
+  const TensorView input = trial.tensor(dtype, kRows, cols, small_integers(kRows * cols, 1), 8);
+  const TensorView sums = trial.tensor(dtype, kRows, cols, small_integers(kRows * cols, 2), 16);
+  const TensorView copy = trial.blank(dtype, kRows, cols, 3);
+  const Values values = trial.read(input);
+  Values expected = trial.read(sums);
+  for (Index i = 0; i < kRows * cols; ++i)
+    expected[i] += 3 * values[i] * dropout_factor(mask, i / cols, i % cols);
+  backend.model_ops->scale({input, sums, 3, mask, sums}, trial.stream());
+  backend.model_ops->scale({input, copy}, trial.stream());
+  trial.expect("the sum", sums, expected, 10 * kNoise);
+  trial.expect_exactly("the copy", copy, values);
   return trial.fault();
 }
 
@@ -543,62 +484,6 @@ std::string try_cross_entropy(const Backend& backend, DType dtype, Index vocabul
   trial.expect_number("the loss", tally.loss, 2 * loss, 3e-4);
   trial.expect_number("the count of tokens", tally.count, 6, 0);
   trial.expect("the gradient", args.logits, grads, kNoise);
-  return trial.fault();
-}
-
-namespace {
-
-/// Both passes, over two random sequences.
-AttentionBackwardArgs run_attention(const Backend& backend, DType dtype, const AttentionCase& shape,
-                                    const PackedRows& packed, Trial& trial) {
-  const Index rows = 2 * shape.seq_len;
-  const Index width = shape.heads * shape.head_size;
-  const Index qkv_width = width + 2 * width / shape.group_size;
-  const AttentionArgs args{shape.seq_len,
-                           shape.heads,
-                           trial.random(dtype, rows, qkv_width),
-                           trial.blank(dtype, rows, width),
-                           trial.blank(DType::fp32, rows, shape.heads),
-                           packed.on(trial)};
-  const AttentionBackwardArgs back{args, trial.random(dtype, rows, width),
-                                   trial.blank(dtype, rows, qkv_width)};
-  backend.model_ops->attention(args, trial.stream());
-  backend.model_ops->attention_backward(back, trial.stream());
-  return back;
-}
-
-}  // namespace
-
-std::string try_attention_twice(const Backend& backend, DType dtype, const AttentionCase& shape) {
-  Trial trial = trial_on(backend);
-  const PackedRows packed(2 * shape.seq_len, shape.seq_len, shape.document_lengths);
-  AttentionBackwardArgs back = run_attention(backend, dtype, shape, packed, trial);
-  const Values first = trial.read(back.qkv_grad);
-  back.qkv_grad = trial.blank(dtype, back.qkv_grad.rows, back.qkv_grad.cols);
-  backend.model_ops->attention_backward(back, trial.stream());
-  trial.expect_exactly("the second run's gradient", back.qkv_grad, first);
-  return trial.fault();
-}
-
-std::string try_attention(const Backend& backend, DType dtype, const AttentionCase& shape) {
-  Trial trial = trial_on(backend);
-  const PackedRows packed(2 * shape.seq_len, shape.seq_len, shape.document_lengths);
-  const AttentionBackwardArgs back = run_attention(backend, dtype, shape, packed, trial);
-  const AttentionArgs& args = back.forward;
-  AttentionOracle oracle{shape.heads,
-                         shape.head_size,
-                         shape.group_size,
-                         trial.read(args.qkv),
-                         trial.read(back.output_grad),
-                         packed.positions};
-  for (Index task = 0; task < args.qkv.rows * shape.heads; ++task)
-    oracle.add_query(task / shape.heads, task % shape.heads);
-  // A rounded probability meets values of up to 4, and in backward sums of a few such.
-  const double inside = shape.rounds_inside ? 4 * rounding_of(dtype) : 0;
-  trial.expect("the output", args.output, oracle.output, kNoise + inside);
-  // Backward may read the output as it was stored, so that rounding comes in once more.
-  trial.expect("the gradient", back.qkv_grad, oracle.qkv_grad,
-               1e-5 + 4 * rounding_of(dtype) + 2 * inside);
   return trial.fault();
 }
 

@@ -38,6 +38,8 @@ struct AttentionCase {
   Index group_size = 1;
   /// If given, the sequences hold documents of these lengths in turn, cut at each sequence's end.
   std::vector<Index> document_lengths{};
+  Index window = 0;
+  float dropout = 0;
 };
 
 struct NormCase {
@@ -56,6 +58,7 @@ std::string try_squared_error(const Backend& backend, DType dtype, Index size);
 /// sum_rows() and add().
 std::string try_sums(const Backend& backend, DType dtype, Index rows, Index cols);
 std::string try_layer_norm(const Backend& backend, DType dtype, const NormCase& shape);
+std::string try_scale(const Backend& backend, DType dtype, Index cols, float dropout);
 std::string try_swiglu(const Backend& backend, DType dtype, Index width);
 std::string try_rotation(const Backend& backend, DType dtype, Index head_size);
 std::string try_embedding(const Backend& backend, DType dtype, Index width);

@@ -7,6 +7,7 @@
 #include "core/device.hpp"
 #include "core/param_access.hpp"
 #include "core/tensor_view.hpp"
+#include "kernels/dropout_mask.hpp"
 #include "kernels/fast_paths.hpp"
 
 namespace lockstep {
@@ -121,8 +122,8 @@ struct LayerNormBackwardArgs {
   TensorView moments;
   TensorView output_grad;
   TensorView input_grad;
+  /// Each is empty for a parameter that is frozen or absent.
   GradientSlot weight_grad;
-  /// If there is a bias that needs one.
   GradientSlot bias_grad;
   /// Is added to the input's gradient, if given.
   TensorView addend{};
@@ -140,8 +141,22 @@ struct AttentionArgs {
   TensorView log_sum_exp;
   /// A token sees only its own.
   Documents documents{};
+  /// If not 0, a token sees at most so many, itself included.
+  Index window = 0;
+  /// Of the probabilities. It has a row for each head of each token, and a column for each place in
+  /// the sequence.
+  DropoutMask dropout{};
+  /// The outputs of earlier places in a sequence may be left undefined.
+  Index first_query = 0;
 
   enum Part : std::uint8_t { query, key, value };
+
+  constexpr bool has_window() const { return window > 0 && window < seq_len; }
+  /// How many earlier tokens a row sees.
+  constexpr Index reach_of(Index row) const {
+    const Index position = documents.position_of(row, seq_len);
+    return has_window() && position >= window ? window - 1 : position;
+  }
 
   constexpr Index head_size() const { return output.cols / heads; }
   constexpr Index kv_width() const { return (qkv.cols - output.cols) / 2; }
@@ -178,6 +193,16 @@ struct SwiGluArgs {
   TensorView input;
   TensorView output;
   TensorView output_grad{};
+};
+
+/// output = factor * dropout(input) + addend. Each may have padding, and the output may be one of
+/// the others.
+struct ScaleArgs {
+  TensorView input;
+  TensorView output;
+  float factor = 1;
+  DropoutMask dropout{};
+  TensorView addend{};
 };
 
 struct CrossEntropyArgs {
@@ -239,6 +264,7 @@ class ModelOps : public Interface {
   virtual void sum_rows(TensorView input, GradientSlot sum, Stream& stream) = 0;
   /// to += from
   virtual void add(TensorView from, TensorView to, Stream& stream) = 0;
+  virtual void scale(const ScaleArgs& args, Stream& stream) = 0;
 
   virtual void embed(const EmbedArgs& args, Stream& stream) = 0;
   virtual void embed_backward(const EmbedBackwardArgs& args, Stream& stream) = 0;

@@ -107,6 +107,17 @@ TEST(CudnnPlans, ForPackedDocuments) {
               testing::ThrowsMessage<Error>(testing::HasSubstr("Deterministic")));
 }
 
+TEST(CudnnPlans, ForQwen3AndForMistralsWindow) {
+  const Workload qwen3{"Qwen3 0.6B", 4, 4096, 16, 8, 128};
+  EXPECT_LE(cuda::plan_fused_attention(qwen3.args(), true, h100()), qwen3.estimate(true));
+  const Workload mistral{"Mistral 7B", 1, 8192, 32, 8, 128};
+  for (auto [gpu, args] :
+       {std::pair(h100(), mistral.args()), {a100(), mistral.args()}, {h100(), packed(mistral)}}) {
+    args.window = 4096;
+    EXPECT_LE(cuda::plan_fused_attention(args, true, gpu), mistral.estimate(true));
+  }
+}
+
 TEST(CudnnPlans, AHeadThatHasNoEngineIsRefused) {
   EXPECT_THAT(
       [] { cuda::plan_fused_attention(Workload{"", 1, 64, 2, 2, 12}.args(), true, h100()); },

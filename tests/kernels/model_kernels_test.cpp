@@ -218,6 +218,18 @@ void check_attention(const Backend& subject, DType dtype, bool rounds_inside) {
   EXPECT_EQ(try_attention(subject, dtype, {150, 2, 8, rounds_inside, 2, {101, 1, 2, 31, 16, 90}}),
             "");
   EXPECT_EQ(try_attention(subject, dtype, {34, 1, 7, rounds_inside, 1, {1}}), "");
+  // Windows, of which one leaves whole tiles out; and dropout.
+  EXPECT_EQ(try_attention(subject, dtype, {150, 1, 8, rounds_inside, 1, {}, 20}), "");
+  EXPECT_EQ(try_attention(subject, dtype, {9, 1, 8, rounds_inside, 1, {}, 1}), "");
+  EXPECT_EQ(try_attention(subject, dtype, {70, 4, 8, rounds_inside, 2, {45, 3}, 33, 0.2F}), "");
+}
+
+TEST(Scale, DropsWhatItsDefinitionDoes) {
+  on_each_target([](DType dtype) {
+    EXPECT_EQ(try_scale(backend(), dtype, 5, 0), "");
+    EXPECT_EQ(try_scale(backend(), dtype, 72, 0.3F), "");
+    EXPECT_EQ(try_scale(backend(), dtype, 37, 0.5F), "");
+  });
 }
 
 TEST(Attention, MatchesAcrossTileEdges) {

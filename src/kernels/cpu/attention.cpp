@@ -1,7 +1,7 @@
 // Attention one tile of scores at a time, with a running softmax; backward recomputes the tiles.
 // A tile has a row per key and a column per query. Each lane thus follows one query, and the
 // softmax needs no reduction across lanes. Tiles beyond the causal edge, or before the first
-// query's document, are never visited.
+// query's document or window, are never visited.
 //
 // Scores stay unscaled until their exponential, which is to base 2, as is `log_sum_exp`.
 
@@ -18,6 +18,7 @@
 
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
+#include "kernels/cpu/stochastic_rounding-inl.hpp"
 #include "kernels/cpu/threads.hpp"
 #include "kernels/cpu/tile_matmul-inl.hpp"
 
@@ -53,7 +54,8 @@ class Head {
         log2_scale(scale * std::numbers::log2e_v<float>),
         log_sum_exp(args.log_sum_exp.as<float>() + number * length),
         packer_(arithmetic),
-        documents_(args.documents),
+        args_(args),
+        head_(number % args.heads),
         first_row_(number / args.heads * length),
         first_cols_{number % args.heads * size,
                     args.columns_of(key).begin + number % args.heads / args.group_size() * size,
@@ -76,11 +78,27 @@ class Head {
   }
 
   Index first_key_of(Index token) const {
-    return documents_.are_packed() ? token - documents_.positions[first_row_ + token] : 0;
+    if (!args_.documents.are_packed() && !args_.has_window()) return 0;
+    return token - args_.reach_of(first_row_ + token);
   }
   /// From an even one, since operands may hold pairs of rows.
   Range keys_seen_by(Range queries) const {
     return {first_key_of(queries.begin) / 2 * 2, queries.end};
+  }
+
+  void apply_dropout(Panel tile, Range keys, Range queries) const {
+    const DropoutMask& mask = args_.dropout;
+    if (!mask.is_on()) return;
+    std::array<std::uint32_t, kQueries> row_keys{};
+    for (Index q = 0; q < kQueries; ++q)
+      row_keys[q] = mask.key_of((first_row_ + queries.begin + q) * args_.heads + head_);
+    for (Index k = 0; k < keys.size(); ++k) {
+      const WordVec column = hn::Set(Words(), static_cast<std::uint32_t>(keys.begin + k));
+      for (Index q = 0; q < kQueries; q += kLanes) {
+        const WordVec noise = noises_of(hn::LoadU(Words(), &row_keys[q]) + column);
+        store(load(tile.row(k) + q) * dropout_factors(mask, noise), tile.row(k) + q);
+      }
+    }
   }
 
   // Each packs rows into `to`, from its row `first` on, which is even.
@@ -163,7 +181,8 @@ class Head {
   }
 
   Packer packer_;
-  Documents documents_;
+  const AttentionArgs& args_;
+  Index head_;
   Index first_row_;
   std::array<Index, 3> first_cols_;
   float* free_space_;
@@ -291,9 +310,10 @@ void attend(const AttentionArgs& args, Index number, Arithmetic arithmetic) {
     const Range queries = piece_of(all, kQueries, i);
     const Range next = piece_of(all, kQueries, i + 1);
     const TensorView output = head.slice(args.output, Head::query, queries);
-    head.read_queries(of_qkv(Head::query, queries), q, q_columns, false);
     head.read_along(of_qkv(Head::key, queries), k, queries.begin);
     head.read_down(of_qkv(Head::value, queries), v, queries.begin);
+    if (queries.end <= args.first_query) continue;
+    head.read_queries(of_qkv(Head::query, queries), q, q_columns, false);
     head.prefetch(
         {output, of_qkv(Head::query, next), of_qkv(Head::key, next), of_qkv(Head::value, next)});
 
@@ -305,6 +325,7 @@ void attend(const AttentionArgs& args, Index number, Arithmetic arithmetic) {
       mask_future(scores, keys, queries);
       mask_past(head, scores, keys, queries);
       softmax.absorb(scores, keys, out_columns, head.size, j == 0);
+      head.apply_dropout(scores, keys, queries);
       head.weighted_keys(v, keys, scores, out_columns, j > 0);
     }
     transpose(out_columns, head.size, kQueries, out);
@@ -403,7 +424,9 @@ void attend_backward(const AttentionBackwardArgs& args, Index number, Arithmetic
       head.key_matmuls(v, keys, dout_columns, score_grads);
       mask_future(scores, keys, queries);
       mask_past(head, scores, keys, queries);
+      head.apply_dropout(score_grads, keys, queries);
       softmax_backward(scores, score_grads, keys.size(), head.log2_scale, log_sum_exp, mean_grad);
+      head.apply_dropout(scores, keys, queries);
       head.weighted_queries(scores, dout, keys, dv);
       head.weighted_queries(score_grads, q, keys, dk);
       head.weighted_keys(k, keys, score_grads, dq_columns, j > 0);

@@ -111,6 +111,7 @@ class CpuModelOps final : public ModelOps {
   void add(TensorView from, TensorView to, Stream& stream) override {
     launch<cpu::add>(stream, from, to);
   }
+  void scale(const ScaleArgs& args, Stream& stream) override { launch<cpu::scale>(stream, args); }
   void embed(const EmbedArgs& args, Stream& stream) override { launch<cpu::embed>(stream, args); }
   void embed_backward(const EmbedBackwardArgs& args, Stream& stream) override {
     launch<cpu::embed_backward>(stream, args);

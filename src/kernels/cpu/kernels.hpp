@@ -45,6 +45,7 @@ void sum_and_analyse(std::span<const void* const> terms, const AnalyseArgs& args
 void matmul(const MatmulArgs& args, Arithmetic arithmetic, int threads);
 void sum_rows(TensorView input, GradientSlot sum, int threads);
 void add(TensorView from, TensorView to, int threads);
+void scale(const ScaleArgs& args, int threads);
 void embed(const EmbedArgs& args, int threads);
 void embed_backward(const EmbedBackwardArgs& args, int threads);
 void layer_norm(const LayerNormArgs& args, int threads);

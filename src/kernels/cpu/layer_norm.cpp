@@ -99,7 +99,8 @@ void parameter_grads_of_strip(const LayerNormBackwardArgs& args, Range strip) {
       store(grad + load(&bias_grad[i]), &bias_grad[i]);
     });
   }
-  deposit(weight_grad.data(), args.weight_grad, strip.begin, strip.size());
+  if (args.weight_grad.view.is_given())
+    deposit(weight_grad.data(), args.weight_grad, strip.begin, strip.size());
   if (args.bias_grad.view.is_given())
     deposit(bias_grad.data(), args.bias_grad, strip.begin, strip.size());
 }
@@ -117,6 +118,7 @@ void layer_norm_backward_simd(const LayerNormBackwardArgs& args, int threads) {
     parallel_ranges(threads, args.input.rows, rows_per_task(args.input.cols), [&](Range rows) {
       for (Index row = rows.begin; row < rows.end; ++row) input_grad_of_row<T>(args, row);
     });
+    if (!args.weight_grad.view.is_given() && !args.bias_grad.view.is_given()) return;
     parallel_ranges(threads, args.input.cols, kStrip,
                     [&](Range strip) { parameter_grads_of_strip<T>(args, strip); });
   });

@@ -7,6 +7,7 @@
 #include "kernels/cpu/gelu-inl.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/simd-inl.hpp"
+#include "kernels/cpu/stochastic_rounding-inl.hpp"
 #include "kernels/cpu/threads.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -64,6 +65,30 @@ void swiglu_simd(const SwiGluArgs& args, int threads) {
   });
 }
 
+template <class T>
+void scale_row(const ScaleArgs& args, Index row) {
+  const auto row_of = [row](TensorView view) {
+    return view.is_given() ? view.as<T>() + row * view.stride() : nullptr;
+  };
+  const T* input = row_of(args.input);
+  const T* addend = row_of(args.addend);
+  T* output = row_of(args.output);
+  const std::uint32_t key = args.dropout.key_of(row);
+  for_each_vector({0, args.input.cols}, [&](Index i, auto lanes) HWY_ATTR {
+    Vec value = lanes.get(input + i) * splat(args.factor);
+    if (args.dropout.is_on()) value *= dropout_factors(args.dropout, rounding_noises(key, i));
+    lanes.put(addend != nullptr ? value + lanes.get(addend + i) : value, output + i);
+  });
+}
+
+void scale_simd(const ScaleArgs& args, int threads) {
+  with_type(args.input.dtype, [&]<class T>(T) {
+    parallel_ranges(threads, args.input.rows, rows_per_task(args.input.cols), [&](Range rows) {
+      for (Index row = rows.begin; row < rows.end; ++row) scale_row<T>(args, row);
+    });
+  });
+}
+
 }  // namespace
 }  // namespace lockstep::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -73,6 +98,9 @@ namespace lockstep::cpu {
 
 HWY_EXPORT(nonlinearity_simd);
 HWY_EXPORT(swiglu_simd);
+HWY_EXPORT(scale_simd);
+
+void scale(const ScaleArgs& args, int threads) { HWY_DYNAMIC_DISPATCH(scale_simd)(args, threads); }
 
 void swiglu(const SwiGluArgs& args, int threads) {
   HWY_DYNAMIC_DISPATCH(swiglu_simd)(args, threads);

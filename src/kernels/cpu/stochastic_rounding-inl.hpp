@@ -1,5 +1,5 @@
-// kernels/stochastic_rounding.hpp in vectors. Highway compiles this header once per instruction
-// set, hence the toggling guard.
+// kernels/stochastic_rounding.hpp and dropout_mask.hpp in vectors. Highway compiles this header
+// once per instruction set, hence the toggling guard.
 #if defined(LOCKSTEP_STOCHASTIC_ROUNDING_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOCKSTEP_STOCHASTIC_ROUNDING_INL
 #undef LOCKSTEP_STOCHASTIC_ROUNDING_INL
@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "kernels/cpu/simd-inl.hpp"
+#include "kernels/dropout_mask.hpp"
 #include "kernels/stochastic_rounding.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -18,12 +19,24 @@ namespace lockstep::cpu::HWY_NAMESPACE {
 using Words = hn::Rebind<std::uint32_t, Floats>;
 using WordVec = hn::Vec<Words>;
 
-/// For the elements from `offset` on.
-HWY_INLINE WordVec rounding_noises(std::uint32_t key, Index offset) {
-  const WordVec first = hn::Set(Words(), key + static_cast<std::uint32_t>(offset));
-  WordVec bits = hn::Mul(first + hn::Iota(Words(), 0), hn::Set(Words(), kFirstNoiseFactor));
+/// Of keys to which the offsets have been added.
+HWY_INLINE WordVec noises_of(WordVec counters) {
+  WordVec bits = hn::Mul(counters, hn::Set(Words(), kFirstNoiseFactor));
   bits = hn::Mul(bits ^ hn::ShiftRight<15>(bits), hn::Set(Words(), kSecondNoiseFactor));
   return bits ^ hn::ShiftRight<16>(bits);
+}
+
+/// For the elements from `offset` on.
+HWY_INLINE WordVec rounding_noises(std::uint32_t key, Index offset) {
+  return noises_of(hn::Set(Words(), key + static_cast<std::uint32_t>(offset)) +
+                   hn::Iota(Words(), 0));
+}
+
+/// What dropout multiplies by: 0, or DropoutMask::kept_factor().
+HWY_INLINE Vec dropout_factors(const DropoutMask& mask, WordVec noise) {
+  const Vec draw = hn::ConvertTo(Floats(), hn::BitCast(Ints(), hn::ShiftRight<8>(noise)));
+  return hn::IfThenZeroElse(draw < splat(static_cast<float>(mask.threshold())),
+                            splat(mask.kept_factor()));
 }
 
 /// Stores a moment, and returns what was stored.

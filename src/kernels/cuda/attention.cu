@@ -41,14 +41,18 @@ __global__ void merge_heads_kernel(HeadRange range, const float* heads, TensorVi
   });
 }
 
-__global__ void causal_softmax_kernel(HeadRange range, Documents documents, TensorView scores) {
+/// Of the batch, for a row of the stacked scores.
+__device__ Index token_of(const HeadRange& range, Index row) {
+  const Index sequence = (range.heads.begin + row / range.seq_len) / range.heads_per_sequence;
+  return sequence * range.seq_len + row % range.seq_len;
+}
+
+__global__ void causal_softmax_kernel(HeadRange range, AttentionArgs args, TensorView scores) {
   const Index row = warp_in_grid();
   if (row >= scores.rows) return;
   float* values = scores.as<float>() + row * scores.cols;
   const Index seen = row % scores.cols + 1;
-  const Index sequence = (range.heads.begin + row / scores.cols) / range.heads_per_sequence;
-  const Index first =
-      seen - 1 - documents.position_of(sequence * range.seq_len + seen - 1, range.seq_len);
+  const Index first = seen - 1 - args.reach_of(token_of(range, row));
   // Each lane keeps to its own columns, so that none reads what another has written.
   const Index own = lane() + round_up(first > lane() ? first - lane() : 0, kWarpSize);
 
@@ -76,6 +80,16 @@ __global__ void causal_softmax_backward_kernel(TensorView probabilities, float* 
   for (Index i = lane(); i < probabilities.cols; i += kWarpSize) {
     grads[i] = i < seen ? shares[i] * (grads[i] - mean) : 0;
   }
+}
+
+__global__ void drop_scores_kernel(HeadRange range, DropoutMask mask, TensorView scores) {
+  const Index row = warp_in_grid();
+  if (row >= scores.rows) return;
+  float* values = scores.as<float>() + row * scores.cols;
+  const Index head = (range.heads.begin + row / range.seq_len) % range.heads_per_sequence;
+  const std::uint32_t key = mask.key_of(token_of(range, row) * range.heads_per_sequence + head);
+  for (Index i = lane(); i <= row % scores.cols; i += kWarpSize)
+    values[i] *= mask.keeps(key, i) ? mask.kept_factor() : 0;
 }
 
 __global__ void ragged_tables_kernel(RaggedTables tables) {
@@ -108,9 +122,14 @@ void fill_ragged_tables(const RaggedTables& tables, CudaStream& stream) {
   launch_threads<ragged_tables_kernel>(stream, tables.entries + 1, tables);
 }
 
-void causal_softmax(const HeadRange& range, const Documents& documents, TensorView scores,
+void causal_softmax(const HeadRange& range, const AttentionArgs& args, TensorView scores,
                     CudaStream& stream) {
-  launch_warps<causal_softmax_kernel>(stream, scores.rows, range, documents, scores);
+  launch_warps<causal_softmax_kernel>(stream, scores.rows, range, args, scores);
+}
+
+void drop_scores(const HeadRange& range, const DropoutMask& mask, TensorView scores,
+                 CudaStream& stream) {
+  launch_warps<drop_scores_kernel>(stream, scores.rows, range, mask, scores);
 }
 
 void causal_softmax_backward(TensorView probabilities, float* grads, CudaStream& stream) {

@@ -114,6 +114,9 @@ class CudaModelOps final : public ModelOps {
   void add(TensorView from, TensorView to, Stream& stream) override {
     cuda::add(from, to, CudaStream::of(stream));
   }
+  void scale(const ScaleArgs& args, Stream& stream) override {
+    cuda::scale(args, CudaStream::of(stream));
+  }
   void embed(const EmbedArgs& args, Stream& stream) override {
     cuda::embed(args, CudaStream::of(stream));
   }
@@ -158,32 +161,38 @@ class CudaModelOps final : public ModelOps {
   bool is_fused(const AttentionArgs& args, Stream& stream) {
     const DType dtype = args.qkv.dtype;
     if (!paths_.is_on(FastPath::attention, dtype)) return false;
-    if (fused_attention_->supports(args) &&
-        (!args.documents.are_packed() || fuses_documents(dtype, stream)))
+    // cuDNN's own dropout would follow a sequence's place in its micro-batch.
+    if (args.dropout.is_on() && !std::exchange(has_met_dropout_, true))
+      notify_("attention with dropout takes the plain path, which is slower");
+    if (!args.dropout.is_on() && fused_attention_->supports(args) &&
+        fuses({args.documents.are_packed(), args.has_window()}, dtype, stream))
       return true;
     if (paths_.is_always_taken(FastPath::attention, dtype)) {
       paths_.note_plain_shape(
           FastPath::attention, dtype,
-          fmt::format("{} tokens with heads of {}", args.seq_len, args.head_size()));
+          fmt::format("{} tokens with heads of {}{}", args.seq_len, args.head_size(),
+                      args.dropout.is_on() ? " and dropout" : ""));
     }
     return false;
   }
 
-  /// Probed at the first packed batch, so that other jobs need not wait for its plans.
-  bool fuses_documents(DType dtype, Stream& stream) {
-    const auto [entry, is_new] = fuses_documents_.try_emplace(dtype, false);
+  /// Probed at the first batch that has them, so that other jobs need not wait for those plans.
+  bool fuses(AttentionMasks masks, DType dtype, Stream& stream) {
+    if (masks == AttentionMasks{}) return true;
+    const auto [entry, is_new] = fuses_.try_emplace({masks, dtype}, false);
     if (!is_new) return entry->second;
     std::string fault = "its result differs from the plain one's";
     try {
       const FastPathTable before = paths_;
-      const auto plain = probe_packed_attention(dtype, *this, device_, stream);
+      const auto plain = probe_attention(masks, dtype, *this, device_, stream);
       paths_ = before;  // That was no shape of the job's.
       entry->second = true;
-      if (agree(probe_packed_attention(dtype, *this, device_, stream), plain, dtype)) return true;
+      if (agree(probe_attention(masks, dtype, *this, device_, stream), plain, dtype)) return true;
     } catch (const std::exception& error) {
       fault = error.what();
     }
-    notify_("attention within packed documents takes the plain path, which is slower: " + fault);
+    notify_(fmt::format("attention within {} takes the plain path, which is slower: {}",
+                        masks.documents ? "packed documents" : "a sliding window", fault));
     return entry->second = false;
   }
 
@@ -210,7 +219,8 @@ class CudaModelOps final : public ModelOps {
   PlainAttention plain_attention_{cublas_};
   std::unique_ptr<FusedAttention> fused_attention_;
   std::set<DType> tried_;
-  std::map<DType, bool> fuses_documents_;
+  std::map<std::pair<AttentionMasks, DType>, bool> fuses_;
+  bool has_met_dropout_ = false;
 };
 
 /// "13.0"

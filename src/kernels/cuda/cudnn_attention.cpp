@@ -84,6 +84,8 @@ struct AttentionShape {
   Index head_size;
   /// If so, the sequences are documents of up to `seq_len`, end to end.
   bool is_ragged;
+  /// Or 0.
+  Index window;
 
   explicit AttentionShape(const AttentionArgs& args)
       : dtype(args.qkv.dtype),
@@ -92,7 +94,8 @@ struct AttentionShape {
         kv_heads(args.kv_heads()),
         seq_len(args.seq_len),
         head_size(args.head_size()),
-        is_ragged(args.documents.are_packed()) {}
+        is_ragged(args.documents.are_packed()),
+        window(args.has_window() ? args.window : 0) {}
 
   auto operator<=>(const AttentionShape&) const = default;
 };
@@ -215,6 +218,8 @@ class AttentionGraph {
   template <class Attributes>
   Attributes masked(Attributes attributes) {
     attributes.set_causal_mask(true).set_attn_scale(score_scale());
+    if (shape_.window > 0 && shape_.window < shape_.seq_len)
+      attributes.set_diagonal_band_left_bound(static_cast<int>(shape_.window));
     if (shape_.is_ragged) {
       attributes.set_padding_mask(true)
           .set_seq_len_q(table(kQueryLengths, shape_.sequences, fe::DataType_t::INT32))

@@ -59,6 +59,23 @@ __global__ void finish_matmul_kernel(TensorView sums, MatmulArgs args) {
                      });
 }
 
+__global__ void scale_kernel(ScaleArgs args) {
+  const PackInGrid pack(thread_in_grid(), args.input.cols);
+  if (pack.row >= args.input.rows) return;
+  const auto at = [&](TensorView view) { return pack.row * view.stride() + pack.col; };
+  const DropoutMask& mask = args.dropout;
+  const bool aligned = are_aligned(args.input, args.output, args.addend);
+  on_pack<kWidePack>(pack.col, args.input.cols, aligned, [&](auto lanes) {
+    Pack<kWidePack> values = lanes.get(args.input, at(args.input));
+    const std::uint32_t key = mask.key_of(pack.row);
+    const float kept = args.factor * mask.kept_factor();
+#pragma unroll
+    for (int i = 0; i < kWidePack; ++i) values[i] *= mask.keeps(key, pack.col + i) ? kept : 0;
+    if (args.addend.is_given()) lanes.add_to(values, lanes.get(args.addend, at(args.addend)));
+    lanes.put(values, args.output, at(args.output));
+  });
+}
+
 __global__ void store_kernel(StoreArgs args) {
 #pragma unroll
   for (int i = 0; i < static_cast<int>(sizeof args.bytes); ++i) {
@@ -80,6 +97,10 @@ void convert(TensorView from, TensorView to, CudaStream& stream) {
 void add(TensorView from, TensorView to, CudaStream& stream) {
   launch_threads<deposit_kernel>(stream, PackInGrid::count(1, from.size()), from,
                                  GradientSlot{to, true});
+}
+
+void scale(const ScaleArgs& args, CudaStream& stream) {
+  launch_threads<scale_kernel>(stream, PackInGrid::count(args.input.rows, args.input.cols), args);
 }
 
 void accumulate(const AccumulateArgs& args, CudaStream& stream) {

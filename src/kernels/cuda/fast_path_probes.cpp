@@ -88,8 +88,8 @@ MatmulArgs matmul_for(FastPath path, Workbench& bench) {
   return args;
 }
 
-void attend(Workbench& bench, Index seq_len, const Documents& documents, ModelOps& ops,
-            Stream& stream) {
+void attend(Workbench& bench, Index seq_len, const Documents& documents, Index window,
+            ModelOps& ops, Stream& stream) {
   // With a key for every two heads, and then with one for each.
   for (const Index qkv_width : {2 * kWidth, 3 * kWidth}) {
     const AttentionArgs args{seq_len,
@@ -97,7 +97,8 @@ void attend(Workbench& bench, Index seq_len, const Documents& documents, ModelOp
                              bench.input(kRows, qkv_width),
                              bench.output(kWidth),
                              bench.allocate(DType::fp32, kRows, kHeads),
-                             documents};
+                             documents,
+                             window};
     ops.attention(args, stream);
     ops.attention_backward({args, bench.input(kRows, kWidth), bench.output(qkv_width)}, stream);
   }
@@ -105,17 +106,20 @@ void attend(Workbench& bench, Index seq_len, const Documents& documents, ModelOp
 
 }  // namespace
 
-std::vector<std::vector<float>> probe_packed_attention(DType dtype, ModelOps& ops, Device& device,
-                                                       Stream& stream) {
+std::vector<std::vector<float>> probe_attention(AttentionMasks masks, DType dtype, ModelOps& ops,
+                                                Device& device, Stream& stream) {
+  // So short that one key more or less shows.
+  constexpr Index kWindow = 5;
   Workbench bench(dtype, device, stream);
   // They make runs of both shapes, of which the last is not full.
   const std::vector<std::int32_t> starts{0, 1, 40, 181, 200, 233, kRows};
   std::vector<std::int32_t> positions(kRows);
   for (std::size_t i = 1; i < starts.size(); ++i)
     std::iota(positions.begin() + starts[i - 1], positions.begin() + starts[i], 0);
-  attend(bench, kRows,
-         {bench.numbers(positions), bench.numbers(starts), starts.data(), std::ssize(starts) - 1},
-         ops, stream);
+  const Documents documents{bench.numbers(positions), bench.numbers(starts), starts.data(),
+                            std::ssize(starts) - 1};
+  attend(bench, kRows, masks.documents ? documents : Documents{}, masks.window ? kWindow : 0, ops,
+         stream);
   return bench.results();
 }
 
@@ -123,7 +127,7 @@ std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops,
                                       Stream& stream) {
   Workbench bench(dtype, device, stream);
   if (path == FastPath::attention) {
-    attend(bench, kSeqLen, {}, ops, stream);
+    attend(bench, kSeqLen, {}, 0, ops, stream);
   } else if (path == FastPath::bias_gradient) {
     for (const auto source : {BiasGradient::Source::a, BiasGradient::Source::b}) {
       ops.matmul({.a = bench.input(kRows, kWidth),

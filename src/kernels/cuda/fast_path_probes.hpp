@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <vector>
 
 #include "kernels/model_ops.hpp"
@@ -10,9 +11,18 @@ namespace lockstep::cuda {
 /// that it wrote.
 std::vector<std::vector<float>> probe(FastPath path, DType dtype, ModelOps& ops, Device& device,
                                       Stream& stream);
-/// The same, for attention within packed documents.
-std::vector<std::vector<float>> probe_packed_attention(DType dtype, ModelOps& ops, Device& device,
-                                                       Stream& stream);
+
+/// What limits attention, beside the causal edge.
+struct AttentionMasks {
+  bool documents = false;
+  bool window = false;
+
+  auto operator<=>(const AttentionMasks&) const = default;
+};
+
+/// The same, for attention with some of those.
+std::vector<std::vector<float>> probe_attention(AttentionMasks masks, DType dtype, ModelOps& ops,
+                                                Device& device, Stream& stream);
 
 /// Whether two such results differ by no more than the rounding of `dtype` explains.
 bool agree(const std::vector<std::vector<float>>& fast,

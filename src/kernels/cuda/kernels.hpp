@@ -40,6 +40,7 @@ void sum_in_order(TensorView terms, TensorView sum, CudaStream& stream);
 /// Rounds the fp32 `sums`, which may be c itself, into c, with the bias and args.start() added.
 void finish_matmul(TensorView sums, const MatmulArgs& args, CudaStream& stream);
 
+void scale(const ScaleArgs& args, CudaStream& stream);
 void sum_rows(TensorView input, GradientSlot sum, CudaStream& stream);
 void embed(const EmbedArgs& args, CudaStream& stream);
 void embed_backward(const EmbedBackwardArgs& args, CudaStream& stream);
@@ -67,9 +68,12 @@ struct HeadRange {
 void split_heads(const HeadRange& range, TensorView tokens, float* heads, CudaStream& stream);
 void merge_heads(const HeadRange& range, const float* heads, TensorView tokens, CudaStream& stream);
 /// `scores` is a stack of those heads' square fp32 matrices. Each row becomes the softmax of its
-/// part from its document's start up to the diagonal, and zero elsewhere.
-void causal_softmax(const HeadRange& range, const Documents& documents, TensorView scores,
+/// part that its query sees, and zero elsewhere.
+void causal_softmax(const HeadRange& range, const AttentionArgs& args, TensorView scores,
                     CudaStream& stream);
+/// Dropout on such a stack, up to the diagonals.
+void drop_scores(const HeadRange& range, const DropoutMask& mask, TensorView scores,
+                 CudaStream& stream);
 /// Turns the gradient of that softmax's output into that of its input.
 void causal_softmax_backward(TensorView probabilities, float* grads, CudaStream& stream);
 

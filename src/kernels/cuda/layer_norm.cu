@@ -340,7 +340,8 @@ void layer_norm_backward(const LayerNormBackwardArgs& args, CudaStream& stream) 
                   launch<layer_norm_backward_kernel<T, kKind>>(stream, bands, threads, args,
                                                                weight.bands, bias.bands);
                 });
-  fold_bands(weight, bias, stream);
+  if (args.weight_grad.view.is_given()) return fold_bands(weight, bias, stream);
+  if (args.bias_grad.view.is_given()) fold_bands(bias, {}, stream);
 }
 
 }  // namespace lockstep::cuda

@@ -54,11 +54,15 @@ class HeadBatch {
     merge_heads(range_among(tokens), args.c.as<float>(), tokens.view, stream_);
   }
 
-  TensorView probabilities(TensorView queries, TensorView keys, const Documents& documents) {
+  TensorView probabilities(TensorView queries, TensorView keys, const AttentionArgs& args) {
     const TensorView scores = squares();
     multiply({.a = queries, .b = keys, .transpose_b = true, .c = scores}, score_scale());
-    causal_softmax(range_, documents, stacked(scores), stream_);
+    causal_softmax(range_, args, stacked(scores), stream_);
     return scores;
+  }
+
+  void apply_dropout(TensorView scores, const DropoutMask& mask) const {
+    if (mask.is_on()) drop_scores(range_, mask, stacked(scores), stream_);
   }
 
  private:
@@ -105,7 +109,8 @@ void PlainAttention::forward(const AttentionArgs& args, CudaStream& stream) cons
     const TensorView queries = batch.split(part_of(args.qkv, args, AttentionArgs::query));
     const TensorView keys = batch.split(part_of(args.qkv, args, AttentionArgs::key));
     const TensorView values = batch.split(part_of(args.qkv, args, AttentionArgs::value));
-    const TensorView probabilities = batch.probabilities(queries, keys, args.documents);
+    const TensorView probabilities = batch.probabilities(queries, keys, args);
+    batch.apply_dropout(probabilities, args.dropout);
     batch.multiply_into({args.output}, {.a = probabilities, .b = values, .c = batch.vectors()});
   });
 }
@@ -119,11 +124,13 @@ void PlainAttention::backward(const AttentionBackwardArgs& args, CudaStream& str
     const TensorView values =
         batch.split(part_of(args.forward.qkv, args.forward, AttentionArgs::value));
     const TensorView output_grad = batch.split({args.output_grad});
-    const TensorView probabilities = batch.probabilities(queries, keys, args.forward.documents);
+    const TensorView probabilities = batch.probabilities(queries, keys, args.forward);
 
     const TensorView score_grads = batch.squares();
     batch.multiply({.a = output_grad, .b = values, .transpose_b = true, .c = score_grads});
+    batch.apply_dropout(score_grads, args.forward.dropout);
     causal_softmax_backward(batch.stacked(probabilities), score_grads.as<float>(), stream);
+    batch.apply_dropout(probabilities, args.forward.dropout);
 
     const TensorView grad = batch.vectors();
     batch.multiply_into(part_of(args.qkv_grad, args.forward, AttentionArgs::query),

@@ -47,6 +47,8 @@ struct Parameter {
   /// all-gathered and reduced together. Without one, neighbours make units of about a bucket's
   /// size.
   std::optional<Index> unit{};
+  /// False leaves a frozen parameter out of checkpoints. It must have its value before a load.
+  bool saved = true;
 };
 
 /// A parameter's position in the list that the optimizer was given.

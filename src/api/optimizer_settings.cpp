@@ -79,7 +79,7 @@ std::string describe(const TensorPlan& tensor) {
       fmt::format("{} {}{} in {}", tensor.name, format_shape(tensor.shape),
                   tensor.padding > 0 ? fmt::format(" + {}", tensor.padding) : "",
                   array(format.weight_dtype, format.weights));
-  if (format.frozen()) return value + " (frozen)";
+  if (format.frozen()) return value + (tensor.saved ? " (frozen)" : " (frozen, not saved)");
   return fmt::format("{} ({}{} gradient, group {}, {}decay, {}master, {} use(s))", value,
                      format.gradients == Owner::caller_per_step ? "Lent " : "",
                      array(format.gradient_dtype, format.gradients), tensor.options.group,
@@ -120,8 +120,9 @@ checkpoint::Settings settings_of(const ParamLayout& layout, const Options& optio
   add_groups(list, options);
   if (options.reduction != Reduction::ordered)
     list.all.emplace_back("the number of ranks", std::to_string(layout.ranks()));
-  for (const auto& [name, shape, format, asked, uses, weights, gradients, padding, unit] :
+  for (const auto& [name, shape, format, asked, uses, weights, gradients, padding, unit, saved] :
        layout.tensors()) {
+    if (!saved) continue;
     const std::string scope = " of " + name;
     list.add(
         "value",

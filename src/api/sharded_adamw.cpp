@@ -142,6 +142,10 @@ class ShardedAdamW::Impl {
         Reach::all_ranks);
   }
 
+  void note_load() {
+    std::erase_if(without_values, [&](ParamId id) { return parameters[id].saved; });
+  }
+
   void require_values() const {
     if (without_values.empty()) return;
     throw UsageError(fmt::format("{} is Flat, and has been given no value; call write(), or fill "
@@ -445,7 +449,7 @@ Loaded ShardedAdamW::load(const std::filesystem::path& path) {
   impl_->ranks().require_agreement({"a load from " + path.string()});
   Loaded loaded = checkpoint::load(impl_->engine.state_to_load(), path, impl_->settings());
   impl_->engine.resume();
-  impl_->without_values.clear();
+  impl_->note_load();
   return loaded;
 }
 
@@ -455,7 +459,7 @@ void ShardedAdamW::load_weights(const std::filesystem::path& path) {
   const SlowWork slow("the loading of a checkpoint");
   checkpoint::load_weights(impl_->engine.state_to_load(), path);
   impl_->engine.share_loaded_weights();
-  impl_->without_values.clear();
+  impl_->note_load();
 }
 
 void ShardedAdamW::export_weights(const std::filesystem::path& folder,

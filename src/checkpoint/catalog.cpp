@@ -11,6 +11,7 @@ std::vector<Item> items_of(const ParamLayout& layout) {
   std::vector<Item> items;
   for (ParamId id = 0; id < layout.tensor_count(); ++id) {
     const TensorPlan& tensor = layout.tensors()[id];
+    if (!tensor.saved) continue;
     for (const NamedState& state : state_of(layout, id))
       items.push_back(
           {state, {fmt::format("{}/{}", state.name, tensor.name), state.dtype, tensor.shape}});

@@ -119,8 +119,9 @@ Loaded load(const StateView& view, const std::filesystem::path& path, const Sett
   std::vector<std::uint64_t> updates;
   std::vector<double> norms;
   for (const TensorPlan& tensor : view.layout().tensors()) {
-    updates.push_back(manifest.parameters.at(tensor.name).updates);
-    norms.push_back(manifest.parameters.at(tensor.name).usual_norm);
+    const auto stored = tensor.saved ? manifest.parameters.at(tensor.name) : Manifest::Parameter{};
+    updates.push_back(stored.updates);
+    norms.push_back(stored.usual_norm);
   }
   view.counts().restore_norms(manifest.history, norms);
   view.counts().restore(counters_for(manifest, view.counts().loss_scaling()), updates);

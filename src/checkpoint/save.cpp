@@ -20,7 +20,7 @@ Manifest describe_state(const StateView& view, const Settings& settings) {
   const std::vector<std::uint64_t> updates = view.counts().update_counts();
   const std::vector<double> norms = view.counts().usual_norms();
   for (std::size_t id = 0; const TensorPlan& tensor : view.layout().tensors()) {
-    manifest.parameters[tensor.name] = {tensor.shape, updates[id], norms[id]};
+    if (tensor.saved) manifest.parameters[tensor.name] = {tensor.shape, updates[id], norms[id]};
     ++id;
   }
   return manifest;

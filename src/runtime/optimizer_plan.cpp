@@ -83,8 +83,10 @@ TensorPlan plan_tensor(const Parameter& parameter, const Options& options, Tenso
                   .uses = parameter.uses,
                   .weights = value.data,
                   .padding = value.padding,
-                  .unit = parameter.unit};
+                  .unit = parameter.unit,
+                  .saved = parameter.saved};
   if (parameter.frozen) return plan;
+  require<TensorError>(parameter.saved, "{} is trained, and so must be `saved`", name);
 
   const Array grad = admit_gradient(parameter, value.shape, options, checker);
   if (grad.shape != value.shape) {

@@ -47,6 +47,7 @@ struct TensorPlan {
   /// Spare positions behind it in the layout.
   Index padding = 0;
   std::optional<Index> unit{};
+  bool saved = true;
 };
 
 }  // namespace lockstep

@@ -27,6 +27,7 @@ struct ParamSpec {
   std::optional<Index> unit{};
   /// The weight of a linear layer inside the model, as Muon takes them.
   bool is_hidden_matrix = false;
+  bool frozen = false;
 
   Index size() const { return element_count(shape); }
   Index padding() const { return padding_rows > 0 ? padding_rows * shape.back() : 0; }

@@ -62,6 +62,12 @@ std::filesystem::path HubModel::snapshot() const {
   return is_hub_word(commit) && is_there(path) ? path : std::filesystem::path();
 }
 
+std::filesystem::path folder_or_snapshot(const std::string& name) {
+  if (is_there(name)) return name;
+  const std::optional<HubModel> hub = HubModel::named(name);
+  return hub ? hub->snapshot() : std::filesystem::path();
+}
+
 std::string HubModel::download_command() const {
   return fmt::format("hf download {}{}", name, revision == "main" ? "" : " --revision " + revision);
 }

@@ -24,4 +24,7 @@ struct HubModel {
   std::string revision;
 };
 
+/// The folder of that name, or else the snapshot of that model in the cache, or else nothing.
+std::filesystem::path folder_or_snapshot(const std::string& name);
+
 }  // namespace lockstep

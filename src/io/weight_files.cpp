@@ -1,6 +1,8 @@
 #include "io/weight_files.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "core/error.hpp"
 #include "io/input_file.hpp"
@@ -51,6 +53,26 @@ WeightFiles::WeightFiles(const std::filesystem::path& folder) : path_(folder / k
   if (!is_there(path_)) refuse_pickles(folder);
   const auto file = std::make_shared<const SafetensorsReader>(path_);
   for (const auto& entry : file->entries()) holders_[entry.first] = file;
+}
+
+WeightFiles::WeightFiles(std::filesystem::path path,
+                         const std::vector<std::filesystem::path>& files, std::string prefix)
+    : path_(std::move(path)), prefix_(std::move(prefix)) {
+  for (const std::filesystem::path& name : files) {
+    const auto file = std::make_shared<const SafetensorsReader>(name);
+    for (const auto& entry : file->entries()) {
+      if (entry.first.starts_with(prefix_)) holders_[entry.first.substr(prefix_.size())] = file;
+    }
+  }
+}
+
+void WeightFiles::read(const std::string& tensor, Index first, std::span<float> values) const {
+  holder_of(tensor).read(prefix_ + tensor, first, values);
+  const auto bad =
+      std::ranges::find_if_not(values, [](float value) { return std::isfinite(value); });
+  if (bad == values.end()) return;
+  reject("{}: element {} of {} is {}", holder_of(tensor).path().string(),
+         first + (bad - values.begin()), tensor, *bad);
 }
 
 void WeightFiles::open_shards() {

@@ -4,15 +4,29 @@
 
 namespace lockstep {
 
-FrozenWeights::FrozenWeights(Device& device, Stream& stream, const ModelSource& source)
-    : specs_(source.model().params.specs()) {
+FrozenWeights::FrozenWeights(const Backend& backend, Stream& stream, const ModelSource& source,
+                             DType dtype)
+    : specs_(source.model().params.specs()), dtype_(dtype) {
+  constexpr Index kAtOnce = Index{1} << 20;
+  const Buffer floats = backend.device->allocate(bytes_of<float>(kAtOnce));
+  const StreamGuard guard(stream);
+  std::vector<float> values;
   for (ParamId id = 0; id < std::ssize(specs_); ++id) {
-    const std::vector<float> values = source.values_of(id, Random(0));
-    const Index size = std::ssize(values);
+    const Range all{0, specs_[id].size()};
     const Index padding = specs_[id].padding();
-    const Buffer& buffer = buffers_.emplace_back(device.allocate(bytes_of<float>(size + padding)));
-    stream.zero(buffer.as<float>() + size, bytes_of<float>(padding));
-    stream.copy_now(buffer.data(), values.data(), bytes_of<float>(size));
+    const TensorView weight = flat_view(
+        buffers_.emplace_back(backend.device->allocate((all.end + padding) * size_of(dtype)))
+            .data(),
+        dtype, all.end);
+    stream.zero(weight.address_of(all.end), padding * size_of(dtype));
+    for (Index index = 0; index < ceil_div(all.end, kAtOnce); ++index) {
+      const Range part = piece_of(all, kAtOnce, index);
+      values.resize(part.size());
+      source.fill(id, part.begin, values, Random(0));
+      stream.copy_now(floats.data(), values.data(), bytes_of<float>(part.size()));
+      backend.optimizer_ops->convert(flat_view(floats.data(), DType::fp32, part.size()),
+                                     weight.elements(part), stream);
+    }
   }
 }
 

@@ -3,14 +3,15 @@
 #include <vector>
 
 #include "core/param_access.hpp"
+#include "kernels/backend.hpp"
 #include "model/hf/model_source.hpp"
 
 namespace lockstep {
 
-/// A model's stored weights in fp32, for evaluation and sampling.
+/// A model's stored weights, for evaluation and sampling.
 class FrozenWeights final : public ParamAccess {
  public:
-  FrozenWeights(Device& device, Stream& stream, const ModelSource& source);
+  FrozenWeights(const Backend& backend, Stream& stream, const ModelSource& source, DType dtype);
 
   const Shape& shape(ParamId id) const override { return specs_[id].shape; }
   bool requires_grad(ParamId /*id*/) const override { return false; }
@@ -19,10 +20,11 @@ class FrozenWeights final : public ParamAccess {
 
  private:
   TensorView lend_weight(ParamId id) override {
-    return specs_[id].view(buffers_[id].data(), DType::fp32);
+    return specs_[id].view(buffers_[id].data(), dtype_);
   }
 
   std::vector<ParamSpec> specs_;
+  DType dtype_;
   std::vector<Buffer> buffers_;
 };
 

@@ -14,7 +14,7 @@ struct LanguageModel {
   ParamList params;
   /// From the batch's tokens to one hidden row for each.
   std::unique_ptr<Sequential> trunk = std::make_unique<Sequential>();
-  std::unique_ptr<CrossEntropyHead> head;
+  std::unique_ptr<CrossEntropyHead> head{};
 
   void forward(const ForwardContext& context) const {
     Activation hidden = trunk->forward(context, {});

@@ -2,9 +2,11 @@
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "kernels/model_ops.hpp"
 #include "lockstep/rope.hpp"
+#include "model/tuning.hpp"
 
 namespace lockstep {
 
@@ -33,7 +35,16 @@ struct ModelConfig {
   bool gated_mlp = false;
   /// With none, it has a table of positions.
   std::optional<Rope> rope{};
+  /// RMSNorm on each head of the queries and the keys.
+  bool qk_norm = false;
+  /// By layer, how many tokens attention sees, or 0 for all. Empty if no layer has a window.
+  std::vector<Index> windows{};
 
+  // These are a run's, and no config's.
+  DropoutRates dropout{};
+  Lora lora{};
+
+  Index window_of(Index layer) const { return windows.empty() ? 0 : windows[layer]; }
   Index qkv_width() const { return (heads + 2 * kv_heads) * head_size; }
   /// Of the blocks' matrices and the head: those that each token is multiplied by.
   double matrix_elements() const {

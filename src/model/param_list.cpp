@@ -1,6 +1,7 @@
 #include "model/param_list.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -9,8 +10,11 @@ namespace lockstep {
 
 ParamId ParamList::declare(std::string name, Shape shape, Init init) {
   const bool decay = shape.size() >= 2;
-  specs_.push_back(
-      {.name = std::move(name), .shape = std::move(shape), .decay = decay, .unit = unit_});
+  specs_.push_back({.name = std::move(name),
+                    .shape = std::move(shape),
+                    .decay = decay,
+                    .unit = unit_,
+                    .frozen = lora_.is_on()});
   inits_.push_back(init);
   return static_cast<ParamId>(specs_.size() - 1);
 }
@@ -19,6 +23,23 @@ ParamId ParamList::declare_hidden_matrix(std::string name, Shape shape, Init ini
   const ParamId id = declare(std::move(name), std::move(shape), init);
   specs_.back().is_hidden_matrix = true;
   return id;
+}
+
+std::optional<LoraMatrices> ParamList::add_linear(const LinearModule& linear) {
+  linears_.push_back(linear);
+  const auto is_target = [&](const std::string& name) { return lora_.targets.contains(name); };
+  if (!lora_.is_on() ||
+      (!lora_.targets.empty() && std::ranges::none_of(targets_selecting(linear.name), is_target)))
+    return std::nullopt;
+
+  const Index inputs = specs_[linear.weight].shape[linear.has_inputs_first ? 0 : 1];
+  const Index outputs = specs_[linear.weight].shape[linear.has_inputs_first ? 1 : 0];
+  const ParamId a = declare_hidden_matrix(lora_tensor_name(linear.name, 'A'), {lora_.rank, inputs},
+                                          {.bound = 1 / std::sqrt(static_cast<double>(inputs))});
+  const ParamId b =
+      declare_hidden_matrix(lora_tensor_name(linear.name, 'B'), {outputs, lora_.rank}, {});
+  specs_[a].frozen = specs_[b].frozen = false;
+  return {{a, b, lora_.scale(), declare_dropout(lora_.dropout)}};
 }
 
 ParamId ParamList::tie(ParamId id) {
@@ -36,14 +57,18 @@ std::vector<ParamId> ParamList::saved_order() const {
   std::vector<ParamId> order(specs_.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](ParamId id) { return std::pair{places[id], id}; });
+  std::erase_if(order, [&](ParamId id) { return specs_[id].frozen; });
   return order;
 }
 
 void ParamList::fill_fresh(ParamId id, Index first, std::span<float> values,
                            const Random& random) const {
   const Init init = inits_[id];
+  const Random own = random.fork(specs_[id].name);
   std::ranges::fill(values, 0.0F);
-  if (init.deviation > 0) random.fork(specs_[id].name).fill_normal(values, init.deviation, first);
+  if (init.deviation > 0) own.fill_normal(values, init.deviation, first);
+  for (Index i = 0; init.bound > 0 && i < std::ssize(values); ++i)
+    values[i] = static_cast<float>(init.bound * (2 * own.uniform(first + i) - 1));
   for (float& value : values) value += init.mean;
 }
 

@@ -15,6 +15,7 @@
 #include "io/corpus.hpp"
 #include "io/safetensors.hpp"
 #include "io/vocabulary_hash.hpp"
+#include "model/hf/adapter.hpp"
 #include "model/hf/config_file.hpp"
 
 namespace lockstep::test {
@@ -109,6 +110,14 @@ void fuzz_config(std::string_view bytes) {
   });
 }
 
+void fuzz_adapter(std::string_view bytes) {
+  with_file({}, [&](const std::string& path) {
+    const auto [lora, base] = parse_adapter_config(bytes, path);
+    insist(lora.rank > 0 && lora.alpha > 0 && lora.dropout <= 1, "an adapter's numbers are wrong");
+    describe_adapter(lora, {{"a.b", 0, false}}, base);
+  });
+}
+
 void fuzz_manifest(std::string_view bytes) {
   // A right checksum lets the input past the first check.
   std::string text(bytes);
@@ -124,11 +133,12 @@ void fuzz_manifest(std::string_view bytes) {
 
 }  // namespace
 
-const std::array<FuzzTarget, 6> kFuzzTargets{{{"safetensors", fuzz_safetensors},
+const std::array<FuzzTarget, 7> kFuzzTargets{{{"safetensors", fuzz_safetensors},
                                               {"tokens", fuzz_tokens},
                                               {"documents", fuzz_documents},
                                               {"vocabulary", fuzz_vocabulary},
                                               {"config", fuzz_config},
+                                              {"adapter", fuzz_adapter},
                                               {"manifest", fuzz_manifest}}};
 
 }  // namespace lockstep::test

@@ -12,6 +12,6 @@ struct FuzzTarget {
   void (*run)(std::string_view bytes);
 };
 
-extern const std::array<FuzzTarget, 6> kFuzzTargets;
+extern const std::array<FuzzTarget, 7> kFuzzTargets;
 
 }  // namespace lockstep::test

@@ -11,6 +11,7 @@
 
 #include "kernels/backend.hpp"
 #include "model/families/registry.hpp"
+#include "model/layers/attention.hpp"
 #include "model/layers/layers.hpp"
 #include "model/layers/linear.hpp"
 #include "support/files.hpp"
@@ -265,7 +266,7 @@ class WholeModel final : public Layer {
   const LanguageModel& model_;
 };
 
-constexpr ModelConfig kTiny{
+const ModelConfig kTiny{
     .layers = 2, .heads = 2, .width = 6, .context = kSeqLen, .vocabulary = kVocabulary};
 
 TEST_F(LayerTest, Gpt2WithItsTiedHead) {
@@ -275,18 +276,18 @@ TEST_F(LayerTest, Gpt2WithItsTiedHead) {
   check_gradients(layer, 0, 0);
 }
 
-constexpr ModelConfig kTinyLlama{.model_type = "llama",
-                                 .layers = 1,
-                                 .heads = 4,
-                                 .width = 7,
-                                 .context = kSeqLen,
-                                 .vocabulary = kVocabulary,
-                                 .mlp_width = 5,
-                                 .tied_head = false,
-                                 .kv_heads = 2,
-                                 .head_size = 4,
-                                 .gated_mlp = true,
-                                 .rope = Rope{}};
+const ModelConfig kTinyLlama{.model_type = "llama",
+                             .layers = 1,
+                             .heads = 4,
+                             .width = 7,
+                             .context = kSeqLen,
+                             .vocabulary = kVocabulary,
+                             .mlp_width = 5,
+                             .tied_head = false,
+                             .kv_heads = 2,
+                             .head_size = 4,
+                             .gated_mlp = true,
+                             .rope = Rope{}};
 
 TEST_F(LayerTest, LlamaWithEveryBiasAndRecomputation) {
   const LanguageModel model = build_model(kTinyLlama);

@@ -50,7 +50,7 @@ TEST(ModelConfig, WhatIsWrittenIsReadBack) {
                            .norm_epsilon = 1e-3};
   const ConfigFile file = read_config(folder.write("c.json", describe_gpt2(config).text));
   EXPECT_EQ(file.config, config);
-  EXPECT_FALSE(file.asks_for_dropout);
+  EXPECT_EQ(file.dropout, DropoutRates{});
 }
 
 TEST(ModelConfig, HasTheDefaultsOfTransformersAndKeepsOtherFields) {
@@ -60,12 +60,12 @@ TEST(ModelConfig, HasTheDefaultsOfTransformersAndKeepsOtherFields) {
                                "\xef\xbb\xbf{\"model_type\": \"gpt2\",\r\n\"n_inner\": null, "
                                "\"n_ctx\": 3, \"dtype\": \"bfloat16\"}"));
   EXPECT_EQ(file.config, ModelConfig{});
-  EXPECT_TRUE(file.asks_for_dropout);
+  EXPECT_EQ(file.dropout, (DropoutRates{0.1F, 0.1F, 0.1F}));
   EXPECT_THAT(file.text, AllOf(HasSubstr("\"n_ctx\": 3"), testing::Not(HasSubstr("bfloat16"))));
 }
 
 TEST(ModelConfig, RefusesByNameWhatWouldChangeTheResult) {
-  const std::map<std::string, std::string> fields{{"model_type", "\"mistral\""},
+  const std::map<std::string, std::string> fields{{"model_type", "\"gemma\""},
                                                   {"activation_function", "\"gelu\""},
                                                   {"scale_attn_weights", "false"},
                                                   {"scale_attn_by_inverse_layer_idx", "true"},
@@ -112,6 +112,13 @@ TEST(LlamaConfig, GivesTheKnownSizesOfRealModels) {
       "sliding_window": 32768, "use_sliding_window": false)",
                        "qwen2")),
       494'032'768);  // Qwen2.5 0.5B
+  EXPECT_EQ(count(llama_with(R"("sliding_window": null)", "mistral")),
+            7'241'732'096);  // Mistral 7B
+  EXPECT_EQ(
+      count(llama_with(R"("hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16,
+      "num_key_value_heads": 8, "num_hidden_layers": 28, "tie_word_embeddings": true)",
+                       "qwen3")),
+      596'049'920);  // Qwen3 0.6B
 }
 
 TEST(LlamaConfig, R13ReadsRopeInEitherFormAndWritesBoth) {
@@ -134,7 +141,8 @@ TEST(LlamaConfig, R13ReadsRopeInEitherFormAndWritesBoth) {
 TEST(LlamaConfig, RefusesByNameWhatWouldChangeTheResult) {
   const std::map<std::string, std::string> cases{
       {R"("hidden_act": "gelu")", "hidden_act"},
-      {R"("rope_scaling": {"type": "yarn", "factor": 4})", "rope_scaling: type is \"yarn\""},
+      {R"("rope_scaling": {"type": "dynamic", "factor": 4})", "rope_scaling: type is \"dynamic\""},
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "finetuned": true})", "finetuned"},
       {R"("rope_scaling": {"type": "linear"})", "factor"},
       {R"("rope_scaling": {"type": "linear", "factor": 2, "beta_fast": 1})", "beta_fast"},
       {R"("rope_scaling": 2)", "rope_scaling"},
@@ -142,7 +150,9 @@ TEST(LlamaConfig, RefusesByNameWhatWouldChangeTheResult) {
       {R"("rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {})", "disagree"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
       {R"("rope_interleaved": true)", "rope_interleaved"},
-      {R"("use_sliding_window": true)", "use_sliding_window"},
+      {R"("use_sliding_window": true, "sliding_window": 0)", "sliding_window"},
+      {R"("use_sliding_window": true, "layer_types": ["full_attention"])", "1 entries, for 32"},
+      {R"("use_sliding_window": true, "layer_types": ["linear_attention"])", "layer_types"},
       {R"("layer_types": ["sliding_attention"])", "layer_types"},
       {R"("auto_map": {"AutoModel": "own.Model"})", "auto_map"},
       {R"("is_causal": false)", "is_causal"},

@@ -5,6 +5,7 @@
 
 #include "api/nn/layer_core.hpp"
 #include "core/random.hpp"
+#include "model/layers/attention.hpp"
 #include "model/layers/layers.hpp"
 #include "model/layers/linear.hpp"
 #include "model/layers/rotary.hpp"
@@ -33,12 +34,19 @@ void require_heads(Index heads, Index kv_heads) {
 void require_sound(const Rope& rope) {
   require_positive("theta", rope.theta);
   require_positive("factor", rope.factor);
-  require<OptionError>(rope.scaling <= Rope::Scaling::llama3,
+  require<OptionError>(rope.scaling <= Rope::Scaling::yarn,
                        "`scaling` must be one of its named values");
   require<OptionError>(rope.scaling != Rope::Scaling::none || rope.factor == 1,
                        "`factor` needs a `scaling`");
-  if (rope.scaling != Rope::Scaling::llama3) return;
+  if (rope.scaling < Rope::Scaling::llama3) return;
   require_size("original_context", rope.original_context);
+  if (rope.scaling == Rope::Scaling::yarn) {
+    require<OptionError>(rope.theta > 1, "YaRN needs a `theta` above 1");
+    require_positive("beta_fast", rope.beta_fast);
+    require_positive("beta_slow", rope.beta_slow);
+    require_positive("attention_factor", rope.attention_factor.value_or(1));
+    return;
+  }
   require_positive("low_freq_factor", rope.low_freq_factor);
   require<OptionError>(rope.high_freq_factor > rope.low_freq_factor,
                        "`high_freq_factor` must exceed `low_freq_factor`");

@@ -11,7 +11,8 @@ namespace lockstep {
 /// What a family makes of its config.
 struct FamilyReading {
   ModelConfig config;
-  bool asks_for_dropout = false;
+  /// What the config asks for.
+  DropoutRates dropout;
   /// All that bears on the result, by its names in the file. Checkpoints hold this.
   Json deciding;
   /// What an export must say, beyond what the file did.
@@ -32,6 +33,8 @@ struct ModelFamily {
 
 ModelFamily gpt2_family();
 ModelFamily llama_family();
+ModelFamily mistral_family();
 ModelFamily qwen2_family();
+ModelFamily qwen3_family();
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "model/families/family.hpp"
+#include "model/layers/attention.hpp"
 #include "model/layers/layers.hpp"
 #include "model/layers/linear.hpp"
 
@@ -35,10 +36,9 @@ FamilyReading read_gpt2(const ConfigFields& fields) {
   require(width % config.heads == 0, "{}: n_embd {} is not a multiple of n_head {}", fields.place(),
           width, config.heads);
 
-  const double dropout = fields.number("attn_pdrop", 0.1, 0) + fields.number("embd_pdrop", 0.1, 0) +
-                         fields.number("resid_pdrop", 0.1, 0);
   return {.config = config,
-          .asks_for_dropout = dropout > 0,
+          .dropout = {fields.rate("embd_pdrop", 0.1), fields.rate("attn_pdrop", 0.1),
+                      fields.rate("resid_pdrop", 0.1)},
           .deciding = {{"model_type", "gpt2"},
                        {"n_layer", config.layers},
                        {"n_head", config.heads},
@@ -59,8 +59,13 @@ void add_gpt2_layers(const ModelConfig& config, ParamList& params, ParamId token
   const Init branch_end{.deviation =
                             init.deviation / std::sqrt(2 * static_cast<double>(config.layers))};
 
+  const auto add_dropout = [&](Sequential& layers, float rate) {
+    if (rate > 0) layers.add<Dropout>(params.declare_dropout(rate));
+  };
+
   trunk.add<Embedding>(tokens,
                        params.declare("transformer.wpe.weight", {config.context, width}, init));
+  add_dropout(trunk, config.dropout.embedding);
   for (Index layer = 0; layer < config.layers; ++layer) {
     const std::string prefix = "transformer.h." + std::to_string(layer) + ".";
     const auto project = [&](const char* name, Index inputs, Index outputs, Init start) {
@@ -73,13 +78,16 @@ void add_gpt2_layers(const ModelConfig& config, ParamList& params, ParamId token
     Sequential& attention = block.add<Residual>().branch();
     attention.add<LayerNorm>(params, prefix + "ln_1", width, epsilon);
     attention.add<Linear>(project("attn.c_attn", width, 3 * width, init));
-    attention.add<CausalAttention>(config.heads);
+    attention.add<CausalAttention>(config.heads, config.heads, 0,
+                                   params.declare_dropout(config.dropout.attention));
     attention.add<Linear>(project("attn.c_proj", width, width, branch_end));
+    add_dropout(attention, config.dropout.residual);
 
     Sequential& mlp = block.add<Residual>().branch();
     mlp.add<LayerNorm>(params, prefix + "ln_2", width, epsilon);
     const Projection expand = project("mlp.c_fc", width, config.mlp_width, init);
     mlp.add<GeluMlp>(expand, project("mlp.c_proj", config.mlp_width, width, branch_end));
+    add_dropout(mlp, config.dropout.residual);
   }
   params.begin_unit();
   trunk.add<LayerNorm>(params, "transformer.ln_f", width, epsilon);

@@ -7,20 +7,13 @@
 
 #include "core/error.hpp"
 #include "model/hf/rope_fields.hpp"
+#include "model/layers/attention.hpp"
 #include "model/layers/layers.hpp"
 #include "model/layers/linear.hpp"
 #include "model/layers/rotary.hpp"
 
 namespace lockstep {
 namespace {
-
-void require_full_attention(const ConfigFields& fields) {
-  if (!fields.has("layer_types")) return;
-  const Json& types = fields.json()["layer_types"];
-  const auto is_full = [](const Json& type) { return type == "full_attention"; };
-  require(std::all_of(types.begin(), types.end(), is_full),  // NOLINT(modernize-use-ranges)
-          "{}: layer_types may hold only \"full_attention\"", fields.place());
-}
 
 Token padding_token_of(const ConfigFields& fields, Index vocabulary) {
   if (!fields.has("pad_token_id")) return -1;
@@ -45,9 +38,18 @@ ModelConfig llama_config(const ConfigFields& fields, const LlamaDialect& dialect
     config.kv_heads = dialect.kv_heads.value_or(config.heads);
   if (fields.has("num_key_value_heads"))
     config.kv_heads = fields.extent("num_key_value_heads", nullptr);
+  config.head_size = dialect.head_size.value_or(config.head_size);
   if (fields.has("head_dim")) config.head_size = fields.extent("head_dim", nullptr);
   config.padding_token = padding_token_of(fields, config.vocabulary);
-  config.rope = read_rope(fields, config.context);
+  const Rope rope = read_rope(fields, config.context);
+  config.rope = rope;
+  // People turn YaRN on for a longer context, and leave max_position_embeddings as it was.
+  const double stretched = std::min<double>(
+      rope.factor * static_cast<double>(rope.original_context), ConfigFields::kLargestExtent);
+  if (rope.scaling == Rope::Scaling::yarn)
+    config.context = std::max(config.context, static_cast<Index>(stretched));
+  config.windows = dialect.read_windows != nullptr ? dialect.read_windows(fields, config.layers)
+                                                   : windows_by_layer(fields, config.layers, 0, 0);
 
   require(config.heads % config.kv_heads == 0,
           "{}: num_attention_heads {} is not a multiple of num_key_value_heads {}", fields.place(),
@@ -72,20 +74,46 @@ FamilyReading read_llama(const ConfigFields& fields) {
 
 }  // namespace
 
+std::vector<Index> windows_by_layer(const ConfigFields& fields, Index layers, Index window,
+                                    Index first_sliding) {
+  std::vector<Index> windows(layers);
+  if (!fields.has("layer_types")) {
+    std::fill(windows.begin() + std::min(first_sliding, layers), windows.end(), window);
+  } else {
+    Index layer = 0;
+    for (const Json& type : fields.json()["layer_types"]) {
+      const bool slides = type == "sliding_attention" && window > 0;
+      require(slides || type == "full_attention",
+              "{}: layer_types may hold only \"full_attention\"{}", fields.place(),
+              window > 0 ? " and \"sliding_attention\"" : ", since no sliding window is in use");
+      if (slides && layer < layers) windows[layer] = window;
+      ++layer;
+    }
+    require(window == 0 || layer == layers, "{}: layer_types has {} entries, for {} layers",
+            fields.place(), layer, layers);
+  }
+  if (std::ranges::max(windows) == 0) windows.clear();
+  return windows;
+}
+
+Index read_sliding_window(const ConfigFields& fields) {
+  if (fields.json().contains("sliding_window") && !fields.has("sliding_window")) return 0;
+  return fields.extent("sliding_window", 4096);
+}
+
 FamilyReading read_llama_dialect(const ConfigFields& fields, const LlamaDialect& dialect) {
   fields.require_one_of("hidden_act", {"silu", "swish"});
   fields.require_one_of("partial_rotary_factor", {1, nullptr});
   fields.require_one_of("rope_interleaved", {false, nullptr});
   const ModelConfig config = llama_config(fields, dialect);
-  require_full_attention(fields);
   const Rope rope = config.rope.value_or(Rope{});
 
   Json scaling = json_of(rope);
   scaling.erase("rope_theta");
   return {
       .config = config,
-      .asks_for_dropout =
-          fields.has("attention_dropout") && fields.number("attention_dropout", 0, 0) > 0,
+      .dropout = {.attention =
+                      fields.has("attention_dropout") ? fields.rate("attention_dropout", 0) : 0},
       .deciding = {{"model_type", dialect.model_type},
                    {"num_hidden_layers", config.layers},
                    {"num_attention_heads", config.heads},
@@ -96,7 +124,8 @@ FamilyReading read_llama_dialect(const ConfigFields& fields, const LlamaDialect&
                    {"vocab_size", config.vocabulary},
                    {"rms_norm_eps", config.norm_epsilon},
                    {"pad_token_id", config.padding_token < 0 ? Json() : Json(config.padding_token)},
-                   {"rope_parameters", json_of(rope)}},
+                   {"rope_parameters", json_of(rope)},
+                   {"sliding_windows", config.windows}},
       .for_export = {{"architectures", Json::array({dialect.architecture})},
                      {"rope_theta", rope.theta},
                      {"rope_scaling", rope.scaling == Rope::Scaling::none ? Json() : scaling},
@@ -131,8 +160,16 @@ void add_llama_layers(const ModelConfig& config, ParamList& params, ParamId toke
     attention.add<Linear>(project(part("self_attn.q_proj", width, query_width, config.qkv_bias),
                                   part("self_attn.k_proj", width, key_width, config.qkv_bias),
                                   part("self_attn.v_proj", width, key_width, config.qkv_bias)));
+    if (config.qk_norm) {
+      attention.add<HeadNorm>(params, prefix + "self_attn.q_norm", Range{0, query_width},
+                              config.head_size, epsilon);
+      attention.add<HeadNorm>(params, prefix + "self_attn.k_norm",
+                              Range{query_width, query_width + key_width}, config.head_size,
+                              epsilon);
+    }
     attention.add<Rotary>(angles, query_width + key_width);
-    attention.add<CausalAttention>(config.heads, config.kv_heads);
+    attention.add<CausalAttention>(config.heads, config.kv_heads, config.window_of(layer),
+                                   params.declare_dropout(config.dropout.attention));
     attention.add<Linear>(
         project(part("self_attn.o_proj", query_width, width, config.output_bias)));
 

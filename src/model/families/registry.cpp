@@ -8,7 +8,9 @@
 namespace lockstep {
 namespace {
 
-std::vector<ModelFamily> all_families() { return {gpt2_family(), llama_family(), qwen2_family()}; }
+std::vector<ModelFamily> all_families() {
+  return {gpt2_family(), llama_family(), mistral_family(), qwen2_family(), qwen3_family()};
+}
 
 /// What a token's forward pass leaves for backward, where a whole block leaves `block_row`.
 Index kept_row_bytes(const ModelConfig& config, const MicroBatchSize& size, Index block_row) {
@@ -46,7 +48,7 @@ std::optional<ModelConfig> preset_named(std::string_view name) {
 
 LanguageModel build_model(const ModelConfig& config) {
   const ModelFamily family = family_named(config.model_type);
-  LanguageModel model;
+  LanguageModel model{ParamList(config.lora)};
   const auto declare_table = [&](const char* name) {
     return model.params.declare(name, {config.vocabulary, config.width},
                                 {.deviation = config.init_deviation});
@@ -60,10 +62,12 @@ LanguageModel build_model(const ModelConfig& config) {
 
 double activation_bytes(const ModelConfig& config, const MicroBatchSize& size) {
   const Index element = size_of(size.dtype);
-  const Index block_row = (4 * config.width + config.qkv_width() + config.heads * config.head_size +
-                           (config.gated_mlp ? 3 : 2) * config.mlp_width) *
-                              element +
-                          bytes_of<float>(config.heads + 4);
+  const Index normed_heads = config.qk_norm ? config.heads + config.kv_heads : 0;
+  const Index block_row =
+      (4 * config.width + config.qkv_width() + (config.heads + normed_heads) * config.head_size +
+       (config.gated_mlp ? 3 : 2) * config.mlp_width + 7 * config.lora.rank) *
+          element +
+      bytes_of<float>(config.heads + 4 + 2 * normed_heads);
   // One block more than training keeps covers the ends and the gradients.
   Index row = block_row;
   if (size.training) row += kept_row_bytes(config, size, block_row);

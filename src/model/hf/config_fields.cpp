@@ -33,6 +33,10 @@ double ConfigFields::number(const char* name, const Json& fallback, double least
   return value.get<double>();
 }
 
+float ConfigFields::rate(const char* name, double fallback) const {
+  return static_cast<float>(std::min(number(name, fallback, 0), 1.0));
+}
+
 bool ConfigFields::flag(const char* name, bool fallback) const {
   const Json value = json_.value(name, Json(fallback));
   require(value.is_boolean(), "{}: {} must be true or false, not {}", place_, name,

@@ -30,6 +30,8 @@ class ConfigFields {
     return whole(name, fallback, 1, kLargestExtent);
   }
   double number(const char* name, const Json& fallback, double least) const;
+  /// From 0 to 1.
+  float rate(const char* name, double fallback) const;
   bool flag(const char* name, bool fallback) const;
   /// Or absent.
   void require_one_of(const char* name, const std::vector<Json>& supported) const;

@@ -6,6 +6,8 @@
 namespace lockstep {
 namespace {
 
+constexpr JsonLimits kConfigLimits{.bytes = 16 << 20, .values = 1 << 20};
+
 /// The matrices alone, which is near enough for a limit.
 double rough_parameter_count(const ModelConfig& config) {
   const Index table_rows =
@@ -31,14 +33,24 @@ ConfigFile config_in(Json json, const std::string& file) {
           rough_parameter_count(reading.config), kMostParameters);
   json.update(reading.for_export);
   json["dtype"] = json["torch_dtype"] = "float32";  // For transformers 5 and 4.
-  return {reading.config, reading.asks_for_dropout, to_text(reading.deciding), to_text(json, 2)};
+  return {reading.config, reading.dropout, to_text(reading.deciding), to_text(json, 2)};
 }
 
 }  // namespace
 
 ConfigFile read_config(const std::filesystem::path& path) {
-  constexpr JsonLimits kLimits{.bytes = 16 << 20, .values = 1 << 20};
-  return config_in(read_json_object(path, kLimits), path.string());
+  return config_in(read_json_object(path, kConfigLimits), path.string());
+}
+
+ConfigFile parse_config(std::string_view text, const std::filesystem::path& source) {
+  return config_in(parse_json_object(text, source, kConfigLimits), source.string());
+}
+
+std::string with_dtype(const std::string& text, DType dtype) {
+  if (dtype == DType::fp32) return text;
+  Json json = Json::parse(text);
+  json["dtype"] = json["torch_dtype"] = dtype == DType::bf16 ? "bfloat16" : "float16";
+  return to_text(json, 2);
 }
 
 ConfigFile describe_gpt2(const ModelConfig& config) {

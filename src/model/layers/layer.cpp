@@ -6,6 +6,16 @@
 
 namespace lockstep {
 
+DropoutMask ForwardContext::mask_for(DropoutSite site, Index rows_per_token) const {
+  if (!training) return {};
+  const std::uint64_t key =
+      Random::scramble(Random::scramble(~seed) + static_cast<std::uint64_t>(site.number));
+  // It may wrap, as the mask's own sums do.
+  const auto first_row =
+      static_cast<std::uint64_t>(batch.first_token) * static_cast<std::uint64_t>(rows_per_token);
+  return {site.rate, key, static_cast<Index>(first_row)};
+}
+
 Activation ForwardContext::writable(Activation value) const {
   value.recompute = nullptr;
   if (!value.is_shared()) return value;

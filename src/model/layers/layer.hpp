@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "core/param_access.hpp"
 #include "kernels/model_ops.hpp"
 #include "model/layers/activation.hpp"
+#include "model/tuning.hpp"
 
 namespace lockstep {
 
@@ -17,6 +19,8 @@ struct Batch {
   Index sequences = 0;
   Index seq_len = 0;
   Documents documents{};
+  /// How many tokens the run has had before these. Dropout goes by it.
+  Index first_token = 0;
 
   Index size() const { return sequences * seq_len; }
 };
@@ -37,6 +41,14 @@ enum class Recompute : std::uint8_t {
   light,
   /// All but each block's input.
   blocks,
+};
+
+class Layer;
+
+/// For sampling: what attention has seen of one sequence, which a batch then continues.
+struct KeyValueCache {
+  Index length = 0;
+  std::map<const Layer*, Activation> by_layer{};
 };
 
 /// What the layers run on and with, for one micro-batch: forward, and in training backward too.
@@ -60,6 +72,14 @@ struct ForwardContext {
   bool saves_for_backward = training;
   /// If given, it sees the output of each layer of a Sequential.
   const std::function<void(TensorView)>* watch = nullptr;
+  /// Of dropout.
+  std::uint64_t seed = 0;
+  KeyValueCache* cache = nullptr;
+
+  /// Of the first token of each sequence.
+  Index first_position() const { return cache != nullptr ? cache->length : 0; }
+  /// For a matrix with so many rows to a token. It drops nothing outside training.
+  DropoutMask mask_for(DropoutSite site, Index rows_per_token = 1) const;
 
   /// A row for each token.
   Activation activation(Index cols) const { return activation(cols, dtype); }

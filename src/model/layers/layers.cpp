@@ -24,11 +24,14 @@ Activation swiglu_of(const ForwardContext& context, TensorView input) {
 Activation Embedding::forward(const ForwardContext& context, Activation /*input*/) {
   const WeightLease tokens = context.parameters.acquire(token_table_);
   const WeightLease positions = context.parameters.acquire(position_table_);
+  TensorView position_rows = positions.view();
+  if (position_table_)
+    position_rows = position_rows.row_range({context.first_position(), position_rows.rows});
   Activation output = context.activation(tokens.view().cols);
   context.ops.embed({.tokens = context.batch.tokens,
                      .seq_len = context.batch.seq_len,
                      .token_table = tokens.view(),
-                     .position_table = positions.view(),
+                     .position_table = position_rows,
                      .output = output.view,
                      .documents = context.batch.documents},
                     context.stream);
@@ -127,14 +130,13 @@ Activation LayerNorm::backward_plus(const ForwardContext& context, Activation ou
   const Activation moments = context.restore(moments_);
   Activation input_grad = context.activation(input.view.cols);
   const WeightLease weight = context.parameters.acquire(weight_);
-  Activation scratch;
   context.ops.layer_norm_backward({.kind = kind_,
                                    .input = input.view,
                                    .weight = weight.view(),
                                    .moments = moments.view,
                                    .output_grad = output_grad.view,
                                    .input_grad = input_grad.view,
-                                   .weight_grad = gradient_or_scratch(context, weight_, scratch),
+                                   .weight_grad = context.gradient(weight_),
                                    .bias_grad = context.gradient(bias_),
                                    .addend = addend.view},
                                   context.stream);
@@ -143,29 +145,12 @@ Activation LayerNorm::backward_plus(const ForwardContext& context, Activation ou
   return input_grad;
 }
 
-Activation CausalAttention::forward(const ForwardContext& context, Activation input) {
-  Activation output = context.activation(input.view.cols / (heads_ + 2 * kv_heads_) * heads_);
-  const Activation log_sum_exp = context.activation(heads_, DType::fp32);
-  context.ops.attention({context.batch.seq_len, heads_, input.view, output.view, log_sum_exp.view,
-                         context.batch.documents},
-                        context.stream);
-  context.keep(qkv_, input);
-  context.keep(output_, output);
-  context.keep(log_sum_exp_, log_sum_exp);
+Activation Dropout::forward_plus(const ForwardContext& context, Activation input,
+                                 const Activation& addend) {
+  Activation output = context.activation(input.view.cols);
+  context.ops.scale({input.view, output.view, 1, context.mask_for(site_), addend.view},
+                    context.stream);
   return output;
-}
-
-Activation CausalAttention::backward(const ForwardContext& context, Activation output_grad) {
-  const Activation qkv = context.restore(qkv_);
-  const Activation output = context.restore(output_);
-  const Activation log_sum_exp = context.restore(log_sum_exp_);
-  Activation qkv_grad = context.activation(qkv.view.cols);
-  context.ops.attention_backward({.forward = {context.batch.seq_len, heads_, qkv.view, output.view,
-                                              log_sum_exp.view, context.batch.documents},
-                                  .output_grad = output_grad.view,
-                                  .qkv_grad = qkv_grad.view},
-                                 context.stream);
-  return qkv_grad;
 }
 
 }  // namespace lockstep

@@ -81,21 +81,22 @@ class LayerNorm final : public Layer {
   Activation moments_;
 };
 
-/// From queries, keys and values side by side, to the heads' outputs side by side.
-class CausalAttention final : public Layer {
+/// It keeps nothing: backward works the mask out again.
+class Dropout final : public Layer {
  public:
-  explicit CausalAttention(Index heads) : CausalAttention(heads, heads) {}
-  CausalAttention(Index heads, Index kv_heads) : heads_(heads), kv_heads_(kv_heads) {}
+  explicit Dropout(DropoutSite site) : site_(site) {}
 
-  Activation forward(const ForwardContext& context, Activation input) override;
-  Activation backward(const ForwardContext& context, Activation output_grad) override;
+  Activation forward(const ForwardContext& context, Activation input) override {
+    return forward_plus(context, std::move(input), {});
+  }
+  Activation forward_plus(const ForwardContext& context, Activation input,
+                          const Activation& addend) override;
+  Activation backward(const ForwardContext& context, Activation output_grad) override {
+    return forward(context, std::move(output_grad));
+  }
 
  private:
-  Index heads_;
-  Index kv_heads_;
-  Activation qkv_;
-  Activation output_;
-  Activation log_sum_exp_;
+  DropoutSite site_;
 };
 
 }  // namespace lockstep

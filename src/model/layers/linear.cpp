@@ -1,5 +1,6 @@
 #include "model/layers/linear.hpp"
 
+#include <algorithm>
 #include <span>
 
 namespace lockstep {
@@ -115,7 +116,19 @@ std::vector<Projection> Projection::declare_packed(
     if (spec.has_bias) projection->bias = params.declare(name + ".bias", {spec.outputs});
     ++projection;
   }
+  for (auto projection = projections.begin(); const auto& [name, spec] : parts) {
+    projection->lora =
+        params.add_linear({name, projection->weight, spec.layout == Layout::inputs_first});
+    ++projection;
+  }
   return projections;
+}
+
+Linear::Linear(std::vector<Projection> projections) : projections_(std::move(projections)) {
+  for (Index number = 0; const Projection& projection : projections_) {
+    if (projection.lora) adapters_.emplace_back(*projection.lora, number);
+    ++number;
+  }
 }
 
 void Linear::prefetch(const ForwardContext& context) const {
@@ -123,12 +136,24 @@ void Linear::prefetch(const ForwardContext& context) const {
     context.prefetch(projection.weight);
     context.prefetch(projection.bias);
   }
+  for (const LoraBranch& adapter : adapters_) adapter.prefetch(context);
+}
+
+Range Linear::columns_of(const ForwardContext& context, Index projection) const {
+  Range columns;
+  for (Index i = 0; i <= projection; ++i)
+    columns = {columns.end, columns.end + outputs_of(context, projections_[i])};
+  return columns;
 }
 
 Index Linear::outputs(const ForwardContext& context) const {
-  Index count = 0;
-  for (const Projection& projection : projections_) count += outputs_of(context, projection);
-  return count;
+  return columns_of(context, std::ssize(projections_) - 1).end;
+}
+
+bool Linear::needs_input(const ForwardContext& context) const {
+  return !adapters_.empty() || std::ranges::any_of(projections_, [&](const Projection& projection) {
+    return context.requires_grad(projection.weight);
+  });
 }
 
 Activation Linear::forward_plus(const ForwardContext& context, Activation input,
@@ -140,6 +165,8 @@ Activation Linear::forward_plus(const ForwardContext& context, Activation input,
 Activation Linear::forward_with(const ForwardContext& context, const Activation& input,
                                 const Epilogue& epilogue) {
   Activation output = context.activation(outputs(context));
+  // GELU must wait for an adapter's part of the sum.
+  const Epilogue fused = adapters_.empty() ? epilogue : Epilogue{.addend = epilogue.addend};
   for_each_matmul(context, projections_, [&](const PackedProjections& packed) {
     const WeightLease weight = packed.acquire_weight();
     const WeightLease bias = packed.acquire_bias();
@@ -148,10 +175,17 @@ Activation Linear::forward_with(const ForwardContext& context, const Activation&
                         .transpose_b = packed.has_outputs_first(),
                         .bias = bias.view(),
                         .c = output.view.column_range(packed.columns()),
-                        .epilogue = epilogue},
+                        .epilogue = fused},
                        context.stream);
   });
-  context.keep(input_, input);
+  for (LoraBranch& adapter : adapters_)
+    adapter.add_output(context, input,
+                       output.view.column_range(columns_of(context, adapter.projection())));
+  if (!adapters_.empty() && epilogue.gelu_output.is_given())
+    context.ops.nonlinearity({Nonlinearity::gelu, output.view, epilogue.gelu_output},
+                             context.stream);
+  // Behind frozen weights, only its shape is of use.
+  context.keep(input_, needs_input(context) ? input : Activation{input.view, {}});
   return output;
 }
 
@@ -169,10 +203,19 @@ Activation Linear::backward_with(const ForwardContext& context, const Activation
                         .transpose_b = !packed.has_outputs_first(),
                         .c = input_grad.view,
                         .accumulate = packed.columns().begin > 0,
-                        .epilogue = epilogue},
+                        .epilogue = adapters_.empty() ? epilogue : Epilogue{}},
                        context.stream);
   });
-  return input_grad;
+  for (LoraBranch& adapter : adapters_)
+    adapter.add_input_grad(context, input,
+                           output_grad.view.column_range(columns_of(context, adapter.projection())),
+                           input_grad.view);
+  if (adapters_.empty() || !epilogue.gelu_input.is_given()) return input_grad;
+  Activation through_gelu = context.activation(input.view.cols);
+  context.ops.nonlinearity(
+      {Nonlinearity::gelu, epilogue.gelu_input, through_gelu.view, input_grad.view},
+      context.stream);
+  return through_gelu;
 }
 
 Activation GeluMlp::forward_plus(const ForwardContext& context, Activation input,

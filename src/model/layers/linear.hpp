@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/layers/layer.hpp"
+#include "model/layers/lora.hpp"
 #include "model/param_list.hpp"
 
 namespace lockstep {
@@ -34,14 +35,15 @@ struct Projection {
   ParamId weight;
   std::optional<ParamId> bias{};
   Layout layout = Layout::outputs_first;
+  std::optional<LoraMatrices> lora{};
 };
 
 /// One projection of its input, or several with their outputs side by side. Those that are
 /// adjacent in memory share their matmuls, and stay separate parameters in all else.
 class Linear final : public Layer {
  public:
-  explicit Linear(const Projection& projection) : projections_{projection} {}
-  explicit Linear(std::vector<Projection> projections) : projections_(std::move(projections)) {}
+  explicit Linear(const Projection& projection) : Linear(std::vector{projection}) {}
+  explicit Linear(std::vector<Projection> projections);
 
   Activation forward(const ForwardContext& context, Activation input) override {
     return forward_with(context, input, {});
@@ -62,7 +64,12 @@ class Linear final : public Layer {
   Index outputs(const ForwardContext& context) const;
 
  private:
+  /// Of the output.
+  Range columns_of(const ForwardContext& context, Index projection) const;
+  bool needs_input(const ForwardContext& context) const;
+
   std::vector<Projection> projections_;
+  std::vector<LoraBranch> adapters_;
   Activation input_;
 };
 

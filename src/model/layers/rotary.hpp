@@ -8,6 +8,9 @@
 
 namespace lockstep {
 
+/// What YaRN multiplies queries and keys by, unless it is told.
+double yarn_attention_factor(double factor, double weight = 1);
+
 /// The cosines and sines of each position, which all of a model's blocks share.
 class RotaryAngles {
  public:

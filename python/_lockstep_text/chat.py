@@ -103,9 +103,14 @@ class ChatTemplate:
             spans.append((span[0], self._end_of(text, end)))
         return text, spans
 
-    def _apply(self, messages: list[Message], tools: Any) -> str:
+    def prompt_for_answer(self, messages: list[Message]) -> str:
+        return self._apply(messages, None, add_generation_prompt=True)
+
+    def _apply(self, messages: list[Message], tools: Any, **options: bool) -> str:
         try:
-            return str(self._renderer.apply_chat_template(messages, tools=tools, tokenize=False))
+            return str(
+                self._renderer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
+            )
         except Exception as error:  # A template is a program.
             raise InputError(
                 f"the chat template of {self._model} fails: {first_line_of(error)}"

@@ -14,6 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .codec import serve
 from .documents import Content, Piece
 from .encoders import ConversationEncoder, Encoded, Encoder, TextEncoder, vocabulary_size
 from .errors import InputError, printable
@@ -166,6 +167,9 @@ def _stop(number: int, _frame: object) -> None:
 
 
 def main() -> int:
+    if sys.argv[1:] == ["--codec"]:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends with its input.
+        return serve()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _stop)

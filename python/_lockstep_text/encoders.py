@@ -68,7 +68,7 @@ class TextEncoder(_Continuations):
         start = wrapped.index(plain[0]) if plain else 0
         self._opening: list[int] = wrapped[:start]
         self._closing: list[int] = wrapped[start + len(plain) :]
-        if with_end and self._closing[-1:] != [end := self._end_of_text(file.model)]:
+        if with_end and self._closing[-1:] != [end := end_of_text(self.tokenizer, file.model)]:
             self._closing.append(end)
 
     def tokenize(self, pieces: list[Piece]) -> list[Any]:
@@ -115,18 +115,6 @@ class TextEncoder(_Continuations):
         if not self.tokenizer.decode(rest, skip_special_tokens=False).strip():
             del ids[end:]
 
-    def _end_of_text(self, model: str) -> int:
-        token = settings_in(model_file(model, "tokenizer_config.json")).get("eos_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        found = self.tokenizer.token_to_id(token) if isinstance(token, str) else None
-        if found is None:
-            found = settings_in(model_file(model, "config.json")).get("eos_token_id")
-        if isinstance(found, list) and found:
-            found = found[0]
-        if not isinstance(found, int) or not 0 <= found < vocabulary_size(self.tokenizer):
-            raise InputError(f"--model: {model} names no end-of-text token; give --no-eos")
-        return found
-
 
 class ConversationEncoder(_Continuations):
     """Adds no token. One that has a character of a target is a target."""
@@ -148,6 +136,19 @@ class ConversationEncoder(_Continuations):
                 last = bisect.bisect_left(offsets, end + shift, key=itemgetter(0))
                 digits[first:last] = b"1" * (last - first)
             yield encoding.ids[dropped:], bytes(digits[dropped:])
+
+
+def end_of_text(tokenizer: Any, model: str) -> int:
+    token = settings_in(model_file(model, "tokenizer_config.json")).get("eos_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    found = tokenizer.token_to_id(token) if isinstance(token, str) else None
+    if found is None:
+        found = settings_in(model_file(model, "config.json")).get("eos_token_id")
+    if isinstance(found, list) and found:
+        found = found[0]
+    if not isinstance(found, int) or not 0 <= found < vocabulary_size(tokenizer):
+        raise InputError(f"--model: {model} names no end-of-text token; give --no-eos")
+    return found
 
 
 def vocabulary_size(tokenizer: Any) -> int:

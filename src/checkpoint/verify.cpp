@@ -59,6 +59,7 @@ void require_fit(const Manifest& manifest, const ParamLayout& layout, Wanted wan
     for (const auto& entry : file.checksums) unused.insert(entry.first);
   }
   for (const TensorPlan& tensor : layout.tensors()) {
+    if (!tensor.saved) continue;
     const auto stored = manifest.parameters.find(tensor.name);
     if (stored == manifest.parameters.end()) refuse("it has no " + tensor.name);
     if (stored->second.shape != tensor.shape) {
@@ -77,18 +78,6 @@ void require_fit(const Manifest& manifest, const ParamLayout& layout, Wanted wan
   if (wanted == Wanted::weights)
     std::erase_if(unused, [](const std::string& name) { return !name.starts_with("master/"); });
   if (!unused.empty()) refuse("it also has " + *unused.begin() + cure);
-}
-
-std::string checksum_in(const InputFile& file, Range bytes) {
-  Hasher hasher;
-  std::vector<char> chunk(std::min(bytes.size(), kLongestRead));
-  for (Index index = 0; index < ceil_div(bytes.size(), kLongestRead); ++index) {
-    const Range part = piece_of(bytes, kLongestRead, index);
-    file.read(part, chunk.data());
-    hasher.add(chunk.data(), part.size());
-    note_progress();
-  }
-  return hasher.finish();
 }
 
 Entries verify_header(const InputFile& file, const Manifest::File& listed) {
@@ -118,6 +107,18 @@ void verify_tensors(const InputFile& file, const Entries& entries, const Manifes
 }
 
 }  // namespace
+
+std::string checksum_in(const InputFile& file, Range bytes) {
+  Hasher hasher;
+  std::vector<char> chunk(std::min(bytes.size(), kLongestRead));
+  for (Index index = 0; index < ceil_div(bytes.size(), kLongestRead); ++index) {
+    const Range part = piece_of(bytes, kLongestRead, index);
+    file.read(part, chunk.data());
+    hasher.add(chunk.data(), part.size());
+    note_progress();
+  }
+  return hasher.finish();
+}
 
 Verified verify(const HostGroup& world, const Path& folder, const ParamLayout& layout,
                 Wanted wanted, const std::function<bool(const Manifest::File&)>& is_needed) {

@@ -8,6 +8,7 @@
 
 #include "checkpoint/manifest.hpp"
 #include "comm/host_group.hpp"
+#include "io/input_file.hpp"
 #include "io/safetensors.hpp"
 #include "optim/layout/param_layout.hpp"
 
@@ -26,6 +27,8 @@ struct Verified {
 
 /// What of a checkpoint is to be loaded, and so must fit.
 enum class Wanted : bool { all_state, weights };
+
+std::string checksum_in(const InputFile& file, Range bytes);
 
 /// Has the ranks check every byte of a checkpoint between them. Collective: all throw
 /// CheckpointError if it is damaged, and StateError if it does not fit the layout's tensors.

@@ -26,6 +26,8 @@ std::set<std::filesystem::path> weight_shards_in(const std::filesystem::path& fo
   return names;
 }
 
+}  // namespace
+
 std::string index_of(const std::vector<FilePlan>& files) {
   Json weight_map = Json::object();
   Index bytes = 0;
@@ -38,14 +40,20 @@ std::string index_of(const std::vector<FilePlan>& files) {
   return to_text(Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", weight_map}}, 2);
 }
 
-}  // namespace
-
 std::vector<FilePlan> plan_export(const ParamLayout& layout, std::span<const ParamId> order,
                                   Index shard_bytes) {
-  std::vector<FilePlan> files(1);
+  std::vector<Item> items;
   for (const ParamId id : order) {
     const NamedState master = state_of(layout, id).front();
-    const Item item{master, {layout.tensors()[id].name, master.dtype, layout.tensors()[id].shape}};
+    items.push_back(
+        {master, {layout.tensors()[id].name, master.dtype, layout.tensors()[id].shape}});
+  }
+  return cut_into_shards(items, shard_bytes);
+}
+
+std::vector<FilePlan> cut_into_shards(const std::vector<Item>& items, Index shard_bytes) {
+  std::vector<FilePlan> files(1);
+  for (const Item& item : items) {
     if (files.back().bytes > 0 && files.back().bytes + item.bytes() > shard_bytes)
       files.emplace_back();
     files.back().items.push_back(item);

@@ -9,8 +9,12 @@
 
 namespace lockstep::checkpoint {
 
-/// The masters, in that order, as `transformers` cuts them into files of at most `shard_bytes`. A
-/// larger tensor has a file of its own.
+/// As `transformers` cuts tensors into files of at most `shard_bytes`. A larger one has a file of
+/// its own.
+std::vector<FilePlan> cut_into_shards(const std::vector<Item>& items, Index shard_bytes);
+/// The text of the index of several such files.
+std::string index_of(const std::vector<FilePlan>& files);
+/// Those of the masters, in that order.
 std::vector<FilePlan> plan_export(const ParamLayout& layout, std::span<const ParamId> order,
                                   Index shard_bytes);
 

@@ -9,6 +9,7 @@ add_library(lockstep_commands OBJECT
   data_place.cpp
   doctor.cpp
   eval.cpp
+  export.cpp
   introduction.cpp
   main.cpp
   option_file.cpp
@@ -20,9 +21,11 @@ add_library(lockstep_commands OBJECT
   scale.cpp
   signals.cpp
   summary.cpp
+  text_codec.cpp
   train.cpp
   train_command.cpp
-  training_job.cpp)
+  training_job.cpp
+  tuning_options.cpp)
 lockstep_optimize_lightly(lockstep_commands PRIVATE)
 target_link_libraries(lockstep_commands
   PRIVATE lockstep_doctor lockstep_study CLI11::CLI11 tomlplusplus::tomlplusplus)

@@ -13,7 +13,7 @@
 #include "io/new_file.hpp"
 #include "lockstep/checkpoints.hpp"
 #include "runtime/optimizer_plan.hpp"
-#include "train/inputs.hpp"
+#include "train/model_lookup.hpp"
 #include "train/optimized_weights.hpp"
 
 namespace lockstep {
@@ -82,7 +82,7 @@ void run_bench_save(const Invocation& call) {
     require(!world.is_root() ||
                 (std::filesystem::is_directory(out) && !std::filesystem::exists(folder)),
             "--out: {} is not a folder", out);
-    return open_model(model).model().params.specs();
+    return inspect_model({model}).model().params.specs();
   });
   ShardedAdamW optimizer(ranks, flat_parameters(specs, dtype, DType::fp32), {.check_every = 0});
   std::vector<float> noise(Index{1} << 20);

@@ -151,12 +151,12 @@ void CommandLine::add(const std::string& name, std::vector<Index>& numbers,
 
 void CommandLine::add_words(const std::string& name, std::vector<std::string>& words,
                             const std::vector<std::string>& allowed, const std::string& help) {
-  app_->add_option(name, words, help)
-      ->delimiter(',')
-      ->check(CLI::IsMember(allowed))
-      ->type_name("")
-      ->default_str(fmt::format("{}", fmt::join(words, ",")))
-      ->group(section_);
+  CLI::Option* option = app_->add_option(name, words, help)
+                            ->delimiter(',')
+                            ->type_name(allowed.empty() ? "NAMES" : "")
+                            ->default_str(fmt::format("{}", fmt::join(words, ",")))
+                            ->group(section_);
+  if (!allowed.empty()) option->check(CLI::IsMember(allowed));
 }
 
 void CommandLine::pass_on_others(std::vector<std::string>& others) {

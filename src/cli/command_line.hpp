@@ -61,6 +61,7 @@ class CommandLine {
   void add(const std::string& name, std::vector<double>& numbers, const std::string& help);
   /// Separated by commas. What is given replaces the default.
   void add(const std::string& name, std::vector<Index>& numbers, const std::string& help);
+  /// The same. With no `allowed` ones, any are.
   void add_words(const std::string& name, std::vector<std::string>& words,
                  const std::vector<std::string>& allowed, const std::string& help);
   void add_flag(const std::string& name, bool& value, const std::string& help);

@@ -54,6 +54,7 @@ void run_report(const LoneInvocation& call);
 
 void run_train(const Invocation& call);
 void run_eval(const Invocation& call);
+void run_export(const Invocation& call);
 void run_sample(const Invocation& call);
 void run_doctor(const Invocation& call);
 void run_bench_step(const Invocation& call);

@@ -38,6 +38,9 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   const TrainSettings& settings = plan.settings;
   console.line(fmt::format("model  {}: {} parameters in {}", settings.model,
                            with_commas(plan.source.parameter_count()), name_of(settings.dtype)));
+  if (const Lora& lora = plan.source.config().lora; lora.is_on())
+    console.line(fmt::format("       LoRA of rank {} and alpha {:g} trains {} of them", lora.rank,
+                             lora.alpha, with_commas(plan.source.trained_parameter_count())));
   introduce_data(console, plan.data);
   console.line(fmt::format(
       "step   {} sequences, {} a micro-batch; reduce {}, ZeRO-{}, transport: {}",

@@ -25,9 +25,10 @@ constexpr std::string_view kUsage = R"(Data-parallel training, alone or under mp
 Usage: lockstep COMMAND [OPTIONS]
 
 Commands:
-  train        Train or fine-tune a GPT-2, a Llama or a Qwen2
+  train        Train or fine-tune a language model
   eval         Measure a model's loss on some data
-  sample       Write text with a byte-level model
+  sample       Write text with a model, or chat with it
+  export       Write a checkpoint as a Hugging Face folder
   data         Show what a step of a run trained on
   doctor       Check this hardware, and time its transfers
   scale        Sweep over rank counts, strongly or weakly
@@ -84,19 +85,22 @@ void dispatch(const HostGroup& world, Console& console, std::span<const std::str
   if (word(0) == "train") return run_train(after(1));
   if (word(0) == "eval") return run_eval(after(1));
   if (word(0) == "sample") return run_sample(after(1));
+  if (word(0) == "export") return run_export(after(1));
   if (word(0) == "doctor") return run_doctor(after(1));
   if (word(0) == "bench" && word(1) == "step") return run_bench_step(after(2));
   if (word(0) == "bench" && word(1) == "save") return run_bench_save(after(2));
   if (word(0) == "--version") return console.result("lockstep " LOCKSTEP_VERSION_STRING "\n");
   if (is_help(word(0)) || (word(0) == "bench" && is_help(word(1)))) return console.result(kUsage);
 
+  if (word(0) == "bench")
+    throw InputError("bench needs what to time: `bench step` or `bench save`", Reach::all_ranks);
   const std::string fault =
       arguments.empty() ? "no command given" : "unknown command '" + word(0) + "'";
-  throw InputError(
-      fault +
-          "; the commands are train, eval, sample, data, doctor, scale, plan, report, bench "
-          "step and bench save",
-      Reach::all_ranks);
+  throw InputError(fault +
+                       "; the commands are train, eval, sample, export, data, doctor, scale, plan, "
+                       "report, bench "
+                       "step and bench save",
+                   Reach::all_ranks);
 }
 
 /// MPI starts before the options are parsed, and must keep to the time-out too. A value that is

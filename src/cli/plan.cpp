@@ -2,10 +2,11 @@
 
 #include "cli/commands.hpp"
 #include "cli/shared_options.hpp"
+#include "cli/tuning_options.hpp"
 #include "core/host.hpp"
 #include "study/prediction.hpp"
 #include "study/run_log.hpp"
-#include "train/inputs.hpp"
+#include "train/model_lookup.hpp"
 
 namespace lockstep {
 namespace {
@@ -141,12 +142,14 @@ void run_plan(const LoneInvocation& call) {
   options.add_flag("--recompute-light", settings.recompute_light, "As for train");
   options.add_flag("--no-overlap", settings.no_overlap, "As for train");
   options.add_flag("--json", json, "Print the prediction as JSON");
+  TuningOptions tuning;
+  tuning.add_to(options);
   add_precision_options(options, settings.dtype, settings.grad_dtype, settings.moment_dtype);
   add_zero_options(options, settings);
   add_machine_options(options, given);
   if (!call.parse(options)) return;
 
-  const ModelSource source = open_model(settings.model);
+  const ModelSource source = inspect_model({settings.model, tuning.parsed()});
   const Machine machine = machine_of(given, settings.dtype);
   require(batch_per_rank > 0 && batch_per_rank <= kMostRanks,
           "--batch-per-rank must be from 1 to 2^20, not {}", batch_per_rank);

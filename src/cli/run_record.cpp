@@ -16,6 +16,7 @@
 #include "kernels/step_decision.hpp"
 #include "lockstep/version.hpp"
 #include "optim/option_checks.hpp"
+#include "train/checkpoint_model.hpp"
 #include "train/inputs.hpp"
 #include "train/run_folder.hpp"
 
@@ -27,9 +28,13 @@ std::string option_named(std::string setting) {
   return "--" + setting;
 }
 
-Json model_of(const ModelSource& source) {
-  Json model = Json::parse(source.config_file().deciding_fields);
-  model["first_weights"] = source.fingerprint();
+Json model_of(const TrainPlan& plan) {
+  Json model = Json::parse(plan.source.config_file().deciding_fields);
+  model["first_weights"] = plan.source.fingerprint();
+  if (const Lora& lora = plan.source.config().lora; lora.is_on()) {
+    model["base_weights"] = plan.base.hash;
+    model["lora_alpha"] = lora.alpha;
+  }
   return model;
 }
 
@@ -53,10 +58,11 @@ Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
       {"the set of kernels", runtime.ranks().front().kernels},
       {"the release of Lockstep", LOCKSTEP_VERSION_STRING}};
   if (runtime.on_gpu()) settings["the GPU"] = gpu_model_of(runtime.ranks().front());
-  std::set<std::string> idle{"data",       "val_data",       "data_format",   "model",
-                             "recompute",  "max_skips",      "no_overlap",    "check_every",
-                             "eval_every", "eval_tokens",    "compare_every", "checkpoint_every",
-                             "check_all",  "max_shard_size", "audit_every"};
+  std::set<std::string> idle{"data",        "val_data",       "data_format",   "model",
+                             "recompute",   "max_skips",      "no_overlap",    "check_every",
+                             "eval_every",  "eval_tokens",    "compare_every", "checkpoint_every",
+                             "check_all",   "max_shard_size", "audit_every",   "tokenizer",
+                             "lora_targets"};
   // On a GPU it takes GELU out of cuBLASLt's hands.
   if (!runtime.on_gpu()) idle.insert("recompute_light");
   const bool is_ordered = plan.settings.reduce == Reduction::ordered;
@@ -104,6 +110,7 @@ void note_jump_of_rate(const Json& saved, const TrainPlan& plan, std::uint64_t u
 nlohmann::ordered_json settings_of(const TrainPlan& plan) {
   const TrainSettings& settings = plan.settings;
   const Group muon = plan.options.groups.empty() ? Group{} : plan.options.groups.front();
+  const Lora& lora = plan.source.config().lora;
   const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
   return {{"data", settings.data},
           {"data_weights", settings.data_weights},
@@ -112,6 +119,14 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"data_format", spelling_of(settings.data_format, kRawFormats)},
           {"val_fraction", settings.val_data.empty() ? settings.val_fraction : 0},
           {"model", settings.model},
+          {"tokenizer", settings.tokenizer},
+          {"lora_rank", lora.rank},
+          {"lora_alpha", lora.is_on() ? Json(lora.alpha) : Json()},
+          {"lora_targets", settings.tuning.lora_targets},
+          {"lora_dropout", lora.is_on() ? Json(as_typed(lora.dropout)) : Json()},
+          {"dropout", settings.tuning.has_dropout_of_config
+                          ? Json("config")
+                          : Json(settings.tuning.dropout.value_or(0))},
           {"steps", settings.steps},
           {"seq_len", plan.seq_len()},
           {"global_batch", settings.global_batch},
@@ -165,7 +180,8 @@ std::vector<std::string> facts_of(const TrainPlan& plan) {
                     fmt::format("--stop-after {}", settings.stop_after.value_or(settings.steps))};
   const nlohmann::ordered_json all = settings_of(plan);
   for (const auto& [name, value] : all.items()) {
-    if (name == "data" || name == "val_data" || name == "model") continue;  // Paths may differ.
+    if (name == "data" || name == "val_data" || name == "model" || name == "tokenizer")
+      continue;  // Paths may differ.
     facts.push_back(fmt::format("{} {}", option_named(name), value.dump()));
   }
   return facts;
@@ -176,7 +192,9 @@ std::string record_of(const std::filesystem::path& checkpoint) {
           "{} is no checkpoint; those of a run are in its {}", checkpoint.string(),
           RunFolder::checkpoint_folder("").string());
   // It may list a shell's expansion of a glob.
-  return read_json_object(checkpoint / checkpoint::kExtraFile, {1 << 26, 1 << 22}).dump();
+  Json record = read_json_object(checkpoint / checkpoint::kExtraFile, {Index{1} << 30, 1 << 22});
+  record.erase("files");
+  return record.dump();
 }
 
 GivenOptions options_in(const std::string& record) {
@@ -212,31 +230,28 @@ void require_same_optimizer(const std::string& text, const TrainSettings& settin
   const Json before = saved.contains("--optimizer") ? saved["--optimizer"] : Json("adamw");
   const std::string now = spelling_of(settings.optimizer, kOptimizers);
   if (!saved.is_object() || !before.is_string() || before == now) return;
-  require(
-      settings.resume_from.empty(),
-      "--optimizer: {0} was trained with {1}, whose state {2} cannot use. To start from its "
-      "weights alone, "
-      "export them with --optimizer {1} --stop-after {3}, and give that run's model/ as --model",
-      settings.resume_from, before.get<std::string>(), now, record.value("step", Json()).dump());
+  const std::string weights = settings.resume_from.empty()
+                                  ? (RunFolder::checkpoint_folder(settings.out) /
+                                     checkpoint::name_for(count_in(record, "step", settings.out)))
+                                        .string()
+                                  : settings.resume_from;
   reject(
-      "--optimizer: {0} was trained with {1}, whose state {2} cannot use. To start from its "
-      "weights alone, "
-      "give a new --out and --model {3}; --resume --optimizer {1} --stop-after {4} writes that "
-      "folder",
-      settings.out, before.get<std::string>(), now, RunFolder::model_folder(settings.out).string(),
-      record.value("step", Json()).dump());
+      "--optimizer: {} was trained with {}, whose state {} cannot use. To start from its weights "
+      "alone, give a new --out and --model {}",
+      settings.resume_from.empty() ? settings.out : weights, before.get<std::string>(), now,
+      for_shell(weights));
 }
 
 std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainSettings& settings,
                                          const Runtime& runtime) {
   if (record.empty()) return std::nullopt;
   const Json saved = Json::parse(record).value("settings", Json());
-  const Json now = {
-      {"--device", runtime.ranks().front().device},
-      {"the number of ranks", runtime.world().size()},
-      {"--global-batch", settings.global_batch},
-      {"--reduce", spelling_of(settings.reduce, kReductions)},
-      {"--seq-len", choose_seq_len(settings.seq_len, open_model(settings.model).config())}};
+  const Json now = {{"--device", runtime.ranks().front().device},
+                    {"the number of ranks", runtime.world().size()},
+                    {"--global-batch", settings.global_batch},
+                    {"--reduce", spelling_of(settings.reduce, kReductions)},
+                    {"--seq-len", choose_seq_len(settings.seq_len,
+                                                 inspect_model(model_request(settings)).config())}};
   bool is_same_step = saved.contains("--micro-batch") && is_count(saved["--micro-batch"]);
   for_each_change(saved, now, [&](const auto&... /*change*/) { is_same_step = false; });
   if (!is_same_step) return std::nullopt;
@@ -245,9 +260,10 @@ std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainS
 
 RunRecord::RunRecord(const Runtime& runtime, const TrainPlan& plan, const GivenOptions& options)
     : plan_(plan),
-      setup_(to_text(Json{{"model", model_of(plan.source)},
+      setup_(to_text(Json{{"model", model_of(plan)},
                           {"options", options},
-                          {"settings", deciding_settings(runtime, plan)}})) {}
+                          {"settings", deciding_settings(runtime, plan)}})),
+      files_(runtime.world().is_root() ? files_for_record(plan.exported.of_both()) : "") {}
 
 std::string RunRecord::text(const RunTotals& totals, const Retention& retention) const {
   Json record = Json::parse(setup_);
@@ -262,7 +278,7 @@ std::string RunRecord::text(const RunTotals& totals, const Retention& retention)
   record["seconds"] = totals.seconds;
   record["final_skips"] = totals.final_skips;
   if (totals.sources.size() > 1) record["sources"] = record_sources(plan_, totals.sources);
-  return to_text(record, 1);
+  return to_text(record, 1).insert(1, files_);
 }
 
 RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates,
@@ -273,7 +289,9 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates
     const Json record = Json::parse(resumed.extra);
     require(record.at("version") == 1, "--out: {} is of a later release", source);
     std::string others;
-    for_each_change(record.at("model"), now["model"],
+    Json model = {{"sliding_windows", Json::array()}};  // As the first release had it.
+    model.update(record.at("model"));
+    for_each_change(model, now["model"],
                     [&](const auto& name, const auto& before, const auto& value) {
                       others += fmt::format("; its {} is {}, not {}", name, before, value);
                     });
@@ -288,11 +306,10 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates
                       "of an unbroken run",
                       source));
     }
-    Json settings = {{"--moment-dtype", "fp32"},
-                     {"--packing", "stream"},
-                     {"--data-weights", Json::array()},
-                     {"--skip-spikes", 0.0},
-                     {"--skip-steps", ""}};  // As the first release had it.
+    Json settings = {
+        {"--moment-dtype", "fp32"}, {"--dropout", 0.0},
+        {"--packing", "stream"},    {"--data-weights", Json::array()},
+        {"--skip-spikes", 0.0},     {"--skip-steps", ""}};  // As the first release had it.
     settings.update(record.at("settings"));
     for_each_change(
         settings, now["settings"], [&](const auto& name, const auto& before, const auto& value) {

@@ -63,6 +63,8 @@ class RunRecord {
   const TrainPlan& plan_;
   /// As JSON, all but the totals.
   std::string setup_;
+  /// On rank 0. A tokenizer is too large to be parsed and printed for each checkpoint.
+  std::string files_;
 };
 
 }  // namespace lockstep

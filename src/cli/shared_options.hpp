@@ -45,6 +45,10 @@ inline void add_data_options(CommandLine& options, TrainSettings& settings) {
               "documents keeps attention within each; auto takes that for conversations");
 }
 
+inline void add_base_option(CommandLine& options, std::string& base) {
+  options.add_path("--base", base, "Where an adapter's base model is now, if it has moved");
+}
+
 inline void add_runtime_options(CommandLine& options, WorldOptions& runtime) {
   options.section("Hardware");
   options.add("--device", runtime.device, kDevices, "Where to compute");

@@ -62,6 +62,7 @@ std::string summarize(const Runtime& runtime, const TrainPlan& plan, const Shard
                     {"val_loss", totals.validation ? Object(totals.validation->loss) : Object()},
                     {"reference_checks", totals.reference_checks},
                     {"parameters", plan.source.parameter_count()},
+                    {"trained_parameters", plan.source.trained_parameter_count()},
                     {"state_bytes_per_rank", diagnostics.state_bytes},
                     {"staging_bytes_per_rank", diagnostics.staging_bytes},
                     {"peak_rss_bytes", peak},

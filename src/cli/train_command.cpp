@@ -6,6 +6,7 @@
 #include "cli/counts.hpp"
 #include "cli/run_record.hpp"
 #include "cli/shared_options.hpp"
+#include "cli/tuning_options.hpp"
 #include "io/input_file.hpp"
 #include "model/families/registry.hpp"
 #include "train/run_folder.hpp"
@@ -20,8 +21,11 @@ void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip
               "One for each argument of --data, which is then a source with that share");
   options.add("--val-data", s.val_data, "The same, to validate on");
   options.add("--val-fraction", s.val_fraction, "Or else this last part of --data; 0 for none");
-  options.add_path("--model", s.model,
-                   "nano, mini, gpt2, a config.json, or a Hugging Face folder or name");
+  options.add_path(
+      "--model", s.model,
+      "nano, mini, gpt2, a config.json, a Hugging Face folder or name, an adapter or a checkpoint");
+  add_base_option(options, s.base);
+  options.add_path("--tokenizer", s.tokenizer, "Goes into the export of a model that has none");
   options.add_path("--out", s.out, "A folder that holds no run yet, or one to --resume");
   options.make_required("--out");
 
@@ -35,7 +39,7 @@ void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip
   options.add_flag("--recompute", s.recompute, "Save memory by running each block forward twice");
   options.add_flag("--recompute-light", s.recompute_light,
                    "Save less, and nearly free: repeat only norms and the activation");
-  options.add("--seed", s.seed, "Of fresh weights and of the order of the data");
+  options.add("--seed", s.seed, "Of fresh weights, the order of the data, and dropout");
   options.add_flag("--no-shuffle", s.no_shuffle, "Take the data in order");
 
   options.section("Optimizer");
@@ -122,13 +126,17 @@ StepSet parse_steps(const std::string& list) {
 std::optional<TrainCommand> parse_once(const Invocation& call) {
   TrainCommand command;
   std::string skip_steps;
-  CommandLine options("train", "Train or fine-tune a GPT-2, a Llama or a Qwen2");
+  CommandLine options("train", "Train or fine-tune a language model");
   options.add_flag("--json", command.json, "Print the summary, and nothing else, on stdout");
   add_train_options(options, command.settings, skip_steps);
+  TuningOptions tuning;
+  tuning.add_to(options);
   add_runtime_options(options, command.hardware);
   if (!call.parse(options)) return std::nullopt;
-  command.settings.skip_steps =
-      call.world.run_and_sync_errors([&] { return parse_steps(skip_steps); });
+  call.world.run_and_sync_errors([&] {
+    command.settings.skip_steps = parse_steps(skip_steps);
+    command.settings.tuning = tuning.parsed();
+  });
   command.lasting = options.given();
   return command;
 }
@@ -140,8 +148,9 @@ void keep_lasting(GivenOptions& options) {
     options.erase(name);
   for (auto& [name, values] : options) {
     for (std::string& value : values) {
+      const bool names_model = name == "--model" || name == "--base" || name == "--tokenizer";
       const bool is_path = name == "--data" || name == "--val-data" ||
-                           (name == "--model" && !preset_named(value) && is_there(value));
+                           (names_model && !preset_named(value) && is_there(value));
       if (is_path && !value.empty()) value = std::filesystem::absolute(value).string();
     }
   }

@@ -72,6 +72,7 @@ TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const GivenO
 
 Checkpoints TrainingJob::open_checkpoints(const World& ranks) {
   // First, so that bad weights leave nothing behind.
+  trainer_.prepare_to_load();
   if (!settings_.resume) start();
   return for_option(
       "--out", [&] { return Checkpoints(ranks, RunFolder::checkpoint_folder(settings_.out)); });
@@ -247,7 +248,7 @@ std::string TrainingJob::conclude(const RunTotals& totals) {
     const std::string divergence =
         ending.is_urgent ? "" : find_divergence(totals, ending.stopped_by.empty());
     ending.is_exported = !ending.is_urgent && divergence.empty();
-    if (ending.is_exported) export_model(world_, trainer_.optimizer(), plan_, model);
+    if (ending.is_exported) export_model(world_, trainer_.optimizer(), plan_);
     summary = summarize(runtime_, plan_, trainer_.optimizer(), totals, ending);
     require_folder_in_place();
     world_.run_and_sync_errors([&] {

@@ -100,6 +100,7 @@ ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, 
     tensor.uses = spec.uses;
     tensor.unit = spec.unit;
     tensor.format.weight_dtype = settings.dtype;
+    if (spec.frozen) continue;
     tensor.format.gradient_dtype = settings.grad_dtype;
     tensor.format.master = settings.dtype != DType::fp32;
     tensor.format.rule = &adamw_rule(false, settings.moment_dtype);
@@ -117,7 +118,7 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
                        machine.gpu_bytes - memory_need(layout, shape.options).device_bytes);
   }
   const auto& [seq_len, micro_batch, options] = shape;
-  const auto parameters = static_cast<double>(source.parameter_count());
+  const auto parameters = static_cast<double>(source.trained_parameter_count());
   const bool shares_memory =
       !machine.is_gpu && ranks <= machine.ranks_per_host && layout.ranks() == ranks;
   const Traffic traffic = traffic_of(layout, options, shares_memory);

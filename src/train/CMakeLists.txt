@@ -1,5 +1,6 @@
 add_library(lockstep_train STATIC
   audit.cpp
+  checkpoint_model.cpp
   data/batch_feeder.cpp
   data/batch_log.cpp
   data/bin_packing.cpp
@@ -8,8 +9,11 @@ add_library(lockstep_train STATIC
   data/mixture.cpp
   data/run_data.cpp
   data/sequences.cpp
+  export_files.cpp
   inputs.cpp
   micro_batch.cpp
+  model_export.cpp
+  model_lookup.cpp
   model_runner.cpp
   optimized_weights.cpp
   run_folder.cpp

@@ -11,22 +11,12 @@ std::string for_shell(const std::string& word) {
   return quoted + "'";
 }
 
-ModelSource open_model(const std::string& name) {
-  return for_option("--model", [&] { return ModelSource(name); });
-}
-
-ModelSource open_trained_model(const std::string& name) {
-  ModelSource source = open_model(name);
-  require(source.has_weights(), "--model: {} has no weights; give a folder, such as a run's model/",
-          name);
-  return source;
-}
-
-void require_room_to_infer(const ModelSource& source, Index tokens, const Runtime& runtime) {
+void require_room_to_infer(const ModelSource& source, DType dtype, Index tokens,
+                           const Runtime& runtime, double more_bytes) {
   const WorkSizes& sizes = runtime.backend().sizes;
   const double bytes =
-      activation_bytes(source.config(), {DType::fp32, tokens, sizes.logit_elements}) +
-      static_cast<double>(sizes.workspace_bytes + bytes_of<float>(source.parameter_count()));
+      more_bytes + activation_bytes(source.config(), {dtype, tokens, sizes.logit_elements}) +
+      static_cast<double>(sizes.workspace_bytes + source.parameter_count() * size_of(dtype));
   runtime.require_memory({bytes}, "--model " + source.name(),
                          "each rank holds all of it, so choose another --device or --model");
 }

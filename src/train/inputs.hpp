@@ -7,17 +7,14 @@
 #include "model/hf/model_source.hpp"
 #include "runtime/runtime.hpp"
 
-// Opens what the commands' options name. Each fault is an InputError that names the option.
+// Checks what the commands' options ask of a model. Each fault is an InputError that names the
+// option.
 
 namespace lockstep {
 
-ModelSource open_model(const std::string& name);
-
-/// As open_model(), but only for a folder with weights.
-ModelSource open_trained_model(const std::string& name);
-
-/// Throws unless a rank can hold the weights in fp32, and a forward pass over so many tokens.
-void require_room_to_infer(const ModelSource& source, Index tokens, const Runtime& runtime);
+/// Throws unless a rank can hold the weights, a forward pass over so many tokens, and `more_bytes`.
+void require_room_to_infer(const ModelSource& source, DType dtype, Index tokens,
+                           const Runtime& runtime, double more_bytes = 0);
 
 /// Unless a length is given, the model's context, up to a length that ordinary memory holds.
 Index choose_seq_len(std::optional<Index> seq_len, const ModelConfig& config);

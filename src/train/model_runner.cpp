@@ -6,13 +6,14 @@ namespace lockstep {
 
 ModelRunner::ModelRunner(const Runtime& runtime, const LanguageModel& model,
                          ParamAccess& parameters, DType dtype, Index most_tokens,
-                         Recompute recompute)
+                         Recompute recompute, std::uint64_t dropout_seed)
     : runtime_(runtime),
       model_(model),
       parameters_(parameters),
       dtype_(dtype),
       most_tokens_(most_tokens),
       recompute_(recompute),
+      dropout_seed_(dropout_seed),
       pool_(runtime.device()),
       feeder_(runtime.device(), runtime.stream(), most_tokens),
       tally_(runtime.device(), runtime.stream(), {LossTally{}}) {}
@@ -37,8 +38,10 @@ void ModelRunner::train(const SequenceSeries& series, Range positions, Objective
     const Phase phase(runtime_.device(), work);
     return part();
   };
-  const ForwardContext context =
+  ForwardContext context =
       context_for(as(Work::data, [&] { return feeder_.feed(series, positions); }), objective);
+  context.batch.first_token = positions.begin * series.seq_len();
+  context.seed = dropout_seed_;
   as(Work::forward, [&] { model_.forward(context); });
   as(Work::backward, [&] { model_.backward(context); });
 }
@@ -75,7 +78,13 @@ std::optional<LossTally> ModelRunner::evaluate(const SequenceSeries& series,
 
 std::vector<float> ModelRunner::next_logits(std::span<const Token> context) {
   require(dtype_ == DType::fp32, "logits can be read from an fp32 model only");
-  const Activation logits = model_.next_logits(context_for(feeder_.feed(context), {}));
+  const bool goes_on = context.size() > cached_tokens_.size() &&
+                       std::ranges::equal(cached_tokens_, context.first(cached_tokens_.size()));
+  cache_.length = goes_on ? std::ssize(cached_tokens_) : 0;
+  ForwardContext pass = context_for(feeder_.feed(context.subspan(cache_.length)), {});
+  pass.cache = &cache_;
+  const Activation logits = model_.next_logits(pass);
+  cached_tokens_.assign(context.begin(), context.end());
   return download(runtime_.stream(), logits.view.as<float>(), logits.view.size());
 }
 

@@ -17,7 +17,8 @@ class ModelRunner {
  public:
   /// No micro-batch will have more than `most_tokens`.
   ModelRunner(const Runtime& runtime, const LanguageModel& model, ParamAccess& parameters,
-              DType dtype, Index most_tokens, Recompute recompute = Recompute::nothing);
+              DType dtype, Index most_tokens, Recompute recompute = Recompute::nothing,
+              std::uint64_t dropout_seed = 0);
 
   /// Forward and backward over some sequences. Without a tally, the loss is dropped.
   void train(const SequenceSeries& series, Range positions, Objective objective);
@@ -37,7 +38,8 @@ class ModelRunner {
     return evaluate(series, {.positions = positions}).value_or(LossTally{});
   }
 
-  /// For the token that follows `context`. The model must be in fp32.
+  /// For the token that follows `context`. The model must be in fp32. If the last call's context
+  /// begins this one, only the rest is computed.
   std::vector<float> next_logits(std::span<const Token> context);
 
  private:
@@ -49,7 +51,10 @@ class ModelRunner {
   DType dtype_;
   Index most_tokens_;
   Recompute recompute_;
+  std::uint64_t dropout_seed_;
   ActivationPool pool_;
+  KeyValueCache cache_;
+  std::vector<Token> cached_tokens_;
   BatchFeeder feeder_;
   DeviceArray<LossTally> tally_;
   StreamGuard guard_{runtime_.stream()};

@@ -11,8 +11,10 @@ std::vector<Parameter> flat_parameters(const std::vector<ParamSpec>& specs, DTyp
                           .value = Flat{spec.shape, weights, spec.padding()},
                           .grad = Flat{spec.shape, gradients, spec.padding()},
                           .decay = spec.decay,
+                          .frozen = spec.frozen,
                           .uses = spec.uses,
-                          .unit = spec.unit});
+                          .unit = spec.unit,
+                          .saved = !spec.frozen});
   }
   return parameters;
 }

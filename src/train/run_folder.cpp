@@ -56,7 +56,7 @@ void RunFolder::require_usable(const fs::path& path, bool resume) {
           path.string());
 
   // A run that was killed before its first checkpoint has left nothing worth keeping.
-  std::vector signs{path / kSummaryFile, model_folder(path)};
+  std::vector signs{path / kSummaryFile, model_folder(path), adapter_folder(path)};
   if (!resume)
     signs.insert(signs.end(), {path / kMetricsFile, draft_of(signs[0]), draft_of(signs[1])});
   for (const fs::path& sign : signs) {

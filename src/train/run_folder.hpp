@@ -26,6 +26,9 @@ class RunFolder {
   static std::filesystem::path model_folder(const std::filesystem::path& path) {
     return path / "model";
   }
+  static std::filesystem::path adapter_folder(const std::filesystem::path& path) {
+    return path / "adapter";
+  }
   static std::filesystem::path metrics_file(const std::filesystem::path& path);
   static std::filesystem::path checkpoint_folder(const std::filesystem::path& path) {
     return path / "checkpoints";

@@ -1,44 +1,35 @@
 #include "train/state_export.hpp"
 
-#include "checkpoint/weight_export.hpp"
-#include "comm/activity.hpp"
-#include "io/input_file.hpp"
-#include "io/new_file.hpp"
-#include "model/hf/model_source.hpp"
+#include <limits>
+#include <utility>
+
+#include "train/model_export.hpp"
+#include "train/run_folder.hpp"
 
 namespace lockstep {
-namespace {
 
-namespace fs = std::filesystem;
-
-/// What else the user has put in the folder stays.
-void replace_export(const fs::path& folder, const TrainPlan& plan) {
-  const fs::path draft = draft_of(folder);
-  rename_path(draft / kConfigFile, folder / kConfigFile);
-  checkpoint::replace_weights(draft, folder);
-  for (const auto& [name, bytes] : plan.source.companions()) {
-    if (!is_there(folder / name)) rename_path(draft / name, folder / name);
+void export_model(const HostGroup& world, const ShardedAdamW& optimizer, const TrainPlan& plan) {
+  const Index shard_bytes = plan.settings.max_shard_size;
+  const std::vector<ParamId> order = plan.source.model().params.saved_order();
+  const std::filesystem::path model = RunFolder::model_folder(plan.settings.out);
+  if (!plan.source.config().lora.is_on()) {
+    return write_export(world, model, plan.exported.of_model(), [&](const auto& draft) {
+      optimizer.export_weights(draft, order, shard_bytes);
+    });
   }
-  remove_path(draft);
-}
 
-}  // namespace
-
-void export_model(const HostGroup& world, const ShardedAdamW& optimizer, const TrainPlan& plan,
-                  const fs::path& folder) {
-  const SlowWork slow("the export");
-  world.run_and_sync_errors([&] {
-    if (!world.is_root()) return;
-    remove_path(draft_of(folder));
-    make_folder(draft_of(folder));
-    write_new_file(draft_of(folder) / kConfigFile, plan.source.config_file().text);
-    for (const auto& [name, bytes] : plan.source.companions())
-      write_new_file(draft_of(folder) / name, bytes);
+  const std::filesystem::path adapter = RunFolder::adapter_folder(plan.settings.out);
+  write_export(world, adapter, plan.exported.of_adapter(), [&](const auto& draft) {
+    optimizer.export_weights(draft, order, std::numeric_limits<Index>::max());
   });
-  optimizer.export_weights(draft_of(folder), plan.source.model().params.saved_order(),
-                           plan.settings.max_shard_size);
-  world.run_and_sync_errors([&] {
-    if (world.is_root()) fs::exists(folder) ? replace_export(folder, plan) : publish(folder);
+  // From the base's files, which are exact whatever --dtype it was held in.
+  const ModelSource merged = world.run_and_sync_errors([&] {
+    ModelFiles files = plan.source.files();
+    files.adapter = Adapter::in_folder(adapter);
+    return ModelSource(std::move(files));
+  });
+  write_export(world, model, plan.exported.of_model(), [&](const auto& draft) {
+    write_weights_of(world, merged, draft, DType::fp32, shard_bytes);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "train/step_costs.hpp"
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 
@@ -9,8 +10,12 @@
 namespace lockstep {
 
 TokenFlops flops_per_token(const ModelConfig& config, Index seq_len) {
-  const auto attended = static_cast<double>(config.layers * config.heads * config.head_size);
-  return {6 * config.matrix_elements(), 12 * attended * static_cast<double>(seq_len)};
+  Index seen = 0;
+  for (Index layer = 0; layer < config.layers; ++layer)
+    seen += config.window_of(layer) > 0 ? std::min(seq_len, config.window_of(layer)) : seq_len;
+  // A frozen matrix has no gradient to compute, and its adapter is too small to count.
+  return {(config.lora.is_on() ? 4 : 6) * config.matrix_elements(),
+          12 * static_cast<double>(config.heads * config.head_size) * static_cast<double>(seen)};
 }
 
 Traffic traffic_of(const ParamLayout& layout, const Options& options, bool shares_weights) {
@@ -23,6 +28,12 @@ Traffic traffic_of(const ParamLayout& layout, const Options& options, bool share
     const Index shard = elements.size() / layout.ranks();
     const auto others = static_cast<double>(elements.size() - shard);
     const auto gradient = static_cast<double>(size_of(format.gradient_dtype));
+    if (format.frozen()) {
+      if (stage == 3)
+        traffic.weight_bytes +=
+            2 * rounds * others * static_cast<double>(size_of(format.weight_dtype));
+      continue;
+    }
     traffic.gradient_bytes += rounds * others * gradient;
     if (stage == 0 || options.reduction == Reduction::allreduce)
       traffic.gradient_bytes +=

@@ -88,7 +88,7 @@ std::vector<Parameter> parameters_of(const TrainSettings& settings,
                                      const std::vector<ParamSpec>& specs) {
   std::vector<Parameter> parameters = flat_parameters(specs, settings.dtype, settings.grad_dtype);
   for (std::size_t id = 0; id < specs.size(); ++id) {
-    if (settings.optimizer == Rule::muon && specs[id].is_hidden_matrix)
+    if (settings.optimizer == Rule::muon && specs[id].is_hidden_matrix && !specs[id].frozen)
       parameters[id].group = kMuonGroup;
   }
   return parameters;
@@ -142,15 +142,16 @@ namespace {
 
 /// What a plan has beside its data.
 struct ModelPlan {
-  ModelSource source;
   StepShape shape;
   Index roomy_micro_batch;
   std::vector<Parameter> parameters;
   MemoryNeed memory;
 };
 
-ModelPlan plan_model(const TrainSettings& settings, const Runtime& runtime, const Notify& notify) {
-  ModelSource source = open_model(settings.model);
+ModelPlan plan_model(const TrainSettings& settings, const ModelSource& source,
+                     const Runtime& runtime, const Notify& notify) {
+  require(!source.config().lora.is_on() || source.has_weights(),
+          "--lora-rank adapts a trained model, and --model {} has no weights", settings.model);
   const WorkSizes& sizes = runtime.backend().sizes;
   const auto shape_within = [&](std::optional<double> room) {
     return shape_step(settings, source.config(), runtime.world().size(), sizes, room);
@@ -171,19 +172,15 @@ ModelPlan plan_model(const TrainSettings& settings, const Runtime& runtime, cons
                          stage_that_fits(runtime, parameters, options, activations) +
                              "lower --micro-batch or --seq-len, try --recompute, use more hosts or "
                              "GPUs, or take a smaller model");
-  if (source.config_file().asks_for_dropout) {
-    notify("the model's config asks for dropout, which is not applied");
-  }
+  if (source.config_file().dropout != DropoutRates{} && !settings.tuning.dropout &&
+      !settings.tuning.has_dropout_of_config)
+    notify("the model's config asks for dropout, which is not applied without --dropout config");
   if (!settings.micro_batch && options.micro_batches > 0 && micro_batch > 1 &&
       options.micro_batches < runtime.world().size()) {
     notify(fmt::format("only {} ranks have a micro-batch; lower --micro-batch to use all",
                        options.micro_batches));
   }
-  return {std::move(source),
-          {seq_len, micro_batch, options},
-          roomy.micro_batch,
-          std::move(parameters),
-          memory};
+  return {{seq_len, micro_batch, options}, roomy.micro_batch, std::move(parameters), memory};
 }
 
 }  // namespace
@@ -191,13 +188,21 @@ ModelPlan plan_model(const TrainSettings& settings, const Runtime& runtime, cons
 TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
                         const Notify& notify) {
   const HostGroup& world = runtime.world();
+  VerifiedModel opened = open_model(world, model_request(settings));
   ModelPlan model = [&] {
     const SlowWork slow("the opening of the model");
-    return world.run_and_sync_errors([&] { return plan_model(settings, runtime, notify); });
+    return world.run_and_sync_errors(
+        [&] { return plan_model(settings, opened.source, runtime, notify); });
   }();
-  RunData data = open_run_data(settings, model.source, model.shape.seq_len, world, notify);
+  RunData data = open_run_data(settings, opened.source, model.shape.seq_len, world, notify);
+  ExportFiles exported(opened);
+  world.run_and_sync_errors([&] {
+    if (world.is_root()) exported.note_data(data, notify);
+  });
   return {settings,
-          std::move(model.source),
+          std::move(opened.source),
+          opened.base,
+          std::move(exported),
           std::move(data),
           model.shape.micro_batch,
           model.roomy_micro_batch,

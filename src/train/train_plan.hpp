@@ -6,6 +6,7 @@
 #include "model/hf/model_source.hpp"
 #include "runtime/runtime.hpp"
 #include "train/data/run_data.hpp"
+#include "train/export_files.hpp"
 #include "train/train_settings.hpp"
 
 namespace lockstep {
@@ -22,10 +23,17 @@ struct StepShape {
 StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
                      const WorkSizes& sizes, std::optional<double> room = std::nullopt);
 
+inline ModelRequest model_request(const TrainSettings& settings) {
+  return {settings.model, settings.tuning, settings.tokenizer, settings.base};
+}
+
 /// Settings that have been checked, with every default filled in and the inputs open.
 struct TrainPlan {
   TrainSettings settings;
   ModelSource source;
+  BaseModel base;
+  /// Whole on rank 0 only.
+  ExportFiles exported;
   RunData data;
   Index micro_batch;
   /// What that would be with memory to spare.

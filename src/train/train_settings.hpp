@@ -22,6 +22,9 @@ struct TrainSettings {
   Packing packing = Packing::automatic;
   double val_fraction = 0.1;
   std::string model = "nano";
+  std::string base;
+  std::string tokenizer;
+  Tuning tuning;
   std::string out;
 
   Index steps = 2000;

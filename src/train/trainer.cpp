@@ -20,7 +20,7 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
       optimizer_(world, plan.parameters, plan.options),
       weights_(optimizer_, plan.parameters, has_rounds(plan.options)),
       runner_(runtime_, plan.source.model(), weights_, plan.settings.dtype,
-              plan.micro_batch * plan.seq_len(), recompute_of(plan.settings)) {
+              plan.micro_batch * plan.seq_len(), recompute_of(plan.settings), plan.options.seed) {
   runtime_.enable_fast_paths(plan.settings.dtype);
   // An audit costs at most one step, and by default comes when a checkpoint would need one anyway.
   constexpr Index kUsualAuditPeriod = 500;
@@ -34,10 +34,15 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
 }
 
 void Trainer::start_afresh() {
+  if (std::exchange(has_first_weights_, true)) return;
   const Random random = Random(plan_.settings.seed).fork("weights");
   optimizer_.initialize([&](ParamId id, Index first, std::span<float> values) {
     plan_.source.fill(id, first, values, random);
   });
+}
+
+void Trainer::prepare_to_load() {
+  if (plan_.source.config().lora.is_on()) start_afresh();
 }
 
 void Trainer::resume_from(const RunTotals& totals) {

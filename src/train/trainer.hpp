@@ -74,6 +74,9 @@ class Trainer {
 
   Trainer(const World& world, const TrainPlan& plan);
 
+  /// Gives the optimizer the frozen weights, which no checkpoint holds.
+  void prepare_to_load();
+
   // One of these two comes before run().
   void start_afresh();
   /// Once the optimizer has been loaded.
@@ -129,6 +132,7 @@ class Trainer {
   /// A result is read only once the next step is queued, so that the device never runs dry.
   std::optional<Launched> unread_;
   double last_busy_seconds_ = 0;
+  bool has_first_weights_ = false;
   bool is_asked_to_stop_ = false;
   Index audit_period_ = 0;
   /// Those of the last step that was computed.

@@ -18,10 +18,11 @@ std::string advice_to_tokenize(const CorpusRequest& request, const ModelSource& 
   for (const std::string& path : request.paths) inputs += ' ' + for_shell(path);
   const bool needs_other_model =
       !source.has_tokenizer() && source.config().vocabulary < kGpt2Vocabulary;
-  return fmt::format("run `lockstep-tokenize --model {0} --out {1}{2}`, and then give {3} {1}{4}",
-                     source.has_tokenizer() ? for_shell(source.name()) : "openai-community/gpt2",
-                     request.option == "--data" ? "tokens" : "val-tokens", inputs, request.option,
-                     needs_other_model ? " and a --model with that vocabulary, such as gpt2" : "");
+  return fmt::format(
+      "run `lockstep-tokenize --model {0} --out {1}{2}`, and then give {3} {1}{4}",
+      source.has_tokenizer() ? for_shell(source.files().tokenizer_name()) : "openai-community/gpt2",
+      request.option == "--data" ? "tokens" : "val-tokens", inputs, request.option,
+      needs_other_model ? " and a --model with that vocabulary, such as gpt2" : "");
 }
 
 void tell_of_passed_over(const std::string& option, const Corpus& corpus, const Notify& notify) {
@@ -102,14 +103,14 @@ void require_one_tokenizer(std::span<const std::shared_ptr<const Corpus>> corpor
               shard.tokenizer_name);
     }
   }
-  const auto own = source.companions().find("tokenizer.json");
+  const auto own = source.companions().find(kTokenizerFile);
   if (first == nullptr || own == source.companions().end()) return;
-  require(vocabulary_hash(own->second, source.name() + "/tokenizer.json") ==
+  require(vocabulary_hash(own->second, source.files().tokenizer_name() + "/tokenizer.json") ==
               first->layout().shard.tokenizer_hash,
           "{} was made with the tokenizer of {}, and --model {} has another; run "
           "`lockstep-tokenize --model {}` on the data",
           first->path().string(), first->layout().shard.tokenizer_name, source.name(),
-          for_shell(source.name()));
+          for_shell(source.files().tokenizer_name()));
 }
 
 Packing resolve_packing(Packing asked, std::span<const std::shared_ptr<const Corpus>> corpora) {

@@ -25,6 +25,16 @@ PRESETS = {"nano": (4, 4, 128, 256), "mini": (6, 6, 384, 256), "gpt2": (12, 12, 
 # The first step, which is not timed, would have the check.
 UNCHECKED = ("--check-every", 0, "--checkpoint-every", 0)
 ONE_CPU_THREAD = ("--device", "cpu", "--threads", 1)
+LORA_STEPS = (
+    "--model",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "--seq-len",
+    128,
+    "--micro-batch",
+    2,
+    "--steps",
+    6,
+)
 
 # Runs once, with a scratch folder, and returns the median milliseconds of a step.
 Timer = Callable[[Path], float]
@@ -188,6 +198,22 @@ def packing_contests(program: Path, scratch: Path) -> list[Contest]:
     return [
         Contest("mini, packed by documents, beside a stream", timer("documents"), [timer("stream")])
     ]
+
+
+def lora_work(scratch: Path) -> tuple[object, ...]:
+    """For two ranks. Any tokens take as long as any others."""
+    tokens = scratch / "tokens.bin"
+    tokens.write_bytes(bytes(range(100)) * 1000)
+    data = ("--data", tokens, "--data-format", "uint16", "--global-batch", 4)
+    return (*LORA_STEPS, *data, *UNCHECKED, *ONE_CPU_THREAD)
+
+
+def lora_contests(program: Path, scratch: Path) -> list[Contest]:
+    def peer(_: Path) -> float:
+        return float(torchrun(2, "lora_peer.py", *LORA_STEPS, "--lora-rank", 16)["median_ms"])
+
+    ours = lockstep_training(program, 2, *lora_work(scratch), "--lora-rank", 16)
+    return [Contest("LoRA on SmolLM2-135M, beside peft under DDP", ours, [peer])]
 
 
 def muon_contests(program: Path, scratch: Path, text: Path) -> list[Contest]:
@@ -378,6 +404,7 @@ KINDS: dict[str, Callable[[argparse.Namespace, Path], list[Contest]]] = {
     "torchrun": lambda _, scratch: torchrun_contests(scratch),
     "stages": lambda args, scratch: stage_contests(args.program, scratch),
     "packing": lambda args, scratch: packing_contests(args.program, scratch),
+    "lora": lambda args, scratch: lora_contests(args.program, scratch),
     "muon": lambda args, scratch: muon_contests(args.program, scratch, args.text),
     "moments": lambda args, _: moment_contests(args.program),
     "overheads": lambda args, _: overhead_contests(args.program),

@@ -57,7 +57,8 @@ void run(std::span<char*> arguments) {
   settings.seq_len = 8;
   settings.global_batch = world.size();
   settings.val_fraction = 0;
-  const std::filesystem::path out = arguments[3];
+  settings.out = arguments[3];
+  const std::filesystem::path out = settings.out;
 
   std::unique_ptr<TrainPlan> plan;
   std::unique_ptr<Trainer> trainer;
@@ -74,8 +75,7 @@ void run(std::span<char*> arguments) {
   measure(world, "step", [&] { step_to(2); });
   measure(world, "save", [&] { trainer->optimizer().save(out / "checkpoint"); });
   measure(world, "load", [&] { static_cast<void>(trainer->optimizer().load(out / "checkpoint")); });
-  measure(world, "export",
-          [&] { export_model(world, trainer->optimizer(), *plan, out / "model"); });
+  measure(world, "export", [&] { export_model(world, trainer->optimizer(), *plan); });
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from compare import HERE, ONE_CPU_THREAD, UNCHECKED, config_of, launch, torchrun, train
+from compare import HERE, ONE_CPU_THREAD, UNCHECKED, config_of, launch, lora_work, torchrun, train
 
 MIB = 2**20
 
@@ -53,6 +53,14 @@ def check_growth(program: Path) -> None:
         work = ("--model", model, "--global-batch", 2, "--seq-len", 64, "--steps", 3)
         metrics, _ = run_training(program, 2, *work, "--check-every", 1, "--compare-every", 0)
         print(f"{model}: {statistics.median(step['phase_ms']['check'] for step in metrics):.0f} ms")
+
+
+def lora_memory(program: Path) -> None:
+    """A rank's peak with LoRA on SmolLM2-135M, and in full fine-tuning."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for rank in (16, 0):
+            _, summary = run_training(program, 2, *lora_work(Path(scratch)), "--lora-rank", rank)
+            print(f"--lora-rank {rank}: {summary['peak_rss_bytes'] / MIB:.0f} MiB", flush=True)
 
 
 def llama_config(folder: Path, layers: int, width: int) -> Path:
@@ -176,7 +184,7 @@ def slowed_link(program: Path) -> None:
 
 def main() -> None:
     at_scale = (check_growth, sharded_memory, trainer_memory, scale_counts)
-    each = (growth, checks, plan, overlap, slowed_link, *at_scale)
+    each = (growth, checks, plan, lora_memory, overlap, slowed_link, *at_scale)
     studies = {study.__name__: study for study in each}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)

@@ -68,6 +68,30 @@ TEST_F(OnHost, PackedDocumentsFollowTheCpus) {
   }
 }
 
+TEST_F(OnHost, LoraDropoutAndQwen3sWindowFollowTheCpus) {
+  const std::string config =
+      folder.write("config.json", R"({"model_type": "qwen3", "vocab_size": 128,
+      "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2,
+      "num_key_value_heads": 1, "head_dim": 8, "use_sliding_window": true, "sliding_window": 5,
+      "max_window_layers": 0, "initializer_range": 0.3})");
+  const std::string small =
+      " --seq-len 12 --val-fraction 0 --global-batch 2 --steps 2 --lr 0.1 --model ";
+  for (const std::string& options :
+       {small + config + " --dtype fp16 --loss-scale 64",
+        small + folder / "cpu0/model" + " --lora-rank 3 --dropout 0.2"}) {
+    const std::string cpu = folder / (std::filesystem::exists(run) ? "cpu1" : "cpu0");
+    std::filesystem::remove_all(run);
+    const Outcome outcome = run_on(2, kTwoGpus, tiny_run(run) + options);
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_THAT(outcome.messages(), testing::IsEmpty());
+    ASSERT_EQ(run_program(0, tiny_run(cpu) + options).status, 0);
+    for (const char* name : {"loss", "grad_norm"}) {
+      const double expected = read_metrics(cpu).back()[name];
+      EXPECT_NEAR(read_metrics(run).back()[name], expected, 3e-3 * expected);
+    }
+  }
+}
+
 TEST_F(OnHost, ARunFollowsTheCpusAndItsModelCanBeUsed) {
   const std::string options = " --warmup 1 --micro-batch 5 --check-every 2 --eval-every 2";
   const Outcome outcome = run_on(2, kTwoGpus, tiny_run(run) + options);

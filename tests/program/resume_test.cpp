@@ -227,9 +227,8 @@ TEST_F(Resume, FromARunOfMuonWithMomentsInBf16) {
   const std::string model = " --model " + shell_quoted(fixture("checkpoint-v1/config.json"));
   const Outcome refusal = run_program(2, job(model));
   EXPECT_EQ(refusal.status, 2);
-  EXPECT_THAT(refusal.messages(),
-              ElementsAre(AllOf(HasSubstr("trained with muon"),
-                                HasSubstr("--resume --optimizer muon --stop-after 2"))));
+  EXPECT_THAT(refusal.messages(), ElementsAre(AllOf(HasSubstr("trained with muon"),
+                                                    HasSubstr("checkpoints/step-00000002"))));
   ASSERT_EQ(
       run_program(3, job("--optimizer muon --moment-dtype bf16 --stop-after 2" + model)).status, 0);
   // From the run that wrote it.

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,11 +14,10 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from launchers import mpirun
+from launchers import lockstep
 
 from _lockstep_text import command
 
-LOCKSTEP = Path(sys.executable).with_name("lockstep")
 WORDS = (Path(__file__).parents[1] / "fixtures/parity/text.txt").read_text().split()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Reasoning stays only in the last turn, which gets an empty block if it has none.
@@ -121,13 +119,6 @@ def labelled(tokenizer, messages):
         labels.append(id if is_answer else -100)
         turn += tokenizer.decode(id)
     return torch.tensor([ids]), torch.tensor([labels])
-
-
-def lockstep(ranks, *arguments):
-    words = [str(word) for word in (*mpirun(ranks), LOCKSTEP, *arguments, "--device", "cpu")]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("template", ["rewriting", SMOLLM2])

@@ -12,6 +12,9 @@
 namespace lockstep::tcp {
 namespace {
 
+/// The most that a broadcast's tree has in flight, on each of two threads.
+constexpr Index kMessagesOfACollective = 64;
+
 /// One rank's part in a roll call.
 class Question {
  public:
@@ -43,7 +46,15 @@ class Question {
 }  // namespace
 
 Connections::Connections(Listener& listener, int rank, std::vector<Peer> peers)
-    : listener_(listener), rank_(rank), peers_(std::move(peers)) {}
+    : listener_(listener), rank_(rank), peers_(std::move(peers)) {
+  reserve(kMessagesOfACollective);
+}
+
+void Connections::reserve(Index messages) {
+  const std::scoped_lock lock(mutex_);
+  for (reserved_ += messages; most_reserved_ < reserved_; ++most_reserved_) spare_.emplace_back();
+  busy_.reserve(most_reserved_);
+}
 
 void Connections::start(const Route& route, const Message& message, Completion& completion) {
   const std::scoped_lock lock(mutex_);

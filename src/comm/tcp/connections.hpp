@@ -50,6 +50,8 @@ class Connections {
  public:
   Connections(Listener& listener, int rank, std::vector<Peer> peers);
 
+  /// Makes room for so many more messages in flight, or with a negative count gives it back.
+  void reserve(Index messages);
   void start(const Route& route, const Message& message, Completion& completion);
   /// Moves what it can of all messages. Returns whether those are complete, or one has failed.
   bool test(const Completion& completion);
@@ -95,6 +97,8 @@ class Connections {
   std::vector<Link*> busy_;
   /// Nodes for the queues, so that a steady step allocates none.
   std::list<Transfer> spare_;
+  Index reserved_ = 0;
+  Index most_reserved_ = 0;
 };
 
 }  // namespace lockstep::tcp

@@ -19,9 +19,15 @@ using tcp::Direction;
 
 class TcpBatch final : public MessageBatch {
  public:
-  TcpBatch(const HostGroup& group, tcp::Connections& connections, Channel channel)
-      : group_(group), connections_(connections), channel_(channel) {}
-  ~TcpBatch() override { connections_.cancel(completion_); }
+  TcpBatch(const HostGroup& group, tcp::Connections& connections, Channel channel,
+           Index capacity = 0)
+      : group_(group), connections_(connections), channel_(channel), capacity_(capacity) {
+    connections_.reserve(capacity_);
+  }
+  ~TcpBatch() override {
+    connections_.cancel(completion_);
+    connections_.reserve(-capacity_);
+  }
 
   void start(Direction direction, int peer, const tcp::Message& message) {
     connections_.start({channel_, group_.job_ranks()[peer], direction}, message, completion_);
@@ -55,6 +61,7 @@ class TcpBatch final : public MessageBatch {
   const HostGroup& group_;
   tcp::Connections& connections_;
   Channel channel_;
+  Index capacity_;
   tcp::Completion completion_;
 };
 
@@ -104,8 +111,8 @@ class TcpGroup final : public HostGroup {
     batch.finish("a receive", from);
   }
 
-  std::unique_ptr<MessageBatch> make_batch(Index /*capacity*/) const override {
-    return std::make_unique<TcpBatch>(*this, job_->connections(), for_peers_);
+  std::unique_ptr<MessageBatch> make_batch(Index capacity) const override {
+    return std::make_unique<TcpBatch>(*this, job_->connections(), for_peers_, capacity);
   }
 
   /// Down a binomial tree, on the connections of the all-gather: so it runs from rank 0 backwards.

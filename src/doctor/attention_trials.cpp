@@ -102,9 +102,10 @@ std::string try_attention(const Backend& backend, DType dtype, const AttentionCa
   // A rounded probability meets values of up to 4, and in backward sums of a few such.
   const double inside = shape.rounds_inside ? 4 * rounding_of(dtype) : 0;
   trial.expect("the output", args.output, oracle.output, kNoise + inside);
-  // Backward may read the output as it was stored, so that rounding comes in once more.
+  // Backward may read the output as it was stored, so that rounding comes in once more. Dropout
+  // makes that output larger.
   trial.expect("the gradient", back.qkv_grad, oracle.qkv_grad,
-               1e-5 + 4 * rounding_of(dtype) + 2 * inside);
+               1e-5 + 4 * rounding_of(dtype) / (1 - shape.dropout) + 2 * inside);
   return trial.fault();
 }
 

@@ -242,7 +242,7 @@ TEST_F(Program, DoctorChecksEverythingAndTimesEachTransfer) {
   EXPECT_EQ(findings["passed"], true);
   EXPECT_EQ(findings["hardware"].size(), 3);
   EXPECT_EQ(findings["checks"].size(),
-            findings["fast_paths"]["bf16"]["native-bf16"] == "on" ? 25 : 22);
+            findings["fast_paths"]["bf16"]["native-bf16"] == "on" ? 28 : 24);
   EXPECT_EQ(findings["transfers"].size(), 7);
   for (const Json& transfer : findings["transfers"]) EXPECT_GT(transfer["gb_per_s"], 0);
 }

@@ -35,10 +35,11 @@ TEST(SteadyStep, NeitherAllocatesNorWaitsAndLaunchesOncePerBucket) {
     EXPECT_EQ(counts().allocations, before.allocations);
     EXPECT_EQ(counts().waits, before.waits);
     if (ranks() == 1) {
-      // Beside the gradient's: two entries in the ledger, the fold, the decision, the coefficients
-      // and the update. A caller's missing gradient is hidden, and shown again.
+      // Beside the gradient's: two entries in the ledger, the fold, the tensors' norms, the
+      // decision, the coefficients and the update. A caller's missing gradient is hidden, and shown
+      // again.
       EXPECT_EQ(counts().launches - before.launches,
-                2 * ((dtype == DType::bf16 ? 9 : 7) + rig.optimizer.layout().bucket_count()));
+                2 * ((dtype == DType::bf16 ? 10 : 8) + rig.optimizer.layout().bucket_count()));
     }
     EXPECT_FALSE(rig.optimizer.results()->read(ticket).skipped());
   }

@@ -118,10 +118,10 @@ class CudaModelOps final : public ModelOps {
     cuda::scale(args, CudaStream::of(stream));
   }
   void embed(const EmbedArgs& args, Stream& stream) override {
-    cuda::embed(args, CudaStream::of(stream));
+    cuda::embed(without_host_memory(args), CudaStream::of(stream));
   }
   void embed_backward(const EmbedBackwardArgs& args, Stream& stream) override {
-    cuda::embed_backward(args, CudaStream::of(stream));
+    cuda::embed_backward(without_host_memory(args), CudaStream::of(stream));
   }
   void layer_norm(const LayerNormArgs& args, Stream& stream) override {
     cuda::layer_norm(args, CudaStream::of(stream));
@@ -148,7 +148,7 @@ class CudaModelOps final : public ModelOps {
     cuda::swiglu(args, CudaStream::of(stream));
   }
   void rotate(const RotateArgs& args, Stream& stream) override {
-    cuda::rotate(args, CudaStream::of(stream));
+    cuda::rotate(without_host_memory(args), CudaStream::of(stream));
   }
   void squared_error(const SquaredErrorArgs& args, Stream& stream) override {
     cuda::squared_error(args, CudaStream::of(stream));

@@ -12,6 +12,13 @@
 
 namespace lockstep::cuda {
 
+/// A kernel is given no address that it could not read.
+template <class Args>
+Args without_host_memory(Args args) {
+  args.documents.host_starts = nullptr;
+  return args;
+}
+
 /// Whether the program holds code that the current GPU can run.
 cudaError_t probe_kernels();
 

@@ -57,7 +57,7 @@ class HeadBatch {
   TensorView probabilities(TensorView queries, TensorView keys, const AttentionArgs& args) {
     const TensorView scores = squares();
     multiply({.a = queries, .b = keys, .transpose_b = true, .c = scores}, score_scale());
-    causal_softmax(range_, args, stacked(scores), stream_);
+    causal_softmax(range_, without_host_memory(args), stacked(scores), stream_);
     return scores;
   }
 

@@ -48,7 +48,7 @@ enum class MuonScaling : std::uint8_t {
   original,
 };
 
-/// wsd stays at the peak, and falls linearly over the last fifth of the steps after the warm-up.
+/// wsd stays at the peak, and falls linearly over the last Schedule::decay_steps.
 enum class ScheduleKind : std::uint8_t { constant, cosine, linear, wsd };
 
 /// A factor on every rate, by the number of updates applied so far. After u of them it is
@@ -58,6 +58,8 @@ struct Schedule {
   Index warmup = 0;
   Index steps = 0;
   double floor = 0;
+  /// For wsd. With 0, a fifth of the steps after the warm-up.
+  Index decay_steps = 0;
 };
 
 /// What backward multiplies the loss by, so that fp16 gradients stay in range.

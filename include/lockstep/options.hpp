@@ -101,6 +101,8 @@ struct Options {
   /// Without a count, a step adds up each rank's `micro_batches`, as gradient accumulation does,
   /// and takes the mean over the ranks.
   bool sum_micro_batches = false;
+  /// Has reports give the gradient noise scale. It costs one more read of each rank's gradients.
+  bool noise_scale = false;
 };
 
 /// Of one step, on one rank.

@@ -47,6 +47,15 @@ class StepReport {
   /// Beyond Options::skip_spikes; or, if no spike is skipped, beyond six standard deviations.
   std::optional<Spike> spike() const;
 
+  /// With Options::noise_scale, the batch size beyond which a larger batch stops paying, smoothed
+  /// over about 100 steps. It is in the units of the count, or without one in small batches. A
+  /// small batch is a rank's gradient, or a micro-batch where each is reduced alone. Empty until a
+  /// step has had two.
+  std::optional<double> noise_scale() const;
+  /// As grad_norm(), for each parameter. Their last bits may depend on the number of ranks. Every
+  /// call must come within 16 steps.
+  std::vector<double> grad_norms() const;
+
   /// Whether any rank set StepOptions::stop.
   bool stop_requested() const;
   /// Which gave the largest StepOptions::busy_seconds, and what that was.

@@ -118,6 +118,14 @@ class StepReport:
         """Beyond `skip_spikes`; or, if no spike is skipped, beyond six standard deviations."""
 
     @property
+    def noise_scale(self) -> float | None:
+        """With `noise_scale`: the batch size beyond which a larger batch stops paying.
+
+        It is in the units of step()'s `count`, or without one in small batches. A small batch is a
+        rank's gradient, or with zero=2 or the ordered reduction one backward pass.
+        """
+
+    @property
     def last_bad_tensor(self) -> str: ...
     @property
     def bad_tensor(self) -> str:
@@ -161,6 +169,7 @@ class Options:
     groups: Sequence[Group]
     max_norm: float
     skip_spikes: float
+    noise_scale: bool
     loss_scaling: LossScaling
     sharded: bool
     zero: int

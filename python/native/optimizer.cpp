@@ -138,6 +138,7 @@ void bind_options(nb::module_& module) {
       .def_rw("adamw", &Options::adamw)
       .def_rw("groups", &Options::groups)
       .def_rw("max_norm", &Options::max_norm)
+      .def_rw("noise_scale", &Options::noise_scale)
       .def_rw("skip_spikes", &Options::skip_spikes)
       .def_rw("loss_scaling", &Options::loss_scaling)
       .def_rw("sharded", &Options::sharded)

@@ -29,6 +29,7 @@ void bind_report(nb::module_& module) {
       .def_prop_ro("skip_reason", &StepReport::skip_reason, WithoutGil())
       .def_prop_ro("bad_tensor", &StepReport::bad_tensor, WithoutGil())
       .def_prop_ro("last_bad_tensor", &StepReport::last_bad_tensor, WithoutGil())
+      .def_prop_ro("noise_scale", &StepReport::noise_scale, WithoutGil())
       .def_prop_ro("spike", &StepReport::spike, WithoutGil())
       .def_prop_ro("stop_requested", &StepReport::stop_requested, WithoutGil());
 }

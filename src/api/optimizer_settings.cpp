@@ -32,6 +32,7 @@ Statements deciding_options(const Options& options) {
   list.add("schedule.warmup", options.schedule.warmup);
   list.add("schedule.steps", options.schedule.steps);
   list.add("schedule.floor", options.schedule.floor);
+  list.add("schedule.decay_steps", options.schedule.decay_steps);
   list.add("loss_scaling.dynamic", options.loss_scaling.dynamic);
   list.add("loss_scaling.initial", first_scale(options.loss_scaling));
   list.add("loss_scaling.growth_interval", options.loss_scaling.growth_interval);
@@ -93,6 +94,7 @@ std::vector<std::string> facts_of(const ParamLayout& layout, const Options& opti
     return value ? std::to_string(*value) : "the default";
   };
   Statements list = deciding_options(options);
+  list.add("noise_scale", options.noise_scale);
   list.add("tallies", options.tallies);
   list.add("sharded", options.sharded);
   list.add("zero", zero_stage(options));

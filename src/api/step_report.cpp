@@ -1,5 +1,7 @@
 #include "lockstep/step_report.hpp"
 
+#include <cmath>
+
 #include "api/report_source.hpp"
 
 namespace lockstep {
@@ -20,6 +22,12 @@ bool StepReport::stop_requested() const { return result().stop_requested; }
 int StepReport::slowest_rank() const { return result().slowest_rank; }
 double StepReport::slowest_seconds() const { return result().slowest_seconds; }
 std::uint64_t StepReport::skips_in_a_row() const { return result().skips_in_a_row; }
+
+std::optional<double> StepReport::noise_scale() const {
+  return std::isnan(result().noise_scale) ? std::nullopt : std::optional(result().noise_scale);
+}
+
+std::vector<double> StepReport::grad_norms() const { return source_->results->read_norms(ticket_); }
 
 std::string StepReport::bad_tensor() const {
   const std::int32_t tensor = result().bad_tensor;

@@ -1,6 +1,7 @@
 #include "checkpoint/manifest.hpp"
 
 #include <cfloat>
+#include <cmath>
 
 #include "core/error.hpp"
 #include "core/hasher.hpp"
@@ -45,6 +46,8 @@ Manifest manifest_from(const Json& json) {
                        .skips_in_a_row = counter_in(json, "skips_in_a_row"),
                        .clean_steps = count_in(scaler, "clean_steps", "it"),
                        .loss_scale = static_cast<float>(scale)};
+  manifest.counters.gradient_noise = json.value("gradient_noise", 0.0);
+  manifest.counters.gradient_signal = json.value("gradient_signal", 0.0);
   manifest.has_dynamic_scale = scaler.at("dynamic");
   for (const Json& norm : json.value("recent_norms", Json::array()))
     manifest.history.add(norm_from(norm));
@@ -78,6 +81,9 @@ std::string text_of(const Manifest& manifest) {
                {"parameters", Json::object()},
                {"files", Json::array()},
                {"extra_checksum", manifest.extra_checksum}};
+  if (std::isnormal(counters.gradient_noise + counters.gradient_signal))
+    json.update({{"gradient_noise", counters.gradient_noise},
+                 {"gradient_signal", counters.gradient_signal}});
   for (const auto& [name, parameter] : manifest.parameters)
     json["parameters"][name] = {{"shape", parameter.shape},
                                 {"updates", parameter.updates},

@@ -40,6 +40,17 @@ struct TensorSquaresArgs {
   double* squares;
 };
 
+/// Ends one of this rank's small batches.
+struct SmallBatchArgs {
+  /// Of its gradient, in parts.
+  const BlockStats* stats;
+  Index stats_count;
+  /// This rank's so far. With none, a batch has the size 1.
+  const LossTally* tallies;
+  Index tally_count;
+  SmallBatchSums* sums;
+};
+
 struct DecideArgs {
   Schedule schedule{};
   LossScaling loss_scaling{};
@@ -59,6 +70,8 @@ struct DecideArgs {
   // By rank.
   int ranks = 0;
   const RankEntry* entries = nullptr;
+  /// Or null, if the noise scale is not wanted.
+  const SmallBatchSums* small_batches = nullptr;
 
   // Of the whole gradient, in parts.
   Index stats_count = 0;
@@ -81,6 +94,8 @@ struct DecideArgs {
   const double* tensor_squares = nullptr;
   /// Running means of the tensors' norms, or 0 before the first.
   double* usual_norms = nullptr;
+  /// Written, if given.
+  double* tensor_norms = nullptr;
 
   NormHistory* history = nullptr;
   StepFactors* factors = nullptr;
@@ -242,6 +257,8 @@ class OptimizerOps : public Interface {
   virtual void fold(const FoldArgs& args, Stream& stream) = 0;
   /// Runs sum_tensor_squares() for each tensor.
   virtual void sum_by_tensor(const TensorSquaresArgs& args, Stream& stream) = 0;
+  /// Runs add_small_batch() on the device.
+  virtual void add_small_batch(const SmallBatchArgs& args, Stream& stream) = 0;
   /// Runs decide_step() on the device.
   virtual void decide(const DecideArgs& args, Stream& stream) = 0;
 

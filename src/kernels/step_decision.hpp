@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "core/host_device.hpp"
+#include "kernels/noise_scale.hpp"
 #include "kernels/optimizer_ops.hpp"
 #include "kernels/spike_decision.hpp"
 
@@ -31,17 +32,14 @@ LOCKSTEP_HOST_DEVICE inline double rate_factor(const Schedule& schedule, std::ui
     case ScheduleKind::cosine:
       return schedule.floor + span * (1 - std::cos(std::numbers::pi * left)) / 2;
     case ScheduleKind::linear: return schedule.floor + span * left;
-    case ScheduleKind::wsd: return schedule.floor + span * std::fmin(1.0, left / kWsdDecayShare);
+    case ScheduleKind::wsd: {
+      const double share = schedule.decay_steps > 0
+                               ? static_cast<double>(schedule.decay_steps) / (steps - warmup)
+                               : kWsdDecayShare;
+      return schedule.floor + span * (left > 0 ? std::fmin(1.0, left / share) : 0);
+    }
     default: return 1;
   }
-}
-
-/// The sum of one field, in an order that depends on `count` and the team's size alone.
-template <class Team, class Entry>
-LOCKSTEP_HOST_DEVICE double total(const Entry* entries, Index count, double Entry::* field) {
-  double sum = 0;
-  for (Index i = Team::member(); i < count; i += Team::size()) sum += entries[i].*field;
-  return Team::sum(sum);
 }
 
 /// Makes result number `index`.
@@ -161,6 +159,13 @@ LOCKSTEP_HOST_DEVICE void judge_gradient(const DecideArgs& args, StepResult& res
 }
 
 template <class Team>
+LOCKSTEP_HOST_DEVICE void write_tensor_norms(const DecideArgs& args, double unscale) {
+  if (args.tensor_norms == nullptr) return;
+  for (Index tensor = Team::member(); tensor < args.tensor_count; tensor += Team::size())
+    args.tensor_norms[tensor] = unscale > 0 ? std::sqrt(args.tensor_squares[tensor]) * unscale : 0;
+}
+
+template <class Team>
 LOCKSTEP_HOST_DEVICE void number_updates(const DecideArgs& args, const StepResult& result) {
   for (Index tensor = Team::member(); tensor < args.tensor_count; tensor += Team::size()) {
     const bool is_updated = !result.skipped() && !args.tensors[tensor].frozen &&
@@ -199,11 +204,16 @@ LOCKSTEP_HOST_DEVICE void decide_step(const DecideArgs& args) {
   const double factor = rate_factor(args.schedule, args.counters->updates);
   StepResult result = open_step<Team>(args);
   result.lr = factor * *args.lr;
+  const double unscale = result.skipped() ? 0 : unscale_factor(args, result);
+  write_tensor_norms<Team>(args, unscale);
   if (!result.skipped()) judge_gradient<Team>(args, result);
   number_updates<Team>(args, result);
+  const SmallBatchSums small =
+      args.small_batches != nullptr ? all_small_batches<Team>(args) : SmallBatchSums{};
   Team::sum(0.0);  // Waits until all members have read the counters and the history.
   if (Team::member() != 0) return;
-  if (!result.skipped()) *args.factors = {unscale_factor(args, result), result.clip_factor, factor};
+  if (!result.skipped()) *args.factors = {unscale, result.clip_factor, factor};
+  if (args.small_batches != nullptr) track_noise(small, unscale, *args.counters, result);
   advance_counters(args, result);
   result.skips_in_a_row = args.counters->skips_in_a_row;
   *args.result = result;

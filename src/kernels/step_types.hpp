@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 
 #include "core/host_device.hpp"
 #include "core/index.hpp"
@@ -94,6 +95,15 @@ struct RankEntry {
   double groups_fingerprint = 0;
 };
 
+/// Of one rank's small batches in a step, each with a gradient G that is a sum over n examples.
+struct SmallBatchSums {
+  /// Of |G|^2 / n^2, of 1 / n, and of n.
+  double mean_squares = 0;
+  double inverse_sizes = 0;
+  double sizes = 0;
+  double batches = 0;
+};
+
 /// A parameter group's settings, of which each update rule reads those that it has a use for.
 struct GroupSettings : AdamW {
   Rule rule = Rule::adamw;
@@ -130,6 +140,9 @@ struct StepCounters {
   /// Updates since the loss scale last moved.
   Index clean_steps = 0;
   float loss_scale = 1;
+  /// Running means, whose ratio is the noise scale.
+  double gradient_noise = 0;
+  double gradient_signal = 0;
 };
 
 /// The gradient norms of the last steps, against which a spike is measured.
@@ -177,6 +190,7 @@ struct detail::StepResult {
   /// Or 0, if it is no spike.
   double spike_deviations = 0;
   std::array<NormRise, 3> rises{};
+  double noise_scale = std::numeric_limits<double>::quiet_NaN();
 
   constexpr bool skipped() const { return skip != SkipReason::none; }
 };

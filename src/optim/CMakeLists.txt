@@ -3,6 +3,7 @@ add_library(lockstep_optim STATIC
   gradient_reducer.cpp
   group_table.cpp
   guard/result_ring.cpp
+  guard/small_batch_meter.cpp
   guard/step_counts.cpp
   guard/step_guard.cpp
   guard/step_ledger.cpp

@@ -28,6 +28,7 @@ GradientReducer::GradientReducer(const Storage& storage, Stream& comm_stream, St
     if (layout_.tensors()[id].format.gradients == Owner::caller_per_step)
       lent_per_step_.push_back(id);
   }
+  if (options.noise_scale) meter_.emplace(storage, ledger, options.tallies);
   launched_.reserve(layout_.bucket_count());
   reset();
 }
@@ -126,6 +127,10 @@ void GradientReducer::launch(Index bucket) {
     return stores.gradients->release(bucket, context_.stream);
   }
   before_launch(bucket);
+  if (meter_ && has_term()) {
+    const Phase measuring(context_.device, Work::norm);
+    meter_->measure(bucket);
+  }
   const Round round{terms_in_round(), round_ == 0, (round_ + 1) * context_.world.size() >= terms_};
   wait_for_compute_stream();
   stores.reduction->reduce(bucket, round, ledger_.stats_of(bucket), comm_stream_);
@@ -163,7 +168,12 @@ void GradientReducer::join_comm_stream() {
   }
 }
 
+void GradientReducer::end_term() {
+  if (meter_ && has_term()) meter_->end_batch();
+}
+
 void GradientReducer::end_round() {
+  end_term();
   join_comm_stream();
   for (ParamId id = 0; id < layout_.tensor_count(); ++id) in_earlier_term_[id] = has_gradient(id);
   ++round_;
@@ -182,6 +192,7 @@ void GradientReducer::complete() {
     if (!has_gradient(id)) ledger_.note_no_gradient(id);
     in_earlier_term_[id] = false;
   }
+  end_term();
   wait_for_compute_stream();
   ledger_.sum_over_ranks(comm_stream_);
   join_comm_stream();

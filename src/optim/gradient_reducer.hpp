@@ -2,8 +2,10 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "optim/guard/small_batch_meter.hpp"
 #include "optim/guard/step_ledger.hpp"
 #include "optim/store/storage.hpp"
 #include "optim/verify/gradient_audit.hpp"
@@ -87,6 +89,7 @@ class GradientReducer {
   Work comm_work() const;
   void wait_for_compute_stream();
   void join_comm_stream();
+  void end_term();
   void reset();
 
   const StepContext& context_;
@@ -114,6 +117,7 @@ class GradientReducer {
   Index marked_ = 0;
   Index round_ = 0;
   GradientAudit* audit_ = nullptr;
+  std::optional<SmallBatchMeter> meter_;
 };
 
 }  // namespace lockstep

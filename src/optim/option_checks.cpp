@@ -1,5 +1,6 @@
 #include "optim/option_checks.hpp"
 
+#include <algorithm>
 #include <cfloat>
 #include <set>
 
@@ -41,6 +42,13 @@ void validate(const Schedule& schedule) {
                  schedule.steps, "positive for a rate that falls");
   require_option(schedule.floor >= 0 && schedule.floor <= 1, "schedule.floor", schedule.floor,
                  "from 0 to 1");
+  if (schedule.decay_steps == 0) return;
+  require<OptionError>(schedule.kind == ScheduleKind::wsd,
+                       "`schedule.decay_steps` is for the `schedule.kind` wsd");
+  const Index most = std::max<Index>(0, schedule.steps - schedule.warmup);
+  require_option(schedule.decay_steps >= 0 && schedule.decay_steps <= most, "schedule.decay_steps",
+                 schedule.decay_steps,
+                 fmt::format("from 0 to the {} steps after the warm-up", most));
 }
 
 void validate(const LossScaling& scaling) {

@@ -259,6 +259,17 @@ TEST(SumByTensor, AddsEachTensorsRuns) {
   EXPECT_EQ(download(stream(), squares, 3), (Values{181 + 79 * 40, 0, 99}));
 }
 
+TEST(SmallBatches, EachCountsWhatWasTalliedSinceTheLastAndAnEmptyOneIsLeftOut) {
+  Trial trial = new_trial();
+  const auto* stats = trial.array(std::vector<BlockStats>(1300, {2, 1, 0}));
+  const auto* tallies = trial.array<LossTally>({{9, 2}, {9, 0}, {9, 4}});
+  auto* sums = trial.array<SmallBatchSums>({{}});
+  for (const Index tallied : {1, 2, 3})
+    ops().add_small_batch({stats, 1300, tallies, tallied, sums}, stream());
+  EXPECT_EQ(trial.read(flat_view(sums, DType::fp64, 4)),
+            (Values{2600.0 / 4 + 2600.0 / 16, 0.75, 6, 2}));
+}
+
 TEST(Store, WritesItsValueAndNoMore) {
   Trial trial = new_trial();
   auto* values = trial.array<double>({1, 2, 3});

@@ -99,6 +99,9 @@ class TappedOps final : public OptimizerOps {
     real.sum_by_tensor(args, stream);
   }
   void checksum(const ChecksumArgs& args, Stream& stream) override { real.checksum(args, stream); }
+  void add_small_batch(const SmallBatchArgs& args, Stream& stream) override {
+    real.add_small_batch(args, stream);
+  }
   void decide(const DecideArgs& args, Stream& stream) override;
   void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients,
                      Stream& stream) override {

@@ -38,6 +38,21 @@ TEST(Schedule, HasTheDocumentedValues) {
   }
 }
 
+TEST(Schedule, WsdDecaysOverItsGivenSteps) {
+  for (const auto& [decay, updates, rate] :
+       std::vector<std::tuple<Index, std::uint64_t, double>>{{50, 54, 1},
+                                                             {50, 79, 0.6},
+                                                             {50, 104, 0.2},
+                                                             {100, 29, 0.8},
+                                                             {1, 103, 1},
+                                                             {1, 104, 0.2}}) {
+    Schedule schedule = schedule_of(ScheduleKind::wsd);
+    schedule.decay_steps = decay;
+    EXPECT_NEAR(rate_factor(schedule, updates), rate, 1e-14);
+    EXPECT_NEAR(reference::scheduled_rate(schedule, 1, updates), rate, 1e-14);
+  }
+}
+
 TEST(Schedule, WarmUpMayEqualOrExceedTheRun) {
   Schedule schedule{.kind = ScheduleKind::cosine, .warmup = 10, .steps = 3, .floor = 0.1};
   EXPECT_DOUBLE_EQ(rate_factor(schedule, 2), 0.3);

@@ -59,6 +59,7 @@ class ShardedAdamW(torch.optim.Optimizer):
         max_skips: So many skipped steps in a row raise an error. With 0, none do.
         skip_spikes: Skips a step whose gradient norm is more than so many standard deviations
             above its recent mean; 6 is usual.
+        noise_scale: Has `report.noise_scale` give the gradient noise scale.
         zero: The ZeRO stage: 0, 1 or 2. Stage 2 frees each gradient once it has been reduced.
         accumulate: So many backward passes make a step. Their gradients are summed.
         reduction: "ordered" adds micro-batches in one order, for the same bits on any ranks.
@@ -100,6 +101,7 @@ class ShardedAdamW(torch.optim.Optimizer):
         compare_every: int = 500,
         max_skips: int = 50,
         skip_spikes: float | None = None,
+        noise_scale: bool = False,
         zero: int | None = None,
         accumulate: int = 1,
         reduction: Literal["scatter", "ordered"] = "scatter",
@@ -123,6 +125,7 @@ class ShardedAdamW(torch.optim.Optimizer):
             compare_every=compare_every,
             max_skips=max_skips,
             skip_spikes=skip_spikes,
+            noise_scale=noise_scale,
             zero=zero,
             accumulate=accumulate,
             reduction=reduction,

@@ -50,6 +50,7 @@ class Settings:
     compare_every: int
     max_skips: int
     skip_spikes: float | None
+    noise_scale: bool
     zero: int | None
     accumulate: int
     reduction: str
@@ -100,6 +101,7 @@ class Settings:
         options = _core.Options()
         options.max_norm = float(self.max_norm or 0)
         options.skip_spikes = float(self.skip_spikes or 0)
+        options.noise_scale = bool(self.noise_scale)
         options.sharded, options.zero = self.sharded, self.stage
         options.overlap, options.bucket_size = self.overlap, self.bucket_size
         options.check_every, options.compare_every = self.check_every, self.compare_every

@@ -42,6 +42,9 @@ class CpuOptimizerOps final : public OptimizerOps {
         sum_tensor_squares<OneThread>(args, tensor);
     });
   }
+  void add_small_batch(const SmallBatchArgs& args, Stream& stream) override {
+    CpuStream::launch(stream, [=] { lockstep::add_small_batch<OneThread>(args); });
+  }
   void decide(const DecideArgs& args, Stream& stream) override {
     CpuStream::launch(stream, [=] { decide_step<OneThread>(args); });
   }

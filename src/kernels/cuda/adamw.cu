@@ -77,6 +77,10 @@ __global__ void tensor_squares_kernel(TensorSquaresArgs args) {
   if (warp_in_grid() < args.tensor_count) sum_tensor_squares<Warp>(args, warp_in_grid());
 }
 
+__global__ void __launch_bounds__(kDecideThreads, 1) small_batch_kernel(SmallBatchArgs args) {
+  lockstep::add_small_batch<ThreadBlock>(args);
+}
+
 __global__ void __launch_bounds__(kDecideThreads, 1) decide_kernel(DecideArgs args) {
   decide_step<ThreadBlock>(args);
 }
@@ -192,6 +196,10 @@ void sum_by_tensor(const TensorSquaresArgs& args, CudaStream& stream) {
 
 void checksum(const ChecksumArgs& args, CudaStream& stream) {
   launch<checksum_kernel>(stream, args.runs(), kThreads, args);
+}
+
+void add_small_batch(const SmallBatchArgs& args, CudaStream& stream) {
+  launch<small_batch_kernel>(stream, 1, kDecideThreads, args);
 }
 
 void decide(const DecideArgs& args, CudaStream& stream) {

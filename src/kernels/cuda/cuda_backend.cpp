@@ -31,6 +31,9 @@ class CudaOptimizerOps final : public OptimizerOps {
   void checksum(const ChecksumArgs& args, Stream& stream) override {
     cuda::checksum(args, CudaStream::of(stream));
   }
+  void add_small_batch(const SmallBatchArgs& args, Stream& stream) override {
+    cuda::add_small_batch(args, CudaStream::of(stream));
+  }
   void decide(const DecideArgs& args, Stream& stream) override {
     cuda::decide(args, CudaStream::of(stream));
   }

@@ -26,6 +26,7 @@ void analyse(const AnalyseArgs& args, CudaStream& stream);
 void fold(const FoldArgs& args, CudaStream& stream);
 void sum_by_tensor(const TensorSquaresArgs& args, CudaStream& stream);
 void checksum(const ChecksumArgs& args, CudaStream& stream);
+void add_small_batch(const SmallBatchArgs& args, CudaStream& stream);
 void decide(const DecideArgs& args, CudaStream& stream);
 void prepare_adamw(const UpdatePlan& plan, UpdateCoefficients* coefficients, CudaStream& stream);
 void adamw(const AdamWArgs& args, CudaStream& stream);

@@ -17,23 +17,31 @@ const char* describe(SkipReason reason) {
   }
 }
 
-ResultRing::ResultRing(Device& device)
-    : results_(device.allocate_pinned(bytes_of<StepResult>(kLength))) {
+ResultRing::ResultRing(Device& device, Index tensors)
+    : tensors_(tensors), results_(device.allocate_pinned(kLength * slot_bytes())) {
   for (auto& event : arrived_) event = device.create_event();
 }
 
+StepResult* ResultRing::slot_of(Index ticket) const {
+  return reinterpret_cast<StepResult*>(results_.as<std::byte>() + ticket % kLength * slot_bytes());
+}
+
 Index ResultRing::push(const StepResult* result, Stream& stream) {
-  const Index slot = pushed_ % kLength;
-  stream.copy(results_.as<StepResult>() + slot, result, sizeof(StepResult));
-  stream.record(*arrived_[slot]);
+  stream.copy(slot_of(pushed_), result, slot_bytes());
+  stream.record(*arrived_[pushed_ % kLength]);
   return pushed_++;
 }
 
-StepResult ResultRing::read(Index ticket) const {
+const StepResult* ResultRing::arrived(Index ticket) const {
   require<UsageError>(pushed_ - ticket <= kLength, "a report must be read within {} steps",
                       kLength);
   arrived_[ticket % kLength]->synchronize();
-  return results_.as<StepResult>()[ticket % kLength];
+  return slot_of(ticket);
+}
+
+std::vector<double> ResultRing::read_norms(Index ticket) const {
+  const auto* norms = reinterpret_cast<const double*>(arrived(ticket) + 1);
+  return {norms, norms + tensors_};
 }
 
 }  // namespace lockstep

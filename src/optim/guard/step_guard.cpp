@@ -24,8 +24,8 @@ StepGuard::StepGuard(const StepContext& context, const ParamLayout& layout,
       update_numbers_(context.device, context.stream,
                       std::vector<std::uint64_t>(layout.tensor_count())),
       factors_(context.device, context.stream, {StepFactors{}}),
-      result_(context.device, context.stream, {StepResult{}}),
-      results_(std::make_shared<ResultRing>(context.device)) {}
+      results_(std::make_shared<ResultRing>(context.device, layout.tensor_count())),
+      result_(context.device.allocate(results_->slot_bytes())) {}
 
 void StepGuard::enter(const StepOptions& step) {
   ledger_.enter({.count = static_cast<double>(step.count.value_or(0)),
@@ -51,6 +51,7 @@ void StepGuard::decide(const StepOptions& step, Index terms) {
                        .lr = &groups_.on_device()->lr,
                        .ranks = context_.world.size(),
                        .entries = ledger_.rank_entries(),
+                       .small_batches = ledger_.small_batches(),
                        .stats_count = std::ssize(stats),
                        .stats = stats.data(),
                        .tally_count = options.tallies,
@@ -62,10 +63,11 @@ void StepGuard::decide(const StepOptions& step, Index terms) {
                        .update_numbers = update_numbers_.data(),
                        .tensor_squares = ledger_.tensor_squares(),
                        .usual_norms = counts_.usual_norms_on_device(),
+                       .tensor_norms = reinterpret_cast<double*>(result_.as<StepResult>() + 1),
                        .history = counts_.history_on_device(),
                        .factors = factors_.data(),
                        .counters = counts_.counters_on_device(),
-                       .result = result_.data()},
+                       .result = result_.as<StepResult>()},
                       context_.stream);
   ledger_.clear();
 }

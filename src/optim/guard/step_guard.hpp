@@ -30,7 +30,7 @@ class StepGuard {
   UpdatePlan update_plan() const;
 
   /// Queues the last decision's way to the host, and returns its ticket in results().
-  Index publish() { return results_->push(result_.data(), context_.stream); }
+  Index publish() { return results_->push(result_.as<StepResult>(), context_.stream); }
   const std::shared_ptr<ResultRing>& results() const { return results_; }
 
  private:
@@ -42,8 +42,9 @@ class StepGuard {
   DeviceArray<TensorOptions> tensors_;
   DeviceArray<std::uint64_t> update_numbers_;
   DeviceArray<StepFactors> factors_;
-  DeviceArray<StepResult> result_;
   std::shared_ptr<ResultRing> results_;
+  /// As a slot of those.
+  Buffer result_;
 };
 
 }  // namespace lockstep

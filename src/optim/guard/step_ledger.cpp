@@ -10,7 +10,9 @@ StepLedger::StepLedger(const StepContext& context, const ParamLayout& layout,
       stats_count_(is_by_block_ ? layout.trained_block_count() : layout.ranks()),
       tallies_at_(bytes_of<BlockStats>(stats_count_)),
       ranks_at_(tallies_at_ + bytes_of<LossTally>(options.tallies)),
-      absences_at_(ranks_at_ + bytes_of<RankEntry>(layout.all_ranks())),
+      small_batches_at_(ranks_at_ + bytes_of<RankEntry>(layout.all_ranks())),
+      absences_at_(small_batches_at_ +
+                   bytes_of<SmallBatchSums>(options.noise_scale ? layout.all_ranks() : 0)),
       squares_at_(absences_at_ + bytes_of<double>(layout.tensor_count())),
       entries_(context.communicator.allocate(
           round_up(squares_at_ + bytes_of<double>(layout.tensor_count()),

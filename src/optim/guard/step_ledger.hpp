@@ -24,6 +24,10 @@ class StepLedger {
   BlockStats* stats_of(Index bucket) const { return own_stats_ + first_stats_[bucket]; }
   LossTally* tallies() const { return at<LossTally>(tallies_at_); }
   RankEntry* rank_entries() const { return at<RankEntry>(ranks_at_); }
+  /// By rank, with Options::noise_scale; or null.
+  SmallBatchSums* small_batches() const {
+    return absences_at_ > small_batches_at_ ? at<SmallBatchSums>(small_batches_at_) : nullptr;
+  }
   double* ranks_without_gradient() const { return at<double>(absences_at_); }
   double* tensor_squares() const { return at<double>(squares_at_); }
 
@@ -57,6 +61,7 @@ class StepLedger {
   Index stats_count_;
   Index tallies_at_;
   Index ranks_at_;
+  Index small_batches_at_;
   Index absences_at_;
   Index squares_at_;
   Buffer entries_;

@@ -142,6 +142,9 @@ double scheduled_rate(const Schedule& schedule, double lr, std::uint64_t updates
   double fallen = progress;
   if (schedule.kind == ScheduleKind::cosine) {
     fallen = std::pow(std::sin(progress * std::numbers::pi / 2), 2);
+  } else if (schedule.kind == ScheduleKind::wsd && schedule.decay_steps > 0) {
+    const auto decay = static_cast<double>(schedule.decay_steps);
+    fallen = u >= steps ? 1 : std::max(0.0, 1 - (steps - u) / decay);
   } else if (schedule.kind == ScheduleKind::wsd) {
     fallen = std::max(0.0, 5 * progress - 4);
   }

@@ -339,3 +339,31 @@ def test_a_spike_is_skipped_and_traced():
         optimizer.step()
         assert optimizer.report.skipped == torch.equal(model.weight, before) == (bias > 1)
     assert optimizer.report.spike.rises[0] == ("bias", pytest.approx(100))
+
+
+@pytest.mark.parametrize("options", [{}, {"zero": 2, "accumulate": 2}])
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_the_noise_scale_is_that_of_the_small_batches(options, is_counted):
+    torch.manual_seed(0)
+    model = perceptron()
+    alone = copy.deepcopy(model)
+    optimizer = sharded(model.named_parameters(), noise_scale=True, **options)
+    passes = options.get("accumulate", 1)
+    batches = batch_at(0).chunk(RANKS * passes)
+    for batch in batches[RANK::RANKS]:
+        (squared_output(model, batch) * (len(batch) if is_counted else 1 / passes)).backward()
+    optimizer.step(count=12 // RANKS if is_counted else None)
+    if len(batches) == 1:
+        assert optimizer.report.noise_scale is None
+        return
+
+    def squared_norm(batch):
+        gradients = torch.autograd.grad(squared_output(alone, batch), alone.parameters())
+        return sum(each.double().square().sum().item() for each in gradients)
+
+    small, whole = sum(map(squared_norm, batches)) / len(batches), squared_norm(batch_at(0))
+    size = len(batches[0]) if is_counted else 1
+    total = size * len(batches)
+    signal = (total * whole - size * small) / (total - size)
+    noise = (small - whole) / (1 / size - 1 / total)
+    assert optimizer.report.noise_scale == pytest.approx(noise / signal, rel=1e-3)

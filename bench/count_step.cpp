@@ -123,7 +123,7 @@ void count_step(std::span<char*> arguments) {
   settings.model = arguments[2];
   settings.global_batch = std::stoll(arguments[3]);
   settings.dtype = DType::bf16;
-  settings.steps = 1;
+  settings.budget.steps = 1;
   settings.val_fraction = 0;
   settings.check_every = 0;
   const World world(MPI_COMM_WORLD, {.device = DeviceChoice::cuda});

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -149,6 +150,15 @@ std::string format_bytes(double bytes) {
   std::size_t unit = 0;
   for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
   return fmt::format("{:.{}f} {}", bytes, unit == 0 ? 0 : 1, kUnits[unit]);
+}
+
+std::string abbreviated(double count) {
+  double rest = count;
+  for (const char* unit : {"", "k", "M", "B", "T"}) {
+    if (std::abs(rest) < 999.5) return fmt::format("{:.3g}{}", rest, unit);
+    rest /= 1000;
+  }
+  return fmt::format("{:.3g}", count);
 }
 
 std::string describe_errno(int code) { return std::generic_category().message(code); }

@@ -33,6 +33,9 @@ std::string processor_name();
 std::string format_bytes(double bytes);
 inline std::string format_bytes(Index bytes) { return format_bytes(static_cast<double>(bytes)); }
 
+/// "1.5M"
+std::string abbreviated(double count);
+
 /// The text of an `errno` value.
 std::string describe_errno(int code);
 

@@ -1,6 +1,7 @@
 add_library(lockstep_io STATIC
   corpus.cpp
   document_index.cpp
+  event_file.cpp
   file_list.cpp
   file_lock.cpp
   foreign_format.cpp

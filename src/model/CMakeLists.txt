@@ -12,6 +12,7 @@ add_library(lockstep_model STATIC
   hf/config_file.cpp
   hf/model_files.cpp
   hf/model_source.cpp
+  hf/resize.cpp
   hf/rope_fields.cpp
   hf/tuned_config.cpp
   layers/activation.cpp

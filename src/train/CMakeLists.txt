@@ -1,5 +1,6 @@
 add_library(lockstep_train STATIC
   audit.cpp
+  budget.cpp
   checkpoint_model.cpp
   data/batch_feeder.cpp
   data/batch_log.cpp
@@ -11,6 +12,7 @@ add_library(lockstep_train STATIC
   data/sequences.cpp
   export_files.cpp
   inputs.cpp
+  metrics.cpp
   micro_batch.cpp
   model_export.cpp
   model_lookup.cpp

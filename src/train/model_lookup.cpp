@@ -84,6 +84,12 @@ ModelSource inspect_model(const ModelRequest& request) {
   });
   require(request.base.empty() || files.adapter, "--base is for an adapter, and {} is none",
           request.name);
+  if (request.size.is_given()) {
+    require(!files.weights,
+            "--width, --layers and --heads are for a fresh model, and {} has weights",
+            request.name);
+    files.config = resized(files.config, request.size);
+  }
   if (!request.tokenizer.empty())
     for_option("--tokenizer", [&] { add_tokenizer(files, request.tokenizer); });
   try {

@@ -4,6 +4,7 @@
 
 #include "comm/host_group.hpp"
 #include "model/hf/model_source.hpp"
+#include "model/hf/resize.hpp"
 
 // Opens what --model names: all that open_model_files() takes, a checkpoint of `train`, or an
 // adapter with its base. Each fault is an InputError that names the option.
@@ -17,6 +18,7 @@ struct ModelRequest {
   std::string tokenizer{};
   /// Where an adapter's base is now, if not where it says.
   std::string base{};
+  ModelSize size{};
 };
 
 /// For its shapes: no weight is read, and so no checksum compared.

@@ -14,11 +14,11 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
-constexpr const char* kSummaryFile = "summary.json";
+constexpr const char* kEventFolder = "tensorboard";
 
 /// Of the log up to the line of step `last`, or of the latest step before it.
 Index length_up_to(const fs::path& log, Index last) {
-  if (!fs::exists(log)) return 0;
+  if (last == 0 || !fs::exists(log)) return 0;
   const MappedFile file(log);
   const std::string_view text = file.bytes();
   std::size_t length = 0;
@@ -67,11 +67,17 @@ void RunFolder::require_usable(const fs::path& path, bool resume) {
   }
 }
 
-RunFolder::RunFolder(fs::path path, std::optional<Index> resumed_after, std::string batch_log_line)
-    : path_(std::move(path)),
-      metrics_(open_log(path_, resumed_after)),
+RunFolder::RunFolder(const TrainPlan& plan, const RunTotals& start, std::string settings)
+    : path_(plan.settings.out),
+      metrics_(open_log(path_, plan.settings.resume ? std::optional(start.steps) : std::nullopt)),
       held_(path_),
-      batch_log_line_(std::move(batch_log_line)) {}
+      batch_log_line_(batch_log_line(plan, start)),
+      settings_(std::move(settings)),
+      wants_events_(plan.settings.tensorboard),
+      layer_norms_(plan.parameters) {
+  if (plan.settings.resume)
+    EventFile::drop_from(path_ / kEventFolder, start.steps > 0 ? start.steps + 1 : 0);
+}
 
 fs::path RunFolder::metrics_file(const fs::path& path) { return path / kMetricsFile; }
 
@@ -81,7 +87,7 @@ RunFolder::~RunFolder() {
     fs::remove(path_ / kMetricsFile, ignored);
 }
 
-void RunFolder::begin_log() {
+void RunFolder::begin_log(Index step) {
   retract(path_ / kSummaryFile);  // Of an earlier end.
   const fs::path path = path_ / kBatchLogFile;
   // Less a line that a kill has cut short.
@@ -89,38 +95,28 @@ void RunFolder::begin_log() {
       path, fs::exists(path) ? static_cast<Index>(MappedFile(path).bytes().rfind('\n') + 1) : 0);
   batches.write(batch_log_line_);
   batches.sync();
+  replace_file(path_ / kSettingsFile, settings_);
+  if (!wants_events_) return;
+  // As a block of code, so that no path is taken for Markdown.
+  std::string indented = "    ";
+  for (const char letter : settings_)
+    indented += letter == '\n' ? "\n    " : std::string(1, letter);
+  events_.emplace(path_ / kEventFolder).write_text(step, "settings", indented);
 }
 
-void RunFolder::log(const StepRecord& record, const StepConstants& constants) {
-  if (!std::exchange(has_logged_, true) && held_.is_in_place()) begin_log();
-  // A number that is not finite is written as null.
-  const StepReport& report = record.report;
-  nlohmann::ordered_json line = {
-      {"step", record.step},
-      {"loss", report.count() == 0 ? Json() : Json(report.loss())},
-      {"grad_norm", report.grad_norm()},
-      {"clip_factor", report.clip_factor()},
-      {"lr", report.lr()},
-      {"loss_scale", report.loss_scale()},
-      {"skipped", report.skipped()},
-      {"step_ms", 1e3 * record.seconds},
-      {"tokens_per_s", static_cast<double>(record.tokens) / record.seconds},
-      {"target_tokens", std::llround(report.count())}};
-  for (std::size_t work = 0; work < kWorkNames.size(); ++work)
-    line["phase_ms"][kWorkNames[work]] = std::round(1e6 * record.phases.by_work[work]) / 1e3;
-  line["bytes_sent"] = std::llround(constants.bytes_sent);
-  const bool is_timed = report.slowest_seconds() > 0;
-  line["slowest_rank"] = is_timed ? Json(report.slowest_rank()) : Json();
-  line["slowest_rank_ms"] = is_timed ? Json(1e3 * report.slowest_seconds()) : Json();
-  line["mfu"] = constants.ideal_seconds ? Json(*constants.ideal_seconds / record.seconds) : Json();
-  if (report.skipped()) line["skip_cause"] = record.skip_cause;
-  if (const std::optional<Spike> spike = report.spike())
-    line["spike_deviations"] = spike->deviations;
-  if (record.validation) {
-    line["val_loss"] = record.validation->loss;
-    if (!record.validation->by_source.empty()) line["val_losses"] = record.validation->by_source;
-  }
-  metrics_.write(to_text(line));
+void RunFolder::log(const nlohmann::ordered_json& metrics, const StepReport* report) {
+  const Index step = metrics["step"];
+  if (!std::exchange(has_logged_, true) && held_.is_in_place()) begin_log(step);
+  metrics_.write(to_text(metrics));
+  if (!events_) return;
+  EventFile::Scalars scalars = scalars_of(metrics);
+  if (report != nullptr) layer_norms_.append(*report, scalars);
+  events_->write(step, scalars);
+}
+
+void RunFolder::sync_log() {
+  metrics_.sync();
+  if (events_) events_->sync();
 }
 
 std::string RunFolder::standing_summary(const RunTotals& totals, bool is_finished) const {

@@ -5,17 +5,12 @@
 
 #include "io/held_folder.hpp"
 #include "io/new_file.hpp"
-#include "train/trainer.hpp"
+#include "train/metrics.hpp"
 
 namespace lockstep {
 
-/// What is the same in each of a run's steps.
-struct StepConstants {
-  /// By each rank.
-  double bytes_sent = 0;
-  /// What the model's arithmetic would take at the devices' peak rate, if that is known.
-  std::optional<double> ideal_seconds;
-};
+inline constexpr const char* kSummaryFile = "summary.json";
+inline constexpr const char* kSettingsFile = "settings.json";
 
 /// The files of one run that rank 0 writes. The lock on its checkpoints guards them too.
 class RunFolder {
@@ -34,9 +29,8 @@ class RunFolder {
     return path / "checkpoints";
   }
 
-  /// For a new run, or with `resumed_after` for one whose later steps are to be logged again.
-  RunFolder(std::filesystem::path path, std::optional<Index> resumed_after,
-            std::string batch_log_line);
+  /// With --resume, the steps after `start` are to be logged again. `settings` are JSON.
+  RunFolder(const TrainPlan& plan, const RunTotals& start, std::string settings);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
   /// Gives the folder up if no step was logged, so that the same command can be tried again.
@@ -44,19 +38,24 @@ class RunFolder {
 
   /// Nothing may be written by name unless it is in place.
   const HeldFolder& held() const { return held_; }
-  void log(const StepRecord& record, const StepConstants& constants);
-  void sync_log() { metrics_.sync(); }
+  /// A step that has no `report` is the one before the first.
+  void log(const nlohmann::ordered_json& metrics, const StepReport* report);
+  void sync_log();
   void write_summary(const std::string& json);
   /// If an earlier job ended at this very point and its outputs are there, its summary; or nothing.
   std::string standing_summary(const RunTotals& totals, bool is_finished) const;
 
  private:
-  void begin_log();
+  void begin_log(Index step);
 
   std::filesystem::path path_;
   NewFile metrics_;
   HeldFolder held_;
   std::string batch_log_line_;
+  std::string settings_;
+  bool wants_events_;
+  LayerNorms layer_norms_;
+  std::optional<EventFile> events_;
   bool has_logged_ = false;
 };
 

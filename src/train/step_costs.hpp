@@ -17,6 +17,8 @@ struct TokenFlops {
   /// Over the whole square of scores, as PaLM's utilisation counts it. Causal kernels do about
   /// half.
   double attention;
+
+  double total() const { return matmuls + attention; }
 };
 
 TokenFlops flops_per_token(const ModelConfig& config, Index seq_len);

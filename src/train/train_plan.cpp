@@ -22,10 +22,9 @@ void require_count(std::string_view option, Index value, Index least, Index most
 }
 
 void check_counts(const TrainSettings& settings) {
-  // Their product, a position in the series of windows, must fit an Index.
   constexpr Index kMostSteps = Index{1} << 38;
   constexpr Index kLargestBatch = Index{1} << 24;
-  require_count("--steps", settings.steps, 1, kMostSteps);
+  require_count("--log-every", settings.log_every.value_or(1), 1, kMostSteps);
   require_count("--global-batch", settings.global_batch, 1, kLargestBatch);
   require_count("--micro-batch", settings.micro_batch.value_or(1), 1, kLargestBatch);
   require_count("--eval-every", settings.eval_every, 0, kMostSteps);
@@ -55,17 +54,23 @@ LossScaling loss_scaling_of(const TrainSettings& settings) {
   return scaling;
 }
 
-Schedule schedule_of(const TrainSettings& settings) {
+Schedule schedule_of(const TrainSettings& settings, Index seq_len, Index sequences_per_epoch) {
+  const Budget& budget = settings.budget;
+  const Index steps = budget.steps_for(settings.global_batch, seq_len, sequences_per_epoch);
   const double min_lr = min_lr_of(settings);
   const bool falls = settings.schedule != ScheduleKind::constant;
   validate(AdamW{.lr = settings.lr, .beta1 = 0, .weight_decay = 0});
   require(min_lr >= 0 && std::isfinite(min_lr), "--min-lr must be finite and not negative, not {}",
           min_lr);
   require(!falls || min_lr <= settings.lr, "--min-lr {} exceeds --lr {}", min_lr, settings.lr);
+  // The library takes 0 for its default, and a decay of one step lowers no update's rate either.
+  Index decay = budget.decay ? budget.decay->of(steps) : 0;
+  if (budget.decay && decay == 0 && steps > budget.warmup.of(steps)) decay = 1;
   return {.kind = settings.schedule,
-          .warmup = settings.warmup,
-          .steps = settings.steps,
-          .floor = falls && min_lr > 0 ? min_lr / settings.lr : 0};
+          .warmup = budget.warmup.of(steps),
+          .steps = steps,
+          .floor = falls && min_lr > 0 ? min_lr / settings.lr : 0,
+          .decay_steps = decay};
 }
 
 constexpr const char* kMuonGroup = "muon";
@@ -103,7 +108,7 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                             .eps = settings.eps,
                             .weight_decay = settings.weight_decay},
                   .max_norm = settings.clip,
-                  .schedule = schedule_of(settings),
+                  .schedule = schedule_of(settings, seq_len, 1),
                   .loss_scaling = loss_scaling_of(settings),
                   .nominal_count = static_cast<double>(settings.global_batch * seq_len),
                   .tallies = micro_batches,
@@ -118,7 +123,9 @@ Options options_of(const TrainSettings& settings, Index seq_len, Index micro_bat
                   .shard_ranks = static_cast<int>(settings.shard_ranks),
                   .moment_dtype = settings.moment_dtype,
                   .seed = static_cast<std::uint64_t>(settings.seed),
-                  .skip_spikes = settings.skip_spikes};
+                  .skip_spikes = settings.skip_spikes,
+                  .noise_scale = settings.noise_scale};
+  if (settings.budget.epochs) options.schedule = {};
   if (const std::optional<Group> muon = muon_group_of(settings)) options.groups = {*muon};
   if (settings.check_all) options.check_bytes = 0;
   if (has_rounds(options)) options.micro_batches = micro_batches;
@@ -138,6 +145,11 @@ StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, i
   return {seq_len, micro_batch, options_of(settings, seq_len, micro_batch, ranks, sizes)};
 }
 
+void require_weights_to_adapt(const ModelSource& source) {
+  require(!source.config().lora.is_on() || source.has_weights(),
+          "--lora-rank adapts a trained model, and --model {} has no weights", source.name());
+}
+
 namespace {
 
 /// What a plan has beside its data.
@@ -150,8 +162,7 @@ struct ModelPlan {
 
 ModelPlan plan_model(const TrainSettings& settings, const ModelSource& source,
                      const Runtime& runtime, const Notify& notify) {
-  require(!source.config().lora.is_on() || source.has_weights(),
-          "--lora-rank adapts a trained model, and --model {} has no weights", settings.model);
+  require_weights_to_adapt(source);
   const WorkSizes& sizes = runtime.backend().sizes;
   const auto shape_within = [&](std::optional<double> room) {
     return shape_step(settings, source.config(), runtime.world().size(), sizes, room);
@@ -180,6 +191,14 @@ ModelPlan plan_model(const TrainSettings& settings, const ModelSource& source,
     notify(fmt::format("only {} ranks have a micro-batch; lower --micro-batch to use all",
                        options.micro_batches));
   }
+  const Index small_batches = std::min(ceil_div(settings.global_batch, micro_batch),
+                                       term_count(options, runtime.world().size()));
+  if (settings.noise_scale && small_batches < 2) {
+    notify(
+        "--noise-scale will be null, since a step has a single small batch. Give a lower "
+        "--micro-batch, "
+        "with several ranks, --zero 2 or --reduce ordered");
+  }
   return {{seq_len, micro_batch, options}, roomy.micro_batch, std::move(parameters), memory};
 }
 
@@ -197,6 +216,11 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
   RunData data = open_run_data(settings, opened.source, model.shape.seq_len, world, notify);
   ExportFiles exported(opened);
   world.run_and_sync_errors([&] {
+    model.shape.options.schedule =
+        schedule_of(settings, model.shape.seq_len, data.training.count());
+    validate(model.shape.options);
+    require(!settings.eval_on_start || !data.validation.empty(),
+            "--eval-on-start needs --val-data or a --val-fraction");
     if (world.is_root()) exported.note_data(data, notify);
   });
   return {settings,

@@ -19,12 +19,14 @@ struct StepShape {
 };
 
 /// `room` is what a rank has for a micro-batch, in bytes, if that is known. Throws InputError for
-/// settings that cannot be.
+/// settings that cannot be. A budget in epochs gets no schedule, since that needs the data.
 StepShape shape_step(const TrainSettings& settings, const ModelConfig& config, int ranks,
                      const WorkSizes& sizes, std::optional<double> room = std::nullopt);
 
+void require_weights_to_adapt(const ModelSource& source);
+
 inline ModelRequest model_request(const TrainSettings& settings) {
-  return {settings.model, settings.tuning, settings.tokenizer, settings.base};
+  return {settings.model, settings.tuning, settings.tokenizer, settings.base, settings.size};
 }
 
 /// Settings that have been checked, with every default filled in and the inputs open.
@@ -43,6 +45,7 @@ struct TrainPlan {
   /// The most that a rank will need.
   MemoryNeed memory;
 
+  Index steps() const { return options.schedule.steps; }
   /// Of a step, over all ranks.
   Index micro_batches() const { return ceil_div(settings.global_batch, micro_batch); }
   Index seq_len() const { return data.training.seq_len(); }

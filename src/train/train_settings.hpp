@@ -6,7 +6,9 @@
 
 #include "io/token_layout.hpp"
 #include "lockstep/options.hpp"
+#include "model/hf/resize.hpp"
 #include "model/layers/layer.hpp"
+#include "train/budget.hpp"
 #include "train/data/epoch_layout.hpp"
 #include "train/step_set.hpp"
 
@@ -22,12 +24,13 @@ struct TrainSettings {
   Packing packing = Packing::automatic;
   double val_fraction = 0.1;
   std::string model = "nano";
+  ModelSize size;
   std::string base;
   std::string tokenizer;
   Tuning tuning;
   std::string out;
 
-  Index steps = 2000;
+  Budget budget;
   std::optional<Index> seq_len;
   Index global_batch = 12;
   std::optional<Index> micro_batch;
@@ -39,7 +42,6 @@ struct TrainSettings {
   Rule optimizer = Rule::adamw;
   double lr = 1e-3;
   std::optional<double> min_lr;
-  Index warmup = 100;
   ScheduleKind schedule = ScheduleKind::cosine;
   double beta1 = 0.9;
   double beta2 = 0.99;
@@ -67,6 +69,7 @@ struct TrainSettings {
   bool check_all = false;
   Index compare_every = Options().compare_every;
   std::optional<Index> audit_every;
+  bool eval_on_start = false;
   Index eval_every = 500;
   Index eval_tokens = Index{10} << 20;
 
@@ -79,7 +82,11 @@ struct TrainSettings {
   Index max_shard_size = 5'000'000'000;
   std::optional<Index> stop_after;
   std::optional<double> time_limit;
+
   std::optional<double> peak_tflops;
+  bool noise_scale = false;
+  bool tensorboard = false;
+  std::optional<Index> log_every;
 };
 
 inline Recompute recompute_of(const TrainSettings& settings) {

@@ -9,6 +9,7 @@
 #include "lockstep/pieces.hpp"
 #include "optim/option_checks.hpp"
 #include "train/audit.hpp"
+#include "train/step_costs.hpp"
 
 namespace lockstep {
 
@@ -54,6 +55,7 @@ void Trainer::resume_from(const RunTotals& totals) {
 RunTotals Trainer::run(const Observer& observe, const CheckpointHooks& hooks) {
   clock_ = {};
   try {
+    is_asked_to_stop_ = false;  // A stop needs a step to save.
     while (!is_over()) advance(observe, hooks);
   } catch (const Error& error) {
     // The last sound step belongs in the log of a run that has failed its check.
@@ -61,7 +63,9 @@ RunTotals Trainer::run(const Observer& observe, const CheckpointHooks& hooks) {
     throw;
   }
   // Of a run that was resumed at its end.
-  if (totals_.steps == plan_.settings.steps && totals_.steps == at_start_.steps) validate(hooks);
+  if (totals_.steps == plan_.steps() && totals_.steps == at_start_.steps) {
+    if (auto found = validate(hooks)) totals_.validation = std::move(found);
+  }
   return current_totals();
 }
 
@@ -69,10 +73,10 @@ void Trainer::advance(const Observer& observe, const CheckpointHooks& hooks) {
   const TrainSettings& settings = plan_.settings;
   const Launched launched = launch_step({.stop = hooks.wants_stop && hooks.wants_stop()});
   catch_up(observe);
-  const bool is_last = totals_.steps == settings.steps;
+  const bool is_last = totals_.steps == plan_.steps();
   totals_.validation.reset();
   if (!plan_.data.validation.empty() && (is_last || is_due(settings.eval_every))) {
-    validate(hooks);
+    totals_.validation = validate(hooks);
     read_step(launched, totals_.validation, observe);
   } else {
     unread_ = launched;
@@ -144,23 +148,22 @@ void Trainer::catch_up(const Observer& observe) {
     read_step(*last, std::nullopt, observe);
 }
 
-void Trainer::validate(const CheckpointHooks& hooks) {
+std::optional<Validation> Trainer::validate(const CheckpointHooks& hooks) {
   std::vector<double> losses;
   for (const Sequences& held_out : plan_.data.validation) {
     const std::optional<LossTally> tally =
         runner_.evaluate(held_out, {.is_interrupted = hooks.is_interrupted});
     is_asked_to_stop_ |= !tally;
-    if (!tally) return;
+    if (!tally) return std::nullopt;
     losses.push_back(tally->loss / tally->count);
   }
-  if (losses.size() == 1) totals_.validation = {losses.front()};
-  if (losses.size() > 1)
-    totals_.validation = {
-        std::inner_product(losses.begin(), losses.end(), data_.shares().begin(), 0.0), losses};
+  if (losses.empty()) return std::nullopt;
+  if (losses.size() == 1) return {{losses.front()}};
+  return {{std::inner_product(losses.begin(), losses.end(), data_.shares().begin(), 0.0), losses}};
 }
 
 bool Trainer::is_over() const {
-  const Index steps = plan_.settings.steps;
+  const Index steps = plan_.steps();
   return is_asked_to_stop_ ||
          totals_.steps >= std::min(steps, plan_.settings.stop_after.value_or(steps));
 }
@@ -182,13 +185,20 @@ void Trainer::read_step(const Launched& launched, std::optional<Validation> vali
     totals_.final_skips = report.skipped() ? totals_.final_skips + 1 : 0;
   const PhaseSeconds phases = launched.clock->read();
   last_busy_seconds_ = phases.busy();
-  const StepRecord record{launched.step,
-                          report,
-                          phases.total(),
-                          is_listed ? 0 : plan_.tokens_per_step(),
-                          phases,
-                          std::move(validation),
-                          explain_skip(launched)};
+  const Index tokens = is_listed ? 0 : plan_.tokens_per_step();
+  totals_.spent.tokens += tokens;
+  totals_.spent.flops +=
+      static_cast<double>(tokens) * flops_per_token(plan_.source.config(), plan_.seq_len()).total();
+  const StepRecord record{
+      launched.step,
+      report,
+      phases.total(),
+      tokens,
+      phases,
+      std::move(validation),
+      explain_skip(launched),
+      totals_.spent,
+      static_cast<double>(launched.sequences.end) / static_cast<double>(data_.count())};
   observe(record);
   require_progress(record);
 }

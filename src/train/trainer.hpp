@@ -22,6 +22,12 @@ struct Validation {
   std::vector<double> by_source{};
 };
 
+/// Of a run so far, less the steps that --skip-steps lists.
+struct Spent {
+  Index tokens = 0;
+  double flops = 0;
+};
+
 struct StepRecord {
   /// From 1.
   Index step = 0;
@@ -34,6 +40,9 @@ struct StepRecord {
   std::optional<Validation> validation;
   /// For a skipped step: why, and in which tensor.
   std::string skip_cause;
+  /// With this step.
+  Spent spent;
+  double epoch = 0;
 };
 
 /// Where a run stands: all that it needs to go on, beside the optimizer's state.
@@ -51,6 +60,7 @@ struct RunTotals {
   std::optional<Validation> validation{};
   /// A lone source needs none.
   std::vector<SourcePlace> sources{};
+  Spent spent{};
 };
 
 struct CheckpointHooks {
@@ -82,6 +92,8 @@ class Trainer {
   /// Once the optimizer has been loaded.
   void resume_from(const RunTotals& totals);
 
+  /// Of the weights as they are; or nothing, if there is no data for it or it was interrupted.
+  std::optional<Validation> validate(const CheckpointHooks& hooks);
   /// Tells `observe` of every step, once and in order, on every rank.
   RunTotals run(const Observer& observe, const CheckpointHooks& hooks = {});
 
@@ -109,7 +121,6 @@ class Trainer {
   void catch_up(const Observer& observe);
   void compute(Range sequences, Objective objective);
   void audit();
-  void validate(const CheckpointHooks& hooks);
   std::string explain_skip(const Launched& launched);
   std::string find_overflow(Range sequences);
   bool is_due(Index period) const { return period > 0 && totals_.steps % period == 0; }

@@ -53,7 +53,7 @@ TEST(SteadyStep, TheTrainerAllocatesNothingAndWaitsOnlyForTheStepBefore) {
   settings.val_fraction = 0;
   settings.seq_len = 8;
   settings.global_batch = ranks();
-  settings.steps = 7;
+  settings.budget.steps = 7;
   const TrainPlan plan = plan_training(settings, runtime(), ignore);
   std::vector<emulation::Counts> seen;
   Trainer trainer(shared_world(), plan);
@@ -79,7 +79,7 @@ TEST(SteadyStep, ABlockTakesNoMoreLaunchesThanItNeeds) {
     settings.dtype = DType::bf16;
     settings.val_fraction = 0;
     settings.seq_len = 8;
-    settings.global_batch = settings.steps = 1;
+    settings.budget.steps = settings.global_batch = 1;
     settings.check_every = 0;
     const TrainPlan plan = plan_training(settings, runtime(), ignore);
     Trainer trainer(shared_world(), plan);

@@ -16,8 +16,8 @@ class SameBits : public testing::TestWithParam<DType> {
     settings.data = {fixture("parity/text.txt")};
     settings.model = fixture("parity/start");
     settings.val_fraction = 0;
-    settings.steps = 7;
-    settings.warmup = 2;
+    settings.budget.steps = 7;
+    settings.budget.warmup.steps = 2;
     settings.global_batch = 12;
     settings.micro_batch = 1;
     settings.clip = 0.25;

@@ -47,12 +47,12 @@ class PyTorchParity : public testing::Test {
     settings.zero = zero_under_test();
     settings.check_every = 3;
     settings.bucket_size = 1;
-    settings.steps = expected["steps"];
+    settings.budget.steps = expected["steps"].get<Index>();
     settings.seq_len = expected["seq_len"].get<Index>();
     settings.global_batch = expected["global_batch"];
     settings.lr = expected["lr"];
     settings.min_lr = expected["min_lr"].get<double>();
-    settings.warmup = expected["warmup"];
+    settings.budget.warmup.steps = expected["warmup"];
     settings.beta2 = expected["beta2"];
     settings.eps = expected["eps"];
     settings.weight_decay = expected["weight_decay"];
@@ -248,7 +248,7 @@ TrainSettings short_run(const std::string& model) {
   settings.data = {fixture("parity/text.txt")};
   settings.model = model;
   settings.val_fraction = 0;
-  settings.steps = 2;
+  settings.budget.steps = 2;
   return settings;
 }
 

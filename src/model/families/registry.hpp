@@ -11,7 +11,7 @@ namespace lockstep {
 std::vector<Json> model_types();
 ModelFamily family_named(std::string_view model_type);
 
-inline constexpr std::string_view kPresets = "nano, mini, gpt2";
+inline constexpr std::string_view kPresets = "nano, mini, gpt2, llama3-1b, llama3-8b, llama3-70b";
 std::optional<ModelConfig> preset_named(std::string_view name);
 
 /// What an untied head is called in every family.

@@ -76,7 +76,7 @@ std::string batch_log_line(const TrainPlan& plan, const RunTotals& start) {
   }
   return to_text(
       nlohmann::ordered_json{{"first_step", start.steps + 1},
-                             {"last_step", settings.steps},
+                             {"last_step", plan.steps()},
                              {"data_position", start.sequences},
                              {"global_batch", settings.global_batch},
                              {"seq_len", plan.seq_len()},

@@ -14,6 +14,7 @@ add_library(lockstep_commands OBJECT
   main.cpp
   option_file.cpp
   plan.cpp
+  plan_output.cpp
   progress.cpp
   report.cpp
   run_record.cpp
@@ -21,6 +22,7 @@ add_library(lockstep_commands OBJECT
   scale.cpp
   signals.cpp
   summary.cpp
+  sweep.cpp
   text_codec.cpp
   train.cpp
   train_command.cpp

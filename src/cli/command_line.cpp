@@ -51,6 +51,10 @@ std::optional<std::string> config_path(std::span<const std::string> arguments) {
 
 }  // namespace
 
+double parse_real(const std::string& option, const std::string& text) {
+  return parse_number<double>(option, text);
+}
+
 CommandLine::CommandLine(const std::string& command, const std::string& description)
     : app_(std::make_unique<CLI::App>(description, "lockstep " + command)),
       table_(command.substr(0, command.find(' '))) {
@@ -159,6 +163,11 @@ void CommandLine::add_words(const std::string& name, std::vector<std::string>& w
   if (!allowed.empty()) option->check(CLI::IsMember(allowed));
 }
 
+void CommandLine::add_repeated(const std::string& name, std::vector<std::string>& values,
+                               const std::string& help) {
+  app_->add_option(name, values, help)->allow_extra_args(false)->type_name("TEXT")->group(section_);
+}
+
 void CommandLine::pass_on_others(std::vector<std::string>& others) {
   app_->allow_extras();
   others_ = &others;
@@ -220,6 +229,10 @@ std::optional<std::string> CommandLine::parse(std::span<const std::string> argum
     return std::nullopt;
   } catch (const CLI::CallForHelp&) {
     return app_->help();
+  } catch (const CLI::ExtrasError&) {
+    // CLI11's own message has them in reverse.
+    reject("these arguments were not expected: {}; see `{} --help`",
+           fmt::join(app_->remaining(), " "), app_->get_name());
   } catch (const CLI::ParseError& error) {
     reject("{}; see `{} --help`", error.what(), app_->get_name());
   }

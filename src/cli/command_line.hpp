@@ -31,6 +31,9 @@ std::string spelling_of(T value, const Choices<T, kCount>& choices) {
   return {};
 }
 
+/// Throws InputError that names the option.
+double parse_real(const std::string& option, const std::string& text);
+
 /// Options as they were typed, by name.
 using GivenOptions = std::map<std::string, std::vector<std::string>>;
 
@@ -64,6 +67,9 @@ class CommandLine {
   /// The same. With no `allowed` ones, any are.
   void add_words(const std::string& name, std::vector<std::string>& words,
                  const std::vector<std::string>& allowed, const std::string& help);
+  /// One value each time that it is given.
+  void add_repeated(const std::string& name, std::vector<std::string>& values,
+                    const std::string& help);
   void add_flag(const std::string& name, bool& value, const std::string& help);
 
   template <class T, std::size_t kCount>

@@ -49,6 +49,7 @@ struct LoneInvocation {
 
 void run_data(const LoneInvocation& call);
 void run_scale(const LoneInvocation& call);
+void run_sweep(const LoneInvocation& call);
 void run_plan(const LoneInvocation& call);
 void run_report(const LoneInvocation& call);
 

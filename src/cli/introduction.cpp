@@ -46,6 +46,8 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
       "step   {} sequences, {} a micro-batch; reduce {}, ZeRO-{}, transport: {}",
       settings.global_batch, plan.micro_batch, spelling_of(settings.reduce, kReductions),
       spelling_of(settings.zero, kZeroStages), optimizer.diagnostics().transport));
+  if (settings.budget.tokens || settings.budget.epochs)
+    console.line(fmt::format("       the budget comes to {} steps", with_commas(plan.steps())));
   console.line("device " + runtime.device_choice());
   console.line("fast   " + describe_fast_paths(runtime, settings.dtype));
   if (runtime.on_gpu() && settings.dtype == DType::fp32)
@@ -67,13 +69,14 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   if (std::ssize(ranks) > kMostRows)
     console.line(fmt::format("and {} more", std::ssize(ranks) - kMostRows));
   console.line("");
-  if (settings.warmup > settings.steps && settings.lr > 0) {
+  const Index warmup = plan.options.schedule.warmup;
+  if (warmup > plan.steps() && settings.lr > 0) {
     const double reached =
-        settings.lr * static_cast<double>(settings.steps) / static_cast<double>(settings.warmup);
+        settings.lr * static_cast<double>(plan.steps()) / static_cast<double>(warmup);
     console.notice(
         fmt::format("--warmup {} is longer than --steps {}, so the learning rate rises only to "
                     "{:.3g}, and never to {:.3g}",
-                    settings.warmup, settings.steps, reached, settings.lr));
+                    warmup, plan.steps(), reached, settings.lr));
   }
 }
 

@@ -31,8 +31,9 @@ Commands:
   export       Write a checkpoint as a Hugging Face folder
   data         Show what a step of a run trained on
   doctor       Check this hardware, and time its transfers
+  sweep        Train once for each combination of some options
   scale        Sweep over rank counts, strongly or weakly
-  plan         Predict memory and step time at any rank count
+  plan         Predict what fits, and how long it takes, at any rank count
   report       Plot runs and sweeps on one HTML page
   bench step   Time the optimizer step
   bench save   Time a checkpoint against a plain write
@@ -42,7 +43,7 @@ Commands:
 
 /// The library names its options in its own way.
 std::string in_terms_of_options(const std::exception& error) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 20> kSpellings{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 22> kSpellings{
       {{"`lr`", "--lr"},
        {"`beta1`", "--beta1"},
        {"`beta2`", "--beta2"},
@@ -51,6 +52,8 @@ std::string in_terms_of_options(const std::exception& error) {
        {"`max_norm`", "--clip"},
        {"`skip_spikes`", "--skip-spikes"},
        {"`schedule.warmup`", "--warmup"},
+       {"`schedule.kind`", "--schedule"},
+       {"`schedule.decay_steps`", "--decay-steps"},
        {"`loss_scaling.initial`", "--loss-scale"},
        {"`bucket_size`", "--bucket-size"},
        {"`zero`", "--zero"},
@@ -96,11 +99,12 @@ void dispatch(const HostGroup& world, Console& console, std::span<const std::str
     throw InputError("bench needs what to time: `bench step` or `bench save`", Reach::all_ranks);
   const std::string fault =
       arguments.empty() ? "no command given" : "unknown command '" + word(0) + "'";
-  throw InputError(fault +
-                       "; the commands are train, eval, sample, export, data, doctor, scale, plan, "
-                       "report, bench "
-                       "step and bench save",
-                   Reach::all_ranks);
+  throw InputError(
+      fault +
+          "; the commands are train, eval, sample, export, data, doctor, sweep, scale, plan, "
+          "report, bench "
+          "step and bench save",
+      Reach::all_ranks);
 }
 
 /// MPI starts before the options are parsed, and must keep to the time-out too. A value that is
@@ -138,6 +142,7 @@ int run_alone(void (*command)(const LoneInvocation&), std::span<const std::strin
 int run(std::span<const std::string> arguments) {
   const std::string name = arguments.empty() ? "" : arguments.front();
   if (name == "scale") return run_alone(run_scale, arguments);
+  if (name == "sweep") return run_alone(run_sweep, arguments);
   if (name == "data") return run_alone(run_data, arguments);
   if (name == "plan") return run_alone(run_plan, arguments);
   if (name == "report") return run_alone(run_report, arguments);

@@ -1,11 +1,15 @@
+#include <algorithm>
 #include <cmath>
+#include <locale>
 
 #include "cli/commands.hpp"
+#include "cli/plan_output.hpp"
 #include "cli/shared_options.hpp"
 #include "cli/tuning_options.hpp"
-#include "core/host.hpp"
+#include "study/gpu_sheets.hpp"
 #include "study/prediction.hpp"
 #include "study/run_log.hpp"
+#include "train/inputs.hpp"
 #include "train/model_lookup.hpp"
 
 namespace lockstep {
@@ -13,6 +17,7 @@ namespace {
 
 /// As the user gives them. Each overrides what the file says.
 struct MachineOptions {
+  std::string gpu;
   std::string file;
   DeviceChoice device = DeviceChoice::automatic;
   std::optional<double> tflops, memory_gbs, link_gbs, network_gbs, latency_us;
@@ -21,6 +26,8 @@ struct MachineOptions {
 
 void add_machine_options(CommandLine& options, MachineOptions& m) {
   options.section("The machine, per rank");
+  options.add("--gpu", m.gpu,
+              "a100, h100 or h200, by its data sheet; the stage and recomputation are then chosen");
   options.add_path("--machine", m.file, "What `lockstep doctor --json` printed there");
   options.add("--device", m.device, kDevices, "auto is the file's, or else the CPU");
   options.add("--tflops", m.tflops, "Of large matmuls");
@@ -31,8 +38,26 @@ void add_machine_options(CommandLine& options, MachineOptions& m) {
   options.add("--ranks-per-host", m.ranks_per_host, "(default: the file's, or else 8)");
 }
 
+/// In the form of a file's.
+Json figures_of_gpu(const std::string& name, DType dtype) {
+  const auto* sheet = std::ranges::find_if(kGpuSheets, [&](const GpuSheet& each) {
+    return std::ranges::equal(each.name, name, {}, {}, [](char letter) {
+      return std::tolower(letter, std::locale::classic());
+    });
+  });
+  require(sheet != kGpuSheets.end(), "--gpu takes a100|h100|h200, not '{}'", name);
+  const Machine machine = sheet->machine(dtype);
+  return {{"device", "cuda"},
+          {"tflops", {{spelling_of(dtype, kDTypes), machine.flops / 1e12}}},
+          {"memory_gbs", machine.memory_rate / 1e9},
+          {"link_gbs", machine.link_rate / 1e9},
+          {"network_gbs", machine.network_rate / 1e9},
+          {"gpu_bytes", machine.gpu_bytes}};
+}
+
 Machine machine_of(const MachineOptions& given, DType dtype) {
-  Json measured = Json::object();
+  require(given.gpu.empty() || given.file.empty(), "give --gpu or --machine, and not both");
+  Json measured = given.gpu.empty() ? Json::object() : figures_of_gpu(given.gpu, dtype);
   if (!given.file.empty()) {
     const Json report =
         for_option("--machine", [&] { return read_json_object(given.file, {64 << 20, 1 << 22}); });
@@ -68,54 +93,8 @@ Machine machine_of(const MachineOptions& given, DType dtype) {
                             measured.contains("latency_us") ? listed("latency_us") : kUsualLatency),
           .ranks_per_host = ranks_per_host,
           .idle_bytes = listed("idle_bytes") > 0 ? listed("idle_bytes") : kUsualIdleBytes,
-          .gpu_bytes = given.device == DeviceChoice::cpu ? 0 : listed("gpu_bytes")};
-}
-
-std::string json_of(const std::vector<Prediction>& predictions) {
-  using Fields = nlohmann::ordered_json;
-  Fields rows = Fields::array();
-  for (const Prediction& p : predictions) {
-    const Prediction::Seconds seconds =
-        p.seconds.value_or(Prediction::Seconds{NAN, NAN, NAN});  // Written as null.
-    rows.push_back({{"ranks", p.ranks},
-                    {"global_batch", p.global_batch},
-                    {"micro_batch", p.micro_batch},
-                    {"memory_bytes", std::llround(p.memory_bytes)},
-                    {"state_bytes", std::llround(p.state_bytes)},
-                    {"activation_bytes", std::llround(p.activation_bytes)},
-                    {"bytes_sent", std::llround(p.bytes_sent)},
-                    {"step_ms", 1e3 * seconds.total()},
-                    {"compute_ms", 1e3 * seconds.compute},
-                    {"communication_ms", 1e3 * seconds.communication},
-                    {"update_ms", 1e3 * seconds.update},
-                    {"tokens_per_s", static_cast<double>(p.tokens) / seconds.total()}});
-  }
-  return to_text(Fields{{"prediction", true}, {"rows", rows}}, 2);
-}
-
-std::string table_of(const std::vector<Prediction>& predictions) {
-  const auto row = [](const auto&... cells) {
-    return fmt::format("{:>6}{:>9}{:>12}{:>12}{:>13}{:>11}{:>11}{:>15}\n", cells...);
-  };
-  std::string text =
-      row("ranks", "batch", "memory", "state", "activations", "step ms", "comm ms", "tokens/s");
-  bool lacks_times = false;
-  for (const Prediction& p : predictions) {
-    const Prediction::Seconds seconds = p.seconds.value_or(Prediction::Seconds{1, 0, 0});
-    const auto timed = [&](double value, int decimals) {
-      return p.seconds ? fmt::format("{:.{}f}", value, decimals) : "-";
-    };
-    text += row(p.ranks, p.global_batch, format_bytes(p.memory_bytes), format_bytes(p.state_bytes),
-                format_bytes(p.activation_bytes), timed(1e3 * seconds.total(), 1),
-                timed(1e3 * seconds.communication, 1),
-                timed(static_cast<double>(p.tokens) / seconds.total(), 0));
-    lacks_times |= !p.seconds;
-  }
-  if (lacks_times)
-    text +=
-        "For times, give --machine from `lockstep doctor --json` on two ranks or more; or "
-        "--tflops, --memory-gbs and --link-gbs.\n";
-  return text;
+          .gpu_bytes = given.device == DeviceChoice::cpu ? 0 : listed("gpu_bytes"),
+          .has_port_per_rank = !given.gpu.empty() && !given.network_gbs};
 }
 
 }  // namespace
@@ -127,11 +106,15 @@ void run_plan(const LoneInvocation& call) {
   std::vector<Index> ranks{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
   std::optional<Index> global_batch;
   Index batch_per_rank = settings.global_batch;
+  std::optional<Index> tokens;
   bool json = false;
   CommandLine options("plan", "Predict a rank's memory and the time of a step, without running it");
   options.add_path("--model", settings.model, "As for train");
+  add_size_options(options, settings.size);
+  options.add_count("--tokens", tokens, "Of the whole run, for its days and GPU-hours");
   options.add("--ranks", ranks, "Rank counts");
-  options.add("--global-batch", global_batch, "Sequences per step, over all ranks");
+  options.add("--global-batch", global_batch,
+              "Sequences per step, over all ranks (default with --gpu: 4M tokens)");
   options.add("--batch-per-rank", batch_per_rank, "Or else so many for each rank");
   options.add_count("--seq-len", settings.seq_len, "Tokens per sequence");
   options.add("--micro-batch", settings.micro_batch, "Sequences per micro-batch");
@@ -149,24 +132,37 @@ void run_plan(const LoneInvocation& call) {
   add_machine_options(options, given);
   if (!call.parse(options)) return;
 
-  const ModelSource source = inspect_model({settings.model, tuning.parsed()});
+  settings.tuning = tuning.parsed();
+  const ModelSource source = inspect_model(model_request(settings));
+  const auto lacks = [typed = options.given(), has_gpu = !given.gpu.empty()](auto... names) {
+    return has_gpu && (!typed.contains(names) && ...);
+  };
+  const OpenChoices open{lacks("--zero", "--shard-ranks"),
+                         lacks("--recompute", "--recompute-light")};
+  if (lacks("--dtype")) settings.dtype = DType::bf16;
+  constexpr Index kUsualBatchTokens = Index{1} << 22;
+  if (lacks("--global-batch", "--batch-per-rank"))
+    global_batch = ceil_div(kUsualBatchTokens, choose_seq_len(settings.seq_len, source.config()));
+  require(tokens.value_or(1) > 0, "--tokens must be positive, not {}", tokens.value_or(0));
   const Machine machine = machine_of(given, settings.dtype);
   require(batch_per_rank > 0 && batch_per_rank <= kMostRanks,
           "--batch-per-rank must be from 1 to 2^20, not {}", batch_per_rank);
-  std::vector<Prediction> predictions;
+  PlanOutput output{{}, tokens, !given.gpu.empty()};
   for (const Index count : ranks) {
     require(count > 0 && count <= kMostRanks, "--ranks must be from 1 to 2^20, not {}", count);
     settings.global_batch = global_batch.value_or(batch_per_rank * count);
     // A job that is smaller than a group is one group.
     TrainSettings run = settings;
     if (count < run.shard_ranks) run.shard_ranks = 0;
-    predictions.push_back(predict(run, source, static_cast<int>(count), machine));
+    output.rows.push_back(predict_best(run, source, static_cast<int>(count), machine, open));
   }
-  if (json) return call.console.result(json_of(predictions));
-  call.console.result(fmt::format(
-      "A prediction, not a measurement: {} ({} parameters) on {} ranks, {} to a host.\n{}",
-      settings.model, with_commas(source.parameter_count()), machine.is_gpu ? "GPU" : "CPU",
-      machine.ranks_per_host, table_of(predictions)));
+  if (json) return call.console.result(output.json());
+  call.console.result(
+      fmt::format("A prediction, not a measurement: {} ({} parameters, {}, sequences of {}) on {} "
+                  "ranks, {} to a host.\n{}",
+                  settings.model, with_commas(source.parameter_count()), name_of(settings.dtype),
+                  choose_seq_len(settings.seq_len, source.config()), machine.is_gpu ? "GPU" : "CPU",
+                  machine.ranks_per_host, output.table()));
 }
 
 }  // namespace lockstep

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <utility>
 
+#include "core/host.hpp"
+
 namespace lockstep {
 
 Progress::~Progress() { console_.status(""); }  // So that an error starts on a clean line.
@@ -15,9 +17,19 @@ std::string Progress::figures(const StepRecord& record) const {
                       static_cast<double>(steps_ - record.step);
   const bool has_loss = record.report.count() > 0;
   return fmt::format(
-      "{}/{}  loss {}  norm {:.3g}  {} tokens/s  {} left", record.step, steps_,
-      has_loss ? fmt::format("{:.4f}", record.report.loss()) : "none", record.report.grad_norm(),
+      "{}/{}  loss {}  norm {:.3g}  lr {:.2g}  {} tokens  {} tokens/s  {} left", record.step,
+      steps_, has_loss ? fmt::format("{:.4f}", record.report.loss()) : "none",
+      record.report.grad_norm(), record.report.lr(),
+      abbreviated(static_cast<double>(record.spent.tokens)),
       with_commas(std::llround(recent_tokens_ / recent_seconds_)), format_duration(left));
+}
+
+void Progress::show(Index step, const Validation& validation) const {
+  const std::string each =
+      validation.by_source.empty()
+          ? ""
+          : fmt::format("; by source {:.4f}", fmt::join(validation.by_source, ", "));
+  console_.line(fmt::format("step {}  validation loss {:.4f}{}", step, validation.loss, each));
 }
 
 void Progress::show(const StepRecord& record) {
@@ -30,8 +42,9 @@ void Progress::show(const StepRecord& record) {
   const bool on_terminal = console_.columns() > 0;
   const bool last = record.step == steps_;
   const bool due = clock_.seconds() - shown_at_ >= (on_terminal ? kBarPeriod : kLogPeriod);
-  if (on_terminal ? last : last || due || record.step == done_before_ + 1)
-    console_.line("step " + figures(record));
+  const bool is_logged = period_ ? record.step % *period_ == 0
+                                 : !on_terminal && (due || record.step == done_before_ + 1);
+  if (last || is_logged) console_.line("step " + figures(record));
   if (const std::optional<Spike> spike = record.report.spike()) {
     std::string rises;
     for (const auto& [tensor, factor] : spike->rises)
@@ -53,18 +66,12 @@ void Progress::show(const StepRecord& record) {
     console_.line(fmt::format("step {} skipped: {}, at loss scale {:g}", record.step,
                               record.skip_cause, record.report.loss_scale()));
   }
-  if (const std::optional<Validation>& found = record.validation) {
-    const std::string each =
-        found->by_source.empty()
-            ? ""
-            : fmt::format("; by source {:.4f}", fmt::join(found->by_source, ", "));
-    console_.line(fmt::format("step {}  validation loss {:.4f}{}", record.step, found->loss, each));
-  }
+  if (record.validation) show(record.step, *record.validation);
   if (!due) return;
 
   shown_at_ = clock_.seconds();
   if (on_terminal && !last) {
-    constexpr Index kRoomForFigures = 68;
+    constexpr Index kRoomForFigures = 92;
     const Index width = std::clamp<Index>(console_.columns() - kRoomForFigures, 5, 40);
     const std::string done(width * record.step / steps_, '#');
     console_.status(fmt::format("[{:.<{}}] {}", done, width, figures(record)));

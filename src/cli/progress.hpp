@@ -9,13 +9,15 @@ namespace lockstep {
 /// A bar on a terminal, and plain lines in a log. Skips, spikes and validations get a line in both.
 class Progress {
  public:
-  Progress(const Console& console, Range steps)
-      : console_(console), done_before_(steps.begin), steps_(steps.end) {}
+  /// Without a `period` in steps, a log gets a line every few seconds.
+  Progress(const Console& console, Range steps, std::optional<Index> period)
+      : console_(console), done_before_(steps.begin), steps_(steps.end), period_(period) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
 
   void show(const StepRecord& record);
+  void show(Index step, const Validation& validation) const;
 
  private:
   std::string figures(const StepRecord& record) const;
@@ -23,10 +25,11 @@ class Progress {
   const Console& console_;
   Index done_before_;
   Index steps_;
+  std::optional<Index> period_;
   Stopwatch clock_;
   double shown_at_ = 0;
-  /// Sums over recent steps, in which older ones fade.
   bool has_met_empty_step_ = false;
+  /// Sums over recent steps, in which older ones fade.
   double recent_tokens_ = 0;
   double recent_seconds_ = 0;
 };

@@ -19,6 +19,7 @@
 #include "train/checkpoint_model.hpp"
 #include "train/inputs.hpp"
 #include "train/run_folder.hpp"
+#include "train/step_costs.hpp"
 
 namespace lockstep {
 namespace {
@@ -58,11 +59,12 @@ Json deciding_settings(const Runtime& runtime, const TrainPlan& plan) {
       {"the set of kernels", runtime.ranks().front().kernels},
       {"the release of Lockstep", LOCKSTEP_VERSION_STRING}};
   if (runtime.on_gpu()) settings["the GPU"] = gpu_model_of(runtime.ranks().front());
-  std::set<std::string> idle{"data",        "val_data",       "data_format",   "model",
-                             "recompute",   "max_skips",      "no_overlap",    "check_every",
-                             "eval_every",  "eval_tokens",    "compare_every", "checkpoint_every",
-                             "check_all",   "max_shard_size", "audit_every",   "tokenizer",
-                             "lora_targets"};
+  std::set<std::string> idle{"data",         "val_data",       "data_format",   "model",
+                             "recompute",    "max_skips",      "no_overlap",    "check_every",
+                             "eval_every",   "eval_tokens",    "compare_every", "checkpoint_every",
+                             "check_all",    "max_shard_size", "audit_every",   "tokenizer",
+                             "lora_targets", "width",          "layers",        "heads",
+                             "noise_scale",  "eval_on_start"};
   // On a GPU it takes GELU out of cuBLASLt's hands.
   if (!runtime.on_gpu()) idle.insert("recompute_light");
   const bool is_ordered = plan.settings.reduce == Reduction::ordered;
@@ -94,6 +96,7 @@ void note_jump_of_rate(const Json& saved, const TrainPlan& plan, std::uint64_t u
   Schedule schedule{.warmup = saved.at("--warmup"),
                     .steps = saved.at("--steps"),
                     .floor = peak > 0 ? saved.at("--min-lr").get<double>() / peak : 0};
+  schedule.decay_steps = saved.at("--decay-steps");
   for (const auto& [spelling, kind] : kSchedules) {
     if (saved.at("--schedule") == spelling) schedule.kind = kind;
   }
@@ -111,7 +114,7 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
   const TrainSettings& settings = plan.settings;
   const Group muon = plan.options.groups.empty() ? Group{} : plan.options.groups.front();
   const Lora& lora = plan.source.config().lora;
-  const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
+  const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
   return {{"data", settings.data},
           {"data_weights", settings.data_weights},
           {"val_data", settings.val_data},
@@ -119,6 +122,9 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"data_format", spelling_of(settings.data_format, kRawFormats)},
           {"val_fraction", settings.val_data.empty() ? settings.val_fraction : 0},
           {"model", settings.model},
+          {"width", plan.source.config().width},
+          {"layers", plan.source.config().layers},
+          {"heads", plan.source.config().heads},
           {"tokenizer", settings.tokenizer},
           {"lora_rank", lora.rank},
           {"lora_alpha", lora.is_on() ? Json(lora.alpha) : Json()},
@@ -127,7 +133,7 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"dropout", settings.tuning.has_dropout_of_config
                           ? Json("config")
                           : Json(settings.tuning.dropout.value_or(0))},
-          {"steps", settings.steps},
+          {"steps", plan.steps()},
           {"seq_len", plan.seq_len()},
           {"global_batch", settings.global_batch},
           {"micro_batch", plan.micro_batch},
@@ -138,7 +144,8 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"optimizer", spelling_of(settings.optimizer, kOptimizers)},
           {"lr", settings.lr},
           {"min_lr", min_lr_of(settings)},
-          {"warmup", settings.warmup},
+          {"warmup", plan.options.schedule.warmup},
+          {"decay_steps", plan.options.schedule.decay_steps},
           {"schedule", spelling_of(settings.schedule, kSchedules)},
           {"beta1", settings.beta1},
           {"beta2", settings.beta2},
@@ -163,6 +170,8 @@ nlohmann::ordered_json settings_of(const TrainPlan& plan) {
           {"check_all", settings.check_all},
           {"audit_every", settings.audit_every ? Json(*settings.audit_every) : Json()},
           {"max_shard_size", settings.max_shard_size},
+          {"noise_scale", settings.noise_scale},
+          {"eval_on_start", settings.eval_on_start},
           {"eval_every", settings.eval_every},
           {"eval_tokens", settings.eval_tokens},
           {"compare_every", settings.compare_every},
@@ -177,7 +186,7 @@ std::vector<std::string> facts_of(const TrainPlan& plan) {
                     fmt::format("--no-background-save {}", settings.no_background_save),
                     fmt::format("--keep-every {}", settings.keep_every.value_or(-1)),
                     fmt::format("--keep {}", settings.keep.value_or(-1)),
-                    fmt::format("--stop-after {}", settings.stop_after.value_or(settings.steps))};
+                    fmt::format("--stop-after {}", settings.stop_after.value_or(plan.steps()))};
   const nlohmann::ordered_json all = settings_of(plan);
   for (const auto& [name, value] : all.items()) {
     if (name == "data" || name == "val_data" || name == "model" || name == "tokenizer")
@@ -258,6 +267,16 @@ std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainS
   return std::clamp<Index>(saved["--micro-batch"], 1, std::max<Index>(1, settings.global_batch));
 }
 
+Progression progression_in(const std::string& record) {
+  if (record.empty()) return {};
+  const Json json = Json::parse(record);
+  const auto count = [](const Json& object, const char* name) {
+    return object.contains(name) && is_count(object[name]) ? object[name].get<Index>() : 0;
+  };
+  return {count(json, "step"), count(json, "data_position"),
+          count(json.value("settings", Json()), "--seq-len")};
+}
+
 RunRecord::RunRecord(const Runtime& runtime, const TrainPlan& plan, const GivenOptions& options)
     : plan_(plan),
       setup_(to_text(Json{{"model", model_of(plan)},
@@ -275,6 +294,8 @@ std::string RunRecord::text(const RunTotals& totals, const Retention& retention)
   record["data_position"] = totals.sequences;
   record["skipped_steps"] = totals.skipped_steps;
   record["reference_checks"] = totals.reference_checks;
+  record["tokens"] = totals.spent.tokens;
+  record["flops"] = totals.spent.flops;
   record["seconds"] = totals.seconds;
   record["final_skips"] = totals.final_skips;
   if (totals.sources.size() > 1) record["sources"] = record_sources(plan_, totals.sources);
@@ -298,18 +319,20 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates
     require(others.empty(), "--model: {} is of another model{}", source, others);
     require(record.at("step") == resumed.step, "--out: {} holds step {}; give it its name back",
             source, record.at("step").dump());
-    require(resumed.step <= plan_.settings.steps, "--steps {} ends before {}", plan_.settings.steps,
-            source);
+    require(resumed.step <= plan_.steps(), "--steps {} ends before {}", plan_.steps(), source);
     if (!record.at("settings").contains("the set of fast paths")) {
       notify(
           fmt::format("{} is from kernels that round differently, so the result will not be that "
                       "of an unbroken run",
                       source));
     }
-    Json settings = {
-        {"--moment-dtype", "fp32"}, {"--dropout", 0.0},
-        {"--packing", "stream"},    {"--data-weights", Json::array()},
-        {"--skip-spikes", 0.0},     {"--skip-steps", ""}};  // As the first release had it.
+    Json settings = {{"--moment-dtype", "fp32"},
+                     {"--dropout", 0.0},
+                     {"--decay-steps", 0},
+                     {"--packing", "stream"},
+                     {"--data-weights", Json::array()},
+                     {"--skip-spikes", 0.0},
+                     {"--skip-steps", ""}};  // As the first release had it.
     settings.update(record.at("settings"));
     for_each_change(
         settings, now["settings"], [&](const auto& name, const auto& before, const auto& value) {
@@ -321,6 +344,10 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates
     note_jump_of_rate(settings, plan_, updates, notify);
 
     const DataPlace place = place_in_data(record, plan_, source, notify);
+    const Index tokens = record.contains("tokens") ? count_in(record, "tokens", source)
+                                                   : place.sequences * plan_.seq_len();
+    const double usual_flops = static_cast<double>(tokens) *
+                               flops_per_token(plan_.source.config(), plan_.seq_len()).total();
     const RunTotals totals{
         .steps = resumed.step,
         .sequences = place.sequences,
@@ -328,7 +355,8 @@ RunRecord::Past RunRecord::take_up(const Resumed& resumed, std::uint64_t updates
         .reference_checks = count_in(record, "reference_checks", source),
         .seconds = record.at("seconds"),
         .final_skips = record.contains("final_skips") ? count_in(record, "final_skips", source) : 0,
-        .sources = place.sources};
+        .sources = place.sources,
+        .spent = {tokens, record.value("flops", usual_flops)}};
     return {totals,
             {count_in(record, "keep", source),
              record.contains("keep_every") ? count_in(record, "keep_every", source) : 0,

@@ -33,6 +33,9 @@ void require_same_optimizer(const std::string& text, const TrainSettings& settin
 std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainSettings& settings,
                                          const Runtime& runtime);
 
+/// Of that record, or of none.
+Progression progression_in(const std::string& record);
+
 /// What `lockstep train` keeps in a checkpoint's extra bytes: where the run stands, and all that
 /// bears on its result.
 class RunRecord {

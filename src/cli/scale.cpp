@@ -1,19 +1,12 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <iomanip>
-#include <sstream>
 
 #include "cli/commands.hpp"
-#include "core/environment.hpp"
+#include "cli/study_options.hpp"
 #include "core/host.hpp"
 #include "io/input_file.hpp"
-#include "io/mapped_file.hpp"
 #include "io/new_file.hpp"
-#include "study/subprocess.hpp"
-#include "study/sweep.hpp"
+#include "study/rank_sweep.hpp"
 #include "train/run_folder.hpp"
 
 namespace lockstep {
@@ -26,14 +19,12 @@ struct ScaleSettings {
   std::vector<std::string> zero_stages{"1"};
   Index global_batch = TrainSettings().global_batch;
   Index steps = 22;
-  bool by_srun = false;
-  std::string launcher_options;
+  Launcher launcher;
   std::string out;
   std::vector<std::string> for_train;
 };
 
 void add_scale_options(CommandLine& options, ScaleSettings& s) {
-  constexpr Choices<bool, 2> kLaunchers{{{"mpirun", false}, {"srun", true}}};
   options.add_path("--out", s.out, "A new folder for scale.csv, scale.json and each run's logs");
   options.add("--ranks", s.ranks, "Rank counts");
   options.add_words("--mode", s.modes, {"strong", "weak"},
@@ -42,30 +33,28 @@ void add_scale_options(CommandLine& options, ScaleSettings& s) {
   options.add_words("--zero", s.zero_stages, {"0", "1", "2", "3"}, "ZeRO stages");
   options.add("--global-batch", s.global_batch, "Sequences per step; in a weak sweep, per rank");
   options.add_count("--steps", s.steps, "Of each run. The first two are not timed");
-  options.add("--launcher", s.by_srun, kLaunchers, "What starts the ranks");
-  options.add("--launcher-options", s.launcher_options,
-              "More for it, as in --launcher-options='--hostfile H'");
+  add_launcher_options(options, s.launcher);
   options.make_required("--out");
   options.pass_on_others(s.for_train);
 }
 
-void add_series(std::vector<SweepRow>& rows, SweepRow row, const ScaleSettings& settings) {
+void add_series(std::vector<RankSweepRow>& rows, RankSweepRow row, const ScaleSettings& settings) {
   for (const Index ranks : settings.ranks) {
     row.ranks = ranks;
     row.global_batch = settings.global_batch * (row.mode == "weak" ? ranks : 1);
     row.run = fmt::format("{}-{}-zero{}-{}", row.mode, row.reduce, row.zero, ranks);
-    if (std::ranges::count(rows, row.run, &SweepRow::run) == 0) rows.push_back(row);
+    if (std::ranges::count(rows, row.run, &RankSweepRow::run) == 0) rows.push_back(row);
   }
 }
 
-std::vector<SweepRow> rows_to_run(ScaleSettings settings) {
+std::vector<RankSweepRow> rows_to_run(ScaleSettings settings) {
   constexpr Index kMost = Index{1} << 24;
   std::ranges::sort(settings.ranks);
   require(settings.ranks.front() > 0 && settings.ranks.back() <= kMost,
           "--ranks must be from 1 to 2^24");
   require(settings.global_batch > 0 && settings.global_batch <= kMost,
           "--global-batch must be from 1 to 2^24");
-  std::vector<SweepRow> rows;
+  std::vector<RankSweepRow> rows;
   for (const std::string& mode : settings.modes) {
     for (const std::string& reduce : settings.reductions) {
       for (const std::string& zero : settings.zero_stages) {
@@ -76,21 +65,12 @@ std::vector<SweepRow> rows_to_run(ScaleSettings settings) {
   return rows;
 }
 
-std::vector<std::string> command_for(const ScaleSettings& settings, const SweepRow& row,
-                                     const std::string& folder) {
-  std::vector<std::string> words{settings.by_srun ? "srun" : "mpirun", "-n",
-                                 std::to_string(row.ranks)};
+std::vector<std::string> train_arguments(const ScaleSettings& settings, const RankSweepRow& row,
+                                         const std::string& folder) {
+  std::vector<std::string> words;
   const auto add = [&](const auto&... more) { (words.push_back(fmt::format("{}", more)), ...); };
-  if (!settings.by_srun) {
-    if (settings.launcher_options.find("bind-to") == std::string::npos) add("--bind-to", "none");
-    add("--oversubscribe");
-    if (geteuid() == 0) add("--allow-run-as-root");
-  }
-  std::istringstream extra(settings.launcher_options);
-  for (std::string word; extra >> std::quoted(word);) add(word);
   // With a share of the cores, fewer ranks would have more threads each, and nothing would scale.
-  add(std::filesystem::read_symlink("/proc/self/exe").string(), "train", "--threads", 1,
-      "--share-gpu", "--val-fraction", 0, "--checkpoint-every", 0);
+  add("--threads", 1, "--share-gpu", "--val-fraction", 0, "--checkpoint-every", 0);
   // An ordered run's own default follows the global batch, and would change each rank's work.
   if (row.mode == "weak" && row.reduce == "ordered")
     add("--micro-batch", ceil_div(settings.global_batch, 8));
@@ -102,43 +82,23 @@ std::vector<std::string> command_for(const ScaleSettings& settings, const SweepR
   return words;
 }
 
-/// What the program said of its failure, if anything.
-std::string complaint_in(const std::filesystem::path& log) {
-  constexpr std::string_view kMark = "lockstep: error";
-  const MappedFile file(log);
-  const std::size_t at = file.bytes().find(kMark);
-  if (at == std::string_view::npos) return {};
-  const std::string_view rest = file.bytes().substr(file.bytes().find(' ', at + kMark.size()) + 1);
-  return std::string(rest.substr(0, rest.find('\n')));
-}
-
 /// Returns whether it has failed in a way that every other row would too.
-bool run_row(const ScaleSettings& settings, SweepRow& row, const std::filesystem::path& log) {
+bool run_row(const ScaleSettings& settings, RankSweepRow& row, const std::filesystem::path& log) {
   const std::filesystem::path folder = std::filesystem::path(settings.out) / row.run;
-  const std::vector<std::string> command = command_for(settings, row, folder);
-  const int status = run_logged(command, log);
-  if (status == 0) {
-    try {
-      row.take_figures(RunLog(folder));
-      remove_path(RunFolder::model_folder(folder));  // The hash stands for it.
-    } catch (const std::exception& error) {
-      row.error = error.what();
-    }
-    return false;
+  const RunOutcome outcome =
+      settings.launcher.train(row.ranks, train_arguments(settings, row, folder), log);
+  row.error = outcome.error;
+  if (!row.error.empty()) return outcome.is_bad_input;
+  try {
+    row.take_figures(RunLog(folder));
+    remove_path(RunFolder::model_folder(folder));  // The hash stands for it.
+  } catch (const std::exception& error) {
+    row.error = error.what();
   }
-  if (status == 127 && std::filesystem::is_empty(log)) {
-    row.error = "cannot find " + command.front();
-    return true;
-  }
-  row.error = complaint_in(log);
-  // More ranks may cure a want of memory, but no other fault of the options.
-  if (!row.error.empty())
-    return status == 2 && row.error.find("too large for") == std::string::npos;
-  row.error = fmt::format("{} ended with status {}; see {}", command.front(), status, log.string());
   return false;
 }
 
-void show_row(const Console& console, const Sweep& sweep, const SweepRow& row) {
+void show_row(const Console& console, const RankSweep& sweep, const RankSweepRow& row) {
   const std::string text =
       fmt::format("{:<26}{:>6}{:>7}", row.series(), row.ranks, row.global_batch);
   if (!row.error.empty()) return console.line(text + "  failed: " + row.error);
@@ -165,19 +125,18 @@ void run_scale(const LoneInvocation& call) {
 
   const std::filesystem::path out = settings.out;
   std::error_code unreadable;
-  require(environment("OMPI_COMM_WORLD_SIZE").empty(),
-          "scale starts the launcher itself; run it without mpirun");
+  Launcher::require_no_launcher("scale");
   require(!out.empty() && (!is_there(out) || std::filesystem::is_empty(out, unreadable)),
           "--out: choose a new or empty folder, and not '{}'", settings.out);
-  const std::vector<SweepRow> wanted = rows_to_run(settings);
+  const std::vector<RankSweepRow> wanted = rows_to_run(settings);
   const bool is_new = !is_there(out);
   for_option("--out", [&] { make_folder(out); });
 
   call.console.line(fmt::format("{:<26}{:>6}{:>7}{:>10}{:>12}{:>12}{:>12}  {}", "series", "ranks",
                                 "batch", "step ms", "tokens/s", "efficiency", "host memory",
                                 "state hash"));
-  Sweep sweep;
-  for (SweepRow row : wanted) {
+  RankSweep sweep;
+  for (RankSweepRow row : wanted) {
     const std::filesystem::path log = out / (row.run + ".log");
     if (run_row(settings, row, log) && sweep.rows.empty()) {
       remove_path(log);
@@ -186,12 +145,12 @@ void run_scale(const LoneInvocation& call) {
     }
     sweep.rows.push_back(row);
     show_row(call.console, sweep, row);
-    replace_file(out / kSweepFile, sweep.json());
+    replace_file(out / kScaleFile, sweep.json());
     replace_file(out / "scale.csv", sweep.csv());
   }
   if (json) call.console.result(sweep.json());
   const auto failures =
-      std::ranges::count_if(sweep.rows, [](const SweepRow& row) { return !row.error.empty(); });
+      std::ranges::count_if(sweep.rows, [](const RankSweepRow& row) { return !row.error.empty(); });
   require<Error>(failures == 0, "{} of {} runs failed", failures, sweep.rows.size());
 }
 

@@ -45,6 +45,12 @@ inline void add_data_options(CommandLine& options, TrainSettings& settings) {
               "documents keeps attention within each; auto takes that for conversations");
 }
 
+inline void add_size_options(CommandLine& options, ModelSize& size) {
+  options.add("--width", size.width, "Of a fresh model, in place of its config's");
+  options.add("--layers", size.layers, "The same");
+  options.add("--heads", size.heads, "The same (default: as many as keep the size of a head)");
+}
+
 inline void add_base_option(CommandLine& options, std::string& base) {
   options.add_path("--base", base, "Where an adapter's base model is now, if it has moved");
 }

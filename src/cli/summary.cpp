@@ -56,6 +56,8 @@ std::string summarize(const Runtime& runtime, const TrainPlan& plan, const Shard
   const Index peak = std::ranges::max(runtime.world().all_gather(peak_resident_bytes()));
   Object summary = {{"ranks", runtime.world().size()},
                     {"steps", totals.steps},
+                    {"tokens", totals.spent.tokens},
+                    {"flops", totals.spent.flops},
                     {"stopped_by", stopped_by.empty() ? Object() : Object(stopped_by)},
                     {"exported", ending.is_exported},
                     {"skipped_steps", totals.skipped_steps},

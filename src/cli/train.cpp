@@ -15,6 +15,7 @@ TrainPlan agree_on_plan(TrainSettings settings, const std::string& last_record,
   const bool is_chosen = !settings.micro_batch;
   world.run_and_sync_errors([&] {
     require_same_optimizer(last_record, settings);
+    settings.budget.spent = progression_in(last_record);
     if (is_chosen) settings.micro_batch = micro_batch_to_keep(last_record, settings, runtime);
   });
   TrainPlan plan = plan_training(settings, runtime, notify);
@@ -43,10 +44,6 @@ void run_train(const Invocation& call) {
 
   Console& console = call.console;
   if (command->json) console.reserve_stdout();
-  call.world.run_and_sync_errors([&] {
-    require(!command->hardware.nondeterministic_attention || settings.reduce != Reduction::ordered,
-            "--nondeterministic-attention would break the same bits that --reduce ordered is for");
-  });
   console.tell_launcher("log", RunFolder::metrics_file(settings.out).string());
   const World ranks = call.start(command->hardware);
   const TrainPlan plan =

@@ -1,5 +1,7 @@
 #include "cli/train_command.hpp"
 
+#include <algorithm>
+#include <array>
 #include <sstream>
 #include <utility>
 
@@ -14,23 +16,33 @@
 namespace lockstep {
 namespace {
 
-void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip_steps) {
+/// Options that have a syntax of their own, as they were typed.
+struct Typed {
+  std::string warmup = "100";
+  std::string decay_steps;
+  std::string skip_steps;
+};
+
+void add_train_options(CommandLine& options, TrainSettings& s, Typed& typed) {
   options.section("Inputs and outputs");
   add_data_options(options, s);
   options.add("--data-weights", s.data_weights,
               "One for each argument of --data, which is then a source with that share");
   options.add("--val-data", s.val_data, "The same, to validate on");
   options.add("--val-fraction", s.val_fraction, "Or else this last part of --data; 0 for none");
-  options.add_path(
-      "--model", s.model,
-      "nano, mini, gpt2, a config.json, a Hugging Face folder or name, an adapter or a checkpoint");
+  options.add_path("--model", s.model,
+                   "A preset such as nano, mini or gpt2, a config.json, a Hugging Face folder or "
+                   "name, an adapter or a checkpoint");
+  add_size_options(options, s.size);
   add_base_option(options, s.base);
   options.add_path("--tokenizer", s.tokenizer, "Goes into the export of a model that has none");
   options.add_path("--out", s.out, "A folder that holds no run yet, or one to --resume");
   options.make_required("--out");
 
   options.section("Batches");
-  options.add_count("--steps", s.steps, "Batches to consume");
+  options.add_count("--steps", s.budget.steps, "Batches to consume (default: 2000)");
+  options.add_count("--tokens", s.budget.tokens, "Or as many steps as cover so many tokens");
+  options.add("--epochs", s.budget.epochs, "Or as many as cover the data so many times");
   options.add_count("--seq-len", s.seq_len,
                     "Tokens per sequence (default: the model's context, up to 2048)");
   options.add("--global-batch", s.global_batch, "Sequences per step, over all ranks");
@@ -47,8 +59,10 @@ void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip
               "muon is for the matrices in the blocks, and leaves the rest to AdamW");
   options.add("--lr", s.lr, "Peak learning rate");
   options.add("--min-lr", s.min_lr, "Where it decays to (default: a tenth of --lr)");
-  options.add_count("--warmup", s.warmup, "Updates over which it rises");
+  options.add("--warmup", typed.warmup, "Updates over which it rises, or a share such as 5%");
   options.add("--schedule", s.schedule, kSchedules, "How it decays");
+  options.add("--decay-steps", typed.decay_steps,
+              "Of wsd, or a share (default: a fifth of those after the warm-up)");
   options.add("--beta1", s.beta1, "Decay of the first moment");
   options.add("--beta2", s.beta2, "Decay of the second moment");
   options.add("--eps", s.eps, "Added to the root of the second moment");
@@ -63,7 +77,7 @@ void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip
   options.add_count("--max-skips", s.max_skips, "Fail after so many skipped steps in a row");
   options.add("--skip-spikes", s.skip_spikes,
               "Skip a step whose norm is so many standard deviations high; 6 is usual, 0 for none");
-  options.add("--skip-steps", skip_steps,
+  options.add("--skip-steps", typed.skip_steps,
               "Consume the batches of steps such as 5-7,9, and apply nothing");
 
   add_zero_options(options, s);
@@ -79,11 +93,18 @@ void add_train_options(CommandLine& options, TrainSettings& s, std::string& skip
       "Steps between audits for a rank that computes wrongly; 0 for never (default: 500)");
   options.add_count("--eval-every", s.eval_every,
                     "Steps between validations; 0 for at the end only");
+  options.add_flag("--eval-on-start", s.eval_on_start, "Validate before the first step too");
   options.add_count("--eval-tokens", s.eval_tokens, "The most to validate on; 0 for all");
   options.add_count(
       "--compare-every", s.compare_every,
       "Steps between comparisons of the ranks' weights; 0 for before checkpoints only");
 
+  options.section("Metrics");
+  options.add_flag("--tensorboard", s.tensorboard, "Write event files to tensorboard/ in --out");
+  options.add_flag("--noise-scale", s.noise_scale,
+                   "Measure the gradient noise scale: how large a batch pays");
+  options.add_count("--log-every", s.log_every,
+                    "Steps between lines of progress (default: 5 seconds)");
   options.add("--peak-tflops", s.peak_tflops,
               "Of a rank's device, for the utilisation in metrics.jsonl");
 
@@ -122,23 +143,17 @@ StepSet parse_steps(const std::string& list) {
   return steps;
 }
 
-/// Leaves all of the options in `lasting`.
+StepSpan parse_span(const std::string& option, const std::string& text) {
+  if (!text.ends_with('%')) return {parse_count(option, text)};
+  const double percent = parse_real(option, text.substr(0, text.size() - 1));
+  require(percent >= 0 && percent <= 100, "{} must be from 0% to 100%, not {}", option, text);
+  return {.share = percent / 100};
+}
+
+/// Collective.
 std::optional<TrainCommand> parse_once(const Invocation& call) {
-  TrainCommand command;
-  std::string skip_steps;
-  CommandLine options("train", "Train or fine-tune a language model");
-  options.add_flag("--json", command.json, "Print the summary, and nothing else, on stdout");
-  add_train_options(options, command.settings, skip_steps);
-  TuningOptions tuning;
-  tuning.add_to(options);
-  add_runtime_options(options, command.hardware);
-  if (!call.parse(options)) return std::nullopt;
-  call.world.run_and_sync_errors([&] {
-    command.settings.skip_steps = parse_steps(skip_steps);
-    command.settings.tuning = tuning.parsed();
-  });
-  command.lasting = options.given();
-  return command;
+  return call.world.run_and_sync_errors(
+      [&] { return parse_train_options({call.console, call.arguments}); });
 }
 
 void keep_lasting(GivenOptions& options) {
@@ -186,6 +201,29 @@ std::string find_last_record(const TrainSettings& settings) {
 
 }  // namespace
 
+std::optional<TrainCommand> parse_train_options(const LoneInvocation& call) {
+  TrainCommand command;
+  Typed typed;
+  CommandLine options("train", "Train or fine-tune a language model");
+  options.add_flag("--json", command.json, "Print the summary, and nothing else, on stdout");
+  add_train_options(options, command.settings, typed);
+  TuningOptions tuning;
+  tuning.add_to(options);
+  add_runtime_options(options, command.hardware);
+  if (!call.parse(options)) return std::nullopt;
+
+  TrainSettings& settings = command.settings;
+  settings.budget.warmup = parse_span("--warmup", typed.warmup);
+  if (!typed.decay_steps.empty())
+    settings.budget.decay = parse_span("--decay-steps", typed.decay_steps);
+  settings.skip_steps = parse_steps(typed.skip_steps);
+  settings.tuning = tuning.parsed();
+  require(!command.hardware.nondeterministic_attention || settings.reduce != Reduction::ordered,
+          "--nondeterministic-attention would break the same bits that --reduce ordered is for");
+  command.lasting = options.given();
+  return command;
+}
+
 std::optional<TrainCommand> parse_train_command(const Invocation& call) {
   std::optional<TrainCommand> command = parse_once(call);
   if (!command) return command;
@@ -197,6 +235,10 @@ std::optional<TrainCommand> parse_train_command(const Invocation& call) {
     GivenOptions options = std::move(command->lasting);
     GivenOptions saved = world.run_and_sync_errors([&] { return options_in(record); });
     if (options.contains("--val-fraction")) saved.erase("--val-data");  // It would prevail.
+    constexpr std::array kBudgets{"--steps", "--tokens", "--epochs"};
+    if (std::ranges::any_of(kBudgets, [&](const char* name) { return options.contains(name); })) {
+      for (const char* name : kBudgets) saved.erase(name);
+    }
     options.merge(saved);
     const std::vector<std::string> arguments = arguments_for(options);
     command = parse_once({world, call.console, arguments});

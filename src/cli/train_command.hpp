@@ -19,6 +19,9 @@ struct TrainCommand {
   std::string last_record;
 };
 
+/// The arguments alone, with all of them in `lasting`. Nothing, for --help.
+std::optional<TrainCommand> parse_train_options(const LoneInvocation& call);
+
 /// Collective. A resume without --data takes the checkpoint's options for those that are not given.
 /// Nothing, if all that was asked for is the help text.
 std::optional<TrainCommand> parse_train_command(const Invocation& call);

@@ -12,7 +12,6 @@
 #include "io/json.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "train/audit.hpp"
-#include "train/data/batch_log.hpp"
 #include "train/inputs.hpp"
 #include "train/state_export.hpp"
 #include "train/step_costs.hpp"
@@ -24,12 +23,11 @@ StepConstants constants_of(const Runtime& runtime, const TrainPlan& plan,
                            const ShardedAdamW& optimizer) {
   const Traffic traffic = traffic_of(plan_layout(runtime, plan.parameters, plan.options),
                                      plan.options, optimizer.diagnostics().shares_weights);
-  StepConstants constants{traffic.bytes(), std::nullopt};
+  StepConstants constants{traffic.bytes(), std::nullopt, plan.settings.noise_scale};
   const std::optional<double> given = plan.settings.peak_tflops;
   if (const auto peak = given ? 1e12 * *given : peak_flops(runtime, plan.settings.dtype)) {
     const TokenFlops flops = flops_per_token(plan.source.config(), plan.seq_len());
-    constants.ideal_seconds = (flops.matmuls + flops.attention) *
-                              static_cast<double>(plan.tokens_per_step()) /
+    constants.ideal_seconds = flops.total() * static_cast<double>(plan.tokens_per_step()) /
                               (*peak * runtime.world().size());
   }
   return constants;
@@ -65,8 +63,7 @@ TrainingJob::TrainingJob(const World& ranks, const TrainPlan& plan, const GivenO
     if (!world_.is_root()) return;
     // Again, now that no other job can come between.
     RunFolder::require_usable(settings_.out, settings_.resume);
-    folder_.emplace(settings_.out, settings_.resume ? std::optional(start_.steps) : std::nullopt,
-                    batch_log_line(plan_, start_));
+    folder_.emplace(plan_, start_, to_text(settings_of(plan_), 2));
   });
 }
 
@@ -113,16 +110,21 @@ RunTotals TrainingJob::train() {
   introduce(console_, runtime_, plan_, trainer_.optimizer());
   if (start_.steps > 0) console_.line(fmt::format("resuming after step {}", start_.steps));
   const StepConstants constants = constants_of(runtime_, plan_, trainer_.optimizer());
-  Progress progress(console_, {start_.steps, settings_.steps});
+  Progress progress(console_, {start_.steps, plan_.steps()}, settings_.log_every);
   const auto observe = [&](const StepRecord& record) {
-    if (folder_) folder_->log(record, constants);
+    if (folder_) folder_->log(metrics_of(record, constants), &record.report);
     progress.show(record);
   };
+  const CheckpointHooks hooks{.save = [this](const RunTotals& totals) { save(totals); },
+                              .wants_stop = [this] { return wants_stop(); },
+                              .is_interrupted = [] { return stop_signal() != StopSignal::none; }};
+  if (const auto first =
+          settings_.eval_on_start && start_.steps == 0 ? trainer_.validate(hooks) : std::nullopt) {
+    if (folder_) folder_->log(metrics_at_start(*first), nullptr);
+    progress.show(0, *first);
+  }
   try {
-    return trainer_.run(observe,
-                        {.save = [this](const RunTotals& totals) { save(totals); },
-                         .wants_stop = [this] { return wants_stop(); },
-                         .is_interrupted = [] { return stop_signal() != StopSignal::none; }});
+    return trainer_.run(observe, hooks);
   } catch (const AuditError& error) {
     for (const int rank : error.odd_ranks())
       console_.tell_launcher("suspect", runtime_.ranks()[rank].host);
@@ -200,12 +202,11 @@ void TrainingJob::write_checkpoint(const RunTotals& totals, bool is_sound, bool 
 Ending TrainingJob::ending_of(const RunTotals& totals) const {
   const StopSignal signal = std::ranges::max(world_.all_gather(stop_signal()));
   const bool is_finished =
-      totals.steps == settings_.steps && (totals.validation || plan_.data.validation.empty());
+      totals.steps == plan_.steps() && (totals.validation || plan_.data.validation.empty());
   if (signal > StopSignal::sigusr1 && saved_step_ == totals.steps)
     return {.stopped_by = name_of(signal), .is_urgent = true};
   if (is_finished) return {};
-  if (totals.steps < settings_.steps &&
-      totals.steps >= settings_.stop_after.value_or(settings_.steps))
+  if (totals.steps < plan_.steps() && totals.steps >= settings_.stop_after.value_or(plan_.steps()))
     return {.stopped_by = "--stop-after"};
   return {.stopped_by = signal != StopSignal::none ? name_of(signal) : "--time-limit"};
 }
@@ -260,7 +261,7 @@ std::string TrainingJob::conclude(const RunTotals& totals) {
   }
   if (!ending.stopped_by.empty())
     console_.line(fmt::format("stopped after step {} of {}, by {}; go on with --resume",
-                              totals.steps, settings_.steps, ending.stopped_by));
+                              totals.steps, plan_.steps(), ending.stopped_by));
   if (totals.final_skips > 0)
     console_.notice(
         fmt::format("the run ended with {} skipped step(s) in a row", totals.final_skips));

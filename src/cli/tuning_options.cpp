@@ -1,9 +1,5 @@
 #include "cli/tuning_options.hpp"
 
-#include <charconv>
-
-#include "core/error.hpp"
-
 namespace lockstep {
 
 void TuningOptions::add_to(CommandLine& options) {
@@ -25,12 +21,7 @@ Tuning TuningOptions::parsed() const {
     tuning.lora_targets = {targets_.begin(), targets_.end()};
   tuning.has_dropout_of_config = dropout_ == "config";
   if (dropout_.empty() || tuning.has_dropout_of_config) return tuning;
-  double rate = 0;
-  const char* end = dropout_.data() + dropout_.size();
-  const auto [stop, fault] = std::from_chars(dropout_.data(), end, rate);
-  require(stop == end && fault == std::errc(), "--dropout takes a number or config, not '{}'",
-          dropout_);
-  tuning.dropout = rate;
+  tuning.dropout = parse_real("--dropout, unless it is config,", dropout_);
   return tuning;
 }
 

@@ -8,6 +8,8 @@
 #include <limits>
 #include <span>
 
+#include "core/host.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -30,6 +32,8 @@ class Axis {
     low_ = std::min(low_, along(value));
     high_ = std::max(high_, along(value));
   }
+
+  bool is_empty() const { return low_ > high_; }
 
   /// Widens the range to round numbers, which it returns.
   std::vector<double> settle(double least_step) {
@@ -55,7 +59,7 @@ class Axis {
   }
 
   double place_of(double value) const {
-    return std::lerp(from_, to_, (along(value) - low_) / (high_ - low_));
+    return std::lerp(from_, to_, std::clamp((along(value) - low_) / (high_ - low_), 0.0, 1.0));
   }
 
  private:
@@ -86,6 +90,11 @@ std::vector<Point> thinned(std::span<const Point> places) {
     places = places.subspan(column.size());
   }
   return kept;
+}
+
+std::string label_for(double tick, Chart::Scale scale) {
+  if (scale == Chart::Scale::linear && tick >= 1e5) return abbreviated(tick);
+  return fmt::format("{:.7g}", tick);
 }
 
 std::string drawing_of(const Chart::Series& series, const std::vector<Point>& places) {
@@ -119,11 +128,27 @@ std::string escaped(std::string_view text) {
   return safe;
 }
 
-std::string_view colour_number(Index number) {
-  // Okabe and Ito's, which the colour-blind can tell apart, and two greys.
+std::string colour_number(Index number) {
+  // The first are Okabe and Ito's, which the colour-blind can tell apart.
   constexpr std::array kColours{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00",
-                                "#56b4e9", "#f0e442", "#666666", "#bbbbbb"};
-  return kColours[number % std::ssize(kColours)];
+                                "#56b4e9", "#d6c800", "#666666", "#bbbbbb", "#000000",
+                                "#7b2fbe", "#8c510a", "#e6194b", "#7fd13b", "#000f9c",
+                                "#ff9d9a", "#005a32", "#f032e6", "#17d9c8", "#800026"};
+  if (number < std::ssize(kColours)) return kColours[number];
+  constexpr double kGoldenAngle = 137.508;
+  return fmt::format("hsl({:.2f} 65% {}%)",
+                     std::fmod(kGoldenAngle * static_cast<double>(number), 360),
+                     30 + number % 3 * 15);
+}
+
+bool Chart::has_points() const { return departs_from(std::numeric_limits<double>::infinity()); }
+
+bool Chart::departs_from(double y) const {
+  const Axis up(y_scale, 0, 1);
+  return std::ranges::any_of(series, [&](const Series& one) {
+    return std::ranges::any_of(one.points,
+                               [&](Point point) { return up.can_show(point.y) && point.y != y; });
+  });
 }
 
 std::string Chart::svg() const {
@@ -134,18 +159,29 @@ std::string Chart::svg() const {
       if (across.can_show(point.x) && up.can_show(point.y)) use(point);
     }
   };
-  for (const Series& one : series) {
-    for_each_shown(one, [&](Point point) {
-      across.take_in(point.x);
-      up.take_in(point.y);
-    });
+  for (const bool is_outlier : {false, true}) {
+    const bool counts = !is_outlier || up.is_empty();
+    for (const Series& one : series) {
+      for_each_shown(one, [&](Point point) {
+        across.take_in(point.x);
+        if (counts && one.is_outlier == is_outlier) up.take_in(std::min(point.y, y_limit));
+      });
+    }
   }
 
   std::string text = R"(<svg viewBox="0 0 570 290" role="img">)";
-  for (const double tick : across.settle(1)) {
+  const auto add_x_tick = [&](double x, const std::string& label) {
     text += fmt::format(
-        R"(<path class="grid" d="M{0:.1f} {1}V{2}"/><text x="{0:.1f}" y="{3}" text-anchor="middle">{4:.7g}</text>)",
-        across.place_of(tick), kTop, kBottom, kBottom + 16, tick);
+        R"(<path class="grid" d="M{0:.1f} {1}V{2}"/><text x="{0:.1f}" y="{3}" text-anchor="middle">{4}</text>)",
+        across.place_of(x), kTop, kBottom, kBottom + 16, escaped(label));
+  };
+  if (categories.empty()) {
+    for (const double tick : across.settle(least_x_step))
+      add_x_tick(tick, label_for(tick, x_scale));
+  } else {
+    across.take_in(-0.5);
+    across.take_in(static_cast<double>(categories.size()) - 0.5);
+    for (double x = 0; const std::string& name : categories) add_x_tick(x++, name);
   }
   for (const double tick : up.settle(0)) {
     text += fmt::format(

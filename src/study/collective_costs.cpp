@@ -34,8 +34,11 @@ struct Spread {
 Spread spread_of(RankSet set, const Machine& machine) {
   const Index hosts =
       std::min<Index>(set.count, ceil_div(Index{set.count} * set.stride, machine.ranks_per_host));
+  // Sets that interleave share each host's ports.
+  const Index sharing =
+      machine.has_port_per_rank ? std::min<Index>(set.stride, machine.ranks_per_host) : 1;
   return {static_cast<double>(set.count), static_cast<double>(hosts),
-          hosts > 1 ? machine.network_rate : machine.link_rate};
+          hosts > 1 ? machine.network_rate / static_cast<double>(sharing) : machine.link_rate};
 }
 
 /// NCCL takes the protocol that its model finds fastest.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <utility>
 
 #include "optim/layout/lay_out.hpp"
@@ -41,7 +42,9 @@ double seconds_per_token(const TrainSettings& settings, const ModelConfig& confi
       kActivationPasses * activation_bytes(config, {settings.dtype, 1, config.vocabulary, true});
   const double once = (packing * flops.matmuls + kAttentionCost * flops.attention) / machine.flops +
                       moved / machine.memory_rate;
-  return once * (settings.recompute ? 4.0 / 3 : 1);
+  if (settings.recompute) return once * 4 / 3;
+  // The norms and the activation once more, which are about a third of those passes.
+  return once + (settings.recompute_light ? moved / kActivationPasses / machine.memory_rate : 0);
 }
 
 double update_seconds(const TrainSettings& settings, double parameters, int ranks,
@@ -87,6 +90,24 @@ double exposed_seconds(const Traffic& traffic, double micro_batch_seconds, const
           ? reduce_scatter_seconds(traffic.weight_bytes / buckets, group, machine)
           : 0;
   return ledger + rounds * exposed(reduction, 2 * forward) + exposed(all_gather, forward);
+}
+
+/// With no `ranks`, only the settings as they are.
+std::vector<TrainSettings> shardings_of(const TrainSettings& settings, int ranks,
+                                        const Machine& machine) {
+  std::vector<TrainSettings> all{settings};
+  for (int zero = 1; ranks > 0 && zero <= (settings.reduce == Reduction::allreduce ? 1 : 3);
+       ++zero) {
+    all.push_back(settings);
+    all.back().zero = zero;
+    for (Index group = machine.ranks_per_host;
+         group < ranks && settings.reduce != Reduction::ordered; group *= 4) {
+      if (ranks % group != 0) continue;
+      all.push_back(all.back());
+      all.back().shard_ranks = group;
+    }
+  }
+  return all;
 }
 
 }  // namespace
@@ -135,14 +156,20 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
                               : parameters * static_cast<double>(size_of(settings.grad_dtype));
     memory += machine.idle_bytes + kScratchBytes + need.host_bytes + neighbours / ranks * shared;
   }
-  Prediction prediction{ranks,
-                        settings.global_batch,
-                        micro_batch,
-                        settings.global_batch * seq_len,
-                        need.device_bytes,
-                        activations,
-                        memory,
-                        traffic.bytes()};
+  Prediction prediction{
+      ranks,
+      settings.global_batch,
+      micro_batch,
+      settings.global_batch * seq_len,
+      need.device_bytes,
+      activations,
+      memory,
+      traffic.bytes(),
+      settings.zero,
+      settings.shard_ranks,
+      recompute_of(settings),
+      std::max<Index>(0, ranks - ceil_div(settings.global_batch, micro_batch)),
+      machine.gpu_bytes > 0 ? std::optional(memory <= machine.gpu_bytes) : std::nullopt};
 
   const bool knows_links =
       ranks == 1 || (ranks > machine.ranks_per_host ? machine.network_rate : machine.link_rate) > 0;
@@ -154,6 +181,28 @@ Prediction predict(const TrainSettings& settings, const ModelSource& source, int
                         exposed_seconds(traffic, compute(micro_batch), options, layout, machine),
                         update_seconds(settings, parameters, layout.ranks(), machine)};
   return prediction;
+}
+
+Prediction predict_best(const TrainSettings& settings, const ModelSource& source, int ranks,
+                        const Machine& machine, OpenChoices open) {
+  std::vector<TrainSettings> candidates =
+      shardings_of(settings, open.sharding ? ranks : 0, machine);
+  for (std::size_t i = 0, count = candidates.size(); open.recomputation && i < 2 * count; ++i) {
+    TrainSettings& more = candidates.emplace_back(TrainSettings(candidates[i % count]));
+    (i < count ? more.recompute_light : more.recompute) = true;
+  }
+  // A simpler one, which comes earlier, stays unless another is clearly faster.
+  constexpr double kClearly = 0.99;
+  Prediction best = predict(candidates.front(), source, ranks, machine);
+  for (const TrainSettings& candidate : std::span(candidates).subspan(1)) {
+    const Prediction other = predict(candidate, source, ranks, machine);
+    const bool is_faster =
+        other.seconds && best.seconds && other.seconds->total() < kClearly * best.seconds->total();
+    if (best.fits == true ? other.fits == true && is_faster
+                          : other.memory_bytes < best.memory_bytes || other.fits == true)
+      best = other;
+  }
+  return best;
 }
 
 }  // namespace lockstep

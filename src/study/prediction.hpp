@@ -24,6 +24,9 @@ struct Machine {
   double idle_bytes = 0;
   /// What is free on a GPU, which the default micro-batch follows.
   double gpu_bytes = 0;
+  /// Whether each rank has a network port of its own, and `network_rate` is that of all of a
+  /// host's.
+  bool has_port_per_rank = false;
 };
 
 struct Prediction {
@@ -36,6 +39,13 @@ struct Prediction {
   /// At the peak: resident on the CPU, and of the device on a GPU.
   double memory_bytes;
   double bytes_sent;
+  int zero;
+  Index shard_ranks;
+  Recompute recompute;
+  /// Those that have no micro-batch.
+  Index idle_ranks;
+  /// If the device's memory is known.
+  std::optional<bool> fits;
 
   struct Seconds {
     double compute;
@@ -55,5 +65,15 @@ ParamLayout layout_of(const TrainSettings& settings, const ModelSource& source, 
 
 Prediction predict(const TrainSettings& settings, const ModelSource& source, int ranks,
                    const Machine& machine);
+
+/// What predict_best() may choose.
+struct OpenChoices {
+  bool sharding = false;
+  bool recomputation = false;
+};
+
+/// The fastest of those that fit; or if none does, the smallest.
+Prediction predict_best(const TrainSettings& settings, const ModelSource& source, int ranks,
+                        const Machine& machine, OpenChoices open);
 
 }  // namespace lockstep

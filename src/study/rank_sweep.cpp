@@ -1,17 +1,17 @@
-#include "study/sweep.hpp"
-
-#include <fmt/ranges.h>
+#include "study/rank_sweep.hpp"
 
 #include <algorithm>
 #include <array>
 
 #include "core/error.hpp"
+#include "study/csv.hpp"
 
 namespace lockstep {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SweepRow, mode, reduce, zero, ranks, global_batch, run, model,
-                                   step_ms, tokens_per_s, peak_rss_bytes, state_bytes_per_rank,
-                                   state_hash, oversubscribed, idle_ranks, error)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSweepRow, mode, reduce, zero, ranks, global_batch, run,
+                                   model, step_ms, tokens_per_s, peak_rss_bytes,
+                                   state_bytes_per_rank, state_hash, oversubscribed, idle_ranks,
+                                   error)
 
 namespace {
 
@@ -37,7 +37,7 @@ constexpr std::array kFigures{"step_ms", "tokens_per_s", "peak_rss_bytes", "stat
 constexpr std::array kCounts{
     "zero", "ranks", "global_batch", "peak_rss_bytes", "state_bytes_per_rank", "idle_ranks"};
 
-Json fields_of(const Sweep& sweep, const SweepRow& row) {
+Json fields_of(const RankSweep& sweep, const RankSweepRow& row) {
   Json fields = row;
   const std::optional<double> efficiency = sweep.efficiency_of(row);
   fields["efficiency"] = efficiency ? Json(*efficiency) : Json();
@@ -47,18 +47,9 @@ Json fields_of(const Sweep& sweep, const SweepRow& row) {
   return fields;
 }
 
-std::string csv_cell(const Json& value) {
-  if (!value.is_string()) return value.is_null() ? "" : value.dump();
-  const auto& text = value.get_ref<const std::string&>();
-  // A spreadsheet would take text that starts with one of these for a formula.
-  std::string cell = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
-  for (const char letter : text) cell.append(letter == '"' ? 2 : 1, letter);
-  return cell + '"';
-}
-
 }  // namespace
 
-void SweepRow::take_figures(const RunLog& log) {
+void RankSweepRow::take_figures(const RunLog& log) {
   model = log.summary.at("settings").at("model");
   step_ms = log.steady_median(&RunLog::Step::step_ms);
   tokens_per_s = log.steady_median(&RunLog::Step::tokens_per_s);
@@ -70,14 +61,16 @@ void SweepRow::take_figures(const RunLog& log) {
       0, ranks - ceil_div(global_batch, log.summary.at("settings").at("micro_batch")));
 }
 
-std::string SweepRow::caveat() const {
+std::string RankSweepRow::caveat() const {
   if (oversubscribed) return "oversubscribed: no measure of speed";
   return idle_ranks > 0 ? fmt::format("{} rank(s) had no micro-batch", idle_ranks) : "";
 }
 
-std::string SweepRow::series() const { return fmt::format("{}, {}, ZeRO-{}", mode, reduce, zero); }
+std::string RankSweepRow::series() const {
+  return fmt::format("{}, {}, ZeRO-{}", mode, reduce, zero);
+}
 
-Sweep Sweep::read(const std::filesystem::path& file) {
+RankSweep RankSweep::read(const std::filesystem::path& file) {
   Json json = read_json_object(file, {.bytes = 64 << 20, .values = 1 << 22});
   try {
     for (Json& row : json.at("rows")) {
@@ -86,8 +79,8 @@ Sweep Sweep::read(const std::filesystem::path& file) {
       }
       for (const char* count : kCounts) count_in(row, count, file.string());
     }
-    Sweep sweep{json.at("rows")};
-    for (const SweepRow& row : sweep.rows)
+    RankSweep sweep{json.at("rows")};
+    for (const RankSweepRow& row : sweep.rows)
       require(row.ranks > 0, "{} has a row with no ranks", file.string());
     return sweep;
   } catch (const Json::exception& error) {
@@ -95,10 +88,10 @@ Sweep Sweep::read(const std::filesystem::path& file) {
   }
 }
 
-std::optional<double> Sweep::efficiency_of(const SweepRow& row) const {
+std::optional<double> RankSweep::efficiency_of(const RankSweepRow& row) const {
   if (!row.measures_speed()) return std::nullopt;
-  const SweepRow* base = &row;
-  for (const SweepRow& other : rows) {
+  const RankSweepRow* base = &row;
+  for (const RankSweepRow& other : rows) {
     if (other.measures_speed() && other.series() == row.series() && other.ranks < base->ranks)
       base = &other;
   }
@@ -106,20 +99,17 @@ std::optional<double> Sweep::efficiency_of(const SweepRow& row) const {
          (base->tokens_per_s / static_cast<double>(base->ranks));
 }
 
-std::string Sweep::json() const {
+std::string RankSweep::json() const {
   Json all = Json::array();
-  for (const SweepRow& row : rows) all.push_back(fields_of(*this, row));
+  for (const RankSweepRow& row : rows) all.push_back(fields_of(*this, row));
   return to_text(Json{{"rows", all}}, 2);
 }
 
-std::string Sweep::csv() const {
-  std::string text = fmt::format("{}\n", fmt::join(kColumns, ","));
-  for (const SweepRow& row : rows) {
-    const Json fields = fields_of(*this, row);
-    for (const char* column : kColumns) text += csv_cell(fields[column]) + ',';
-    text.back() = '\n';
-  }
-  return text;
+std::string RankSweep::csv() const {
+  std::vector<Json> all;
+  all.reserve(rows.size());
+  for (const RankSweepRow& row : rows) all.push_back(fields_of(*this, row));
+  return csv_of({kColumns.begin(), kColumns.end()}, all);
 }
 
 }  // namespace lockstep

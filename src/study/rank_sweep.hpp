@@ -9,10 +9,10 @@
 
 namespace lockstep {
 
-inline constexpr const char* kSweepFile = "scale.json";
+inline constexpr const char* kScaleFile = "scale.json";
 
 /// One run of a scaling sweep.
-struct SweepRow {
+struct RankSweepRow {
   std::string mode;
   std::string reduce;
   Index zero = 1;
@@ -42,16 +42,16 @@ struct SweepRow {
   std::string series() const;
 };
 
-struct Sweep {
+struct RankSweep {
   /// Throws InputError.
-  static Sweep read(const std::filesystem::path& file);
+  static RankSweep read(const std::filesystem::path& file);
 
   /// Tokens per second and rank, against the row of its series with the fewest ranks.
-  std::optional<double> efficiency_of(const SweepRow& row) const;
+  std::optional<double> efficiency_of(const RankSweepRow& row) const;
   std::string json() const;
   std::string csv() const;
 
-  std::vector<SweepRow> rows;
+  std::vector<RankSweepRow> rows;
 };
 
 }  // namespace lockstep

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "study/sweep.hpp"
+#include "study/study.hpp"
 
 namespace lockstep {
 
@@ -12,12 +12,15 @@ namespace lockstep {
 inline constexpr std::string_view kReportOpening =
     R"(<!doctype html><meta name="generator" content="lockstep report">)";
 
-struct NamedSweep {
-  std::string name;
-  Sweep sweep;
-};
+enum class Abscissa : std::uint8_t { steps, tokens, flops, seconds };
 
-/// One page of HTML, with no script and no reference to any other file.
-std::string report_page(const std::vector<RunLog>& runs, const std::vector<NamedSweep>& sweeps);
+/// One page of HTML, with no script and no reference to any other file. Throws InputError if a run
+/// has not logged `x`.
+std::string report_page(const Study& study, Abscissa x);
+
+// Its sections, each of which is empty if it has nothing to show.
+
+std::string run_section(const Study& study, Abscissa x);
+std::string final_loss_section(const Study& study);
 
 }  // namespace lockstep

@@ -8,13 +8,15 @@
 #include "core/error.hpp"
 #include "io/input_file.hpp"
 #include "io/mapped_file.hpp"
+#include "train/run_folder.hpp"
 
 namespace lockstep {
 namespace {
 
 constexpr double kAbsent = std::numeric_limits<double>::quiet_NaN();
 
-RunLog::Step step_in(const Json& line) {
+/// Older logs lack the totals, which then follow from the step `before`.
+RunLog::Step step_in(const Json& line, const RunLog::Step& before) {
   const auto number = [&](const char* name) { return number_in(line, name); };
   RunLog::Step step{number("step"),
                     number("loss"),
@@ -26,7 +28,14 @@ RunLog::Step step_in(const Json& line) {
                     number("tokens_per_s"),
                     number("mfu"),
                     line.value("skipped", Json()) == true,
-                    {}};
+                    {},
+                    number("lr"),
+                    number("noise_scale"),
+                    number("tokens"),
+                    number("flops"),
+                    before.seconds + std::fmax(number("step_ms"), 0) / 1e3};
+  if (std::isnan(step.tokens))
+    step.tokens = before.tokens + std::round(step.tokens_per_s * step.step_ms / 1e3);
   if (step.skipped) step.clip_factor = kAbsent;
   const Json phases = line.value("phase_ms", Json());
   for (std::size_t work = 0; work < kWorkNames.size(); ++work)
@@ -35,6 +44,7 @@ RunLog::Step step_in(const Json& line) {
 }
 
 std::span<const RunLog::Step> steady(std::span<const RunLog::Step> steps) {
+  if (steps.size() > 1 && steps.front().step == 0) steps = steps.subspan(1);
   return steps.size() > 2 ? steps.subspan(2) : steps;
 }
 
@@ -56,12 +66,27 @@ RunLog::RunLog(const std::filesystem::path& folder) : name(folder.string()) {
     const bool is_torn = end == std::string_view::npos && !Json::accept(line);
     if (is_torn || line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
     const std::string place = fmt::format("{}, line {},", file.path().string(), number);
-    steps.push_back(step_in(parse_json_object(line, place, kLimits)));
+    steps.push_back(
+        step_in(parse_json_object(line, place, kLimits), steps.empty() ? Step{} : steps.back()));
     require(!std::isnan(steps.back().step), "{} has no step", place);
   }
   require(!steps.empty(), "{} has no step yet", file.path().string());
-  if (is_there(folder / "summary.json"))
-    summary = read_json_object(folder / "summary.json", kLimits);
+  if (is_there(folder / kSummaryFile)) summary = read_json_object(folder / kSummaryFile, kLimits);
+  if (summary.value("settings", Json()).is_object()) {
+    settings = summary["settings"];
+  } else if (is_there(folder / kSettingsFile)) {
+    settings = read_json_object(folder / kSettingsFile, kLimits);
+  }
+}
+
+bool RunLog::has_diverged() const {
+  const auto first =
+      std::ranges::find_if(steps, [](const Step& step) { return std::isfinite(step.loss); });
+  const Step& last = steps.back();
+  // A step may be skipped for other reasons, and then has a norm of 0.
+  const bool has_overflowed = std::isnan(last.loss) && std::isnan(last.grad_norm) && last.skipped;
+  return has_overflowed ||
+         (first != steps.end() && std::fmax(last.loss, final_loss()) > 2 * first->loss);
 }
 
 double RunLog::steady_median(double Step::* field) const {

@@ -10,6 +10,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/file_descriptor.hpp"
@@ -24,6 +25,35 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
   return pointers;
 }
 
+volatile std::sig_atomic_t waited_child = 0;
+volatile std::sig_atomic_t ending_signal = 0;
+
+/// While it lives, a signal that would end this process ends the child first.
+class SignalRelay {
+ public:
+  explicit SignalRelay(pid_t child) {
+    waited_child = child;
+    for (auto& [number, earlier] : handlers_) {
+      earlier = std::signal(number, relay);
+      if (earlier == SIG_IGN) static_cast<void>(std::signal(number, SIG_IGN));
+    }
+  }
+  SignalRelay(const SignalRelay&) = delete;
+  SignalRelay& operator=(const SignalRelay&) = delete;
+  ~SignalRelay() {
+    for (const auto& [number, earlier] : handlers_) static_cast<void>(std::signal(number, earlier));
+    if (ending_signal != 0) static_cast<void>(std::raise(ending_signal));
+  }
+
+ private:
+  static void relay(int number) {
+    ending_signal = number;
+    kill(waited_child, SIGTERM);
+  }
+
+  std::array<std::pair<int, void (*)(int)>, 2> handlers_{{{SIGINT, SIG_DFL}, {SIGTERM, SIG_DFL}}};
+};
+
 }  // namespace
 
 int run_logged(const std::vector<std::string>& command, const std::filesystem::path& log) {
@@ -36,6 +66,7 @@ int run_logged(const std::vector<std::string>& command, const std::filesystem::p
 
   const pid_t child = fork();
   if (child == 0) {
+    setpgid(0, 0);  // Ctrl-C is to reach it once, through this process.
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (input.is_open()) dup2(input.get(), STDIN_FILENO);
     dup2(output.get(), STDOUT_FILENO);
@@ -43,8 +74,10 @@ int run_logged(const std::vector<std::string>& command, const std::filesystem::p
     execvp(pointers[0], pointers.data());
     _exit(kNotFound);
   }
+  if (child < 0) reject<Error>("cannot run {}: {}", command.front(), describe_errno(errno));
+  const SignalRelay relay(child);
   int status = 0;
-  while (child < 0 || waitpid(child, &status, 0) < 0) {
+  while (waitpid(child, &status, 0) < 0) {
     if (errno != EINTR) reject<Error>("cannot run {}: {}", command.front(), describe_errno(errno));
   }
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);

@@ -376,7 +376,20 @@ def overhead_contests(program: Path) -> list[Contest]:
         )
         return lockstep_training(program, 2, *work, "--reduce", reduce, *ONE_CPU_THREAD, *UNCHECKED)
 
+    def logging(*options: str) -> Timer:
+        """Whole runs, since the logs are written between the steps."""
+
+        def timer(out: Path) -> float:
+            train(program, 2, out, "--steps", 300, *ONE_CPU_THREAD, *UNCHECKED, *options)
+            return float(1e3 * json.loads((out / "summary.json").read_text())["seconds"] / 300)
+
+        return timer
+
     return [
+        *(
+            Contest(f"{option}, nano, 2 ranks", logging(), [logging(option)])
+            for option in ("--noise-scale", "--tensorboard")
+        ),
         *(
             Contest(
                 f"ordered training of {work[0]}, 2 ranks",

@@ -63,6 +63,29 @@ def lora_memory(program: Path) -> None:
             print(f"--lora-rank {rank}: {summary['peak_rss_bytes'] / MIB:.0f} MiB", flush=True)
 
 
+def published_runs(program: Path) -> None:
+    """What `plan --gpu h100` predicts for runs whose speed others have published."""
+
+    def qwen(folder: str, *sizes: int) -> Path:
+        names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+        rest = {"model_type": "qwen2", "num_key_value_heads": 2, "tie_word_embeddings": True}
+        config = Path(folder, f"{sizes[0]}.json")
+        config.write_text(json.dumps(dict(zip(names, sizes, strict=True)) | rest))
+        return config
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, model, seq_len, ranks, batch, published in (
+            ("GPT-2 124M", "gpt2", 1024, 8, 512, 468_000),
+            ("Qwen2.5-0.5B", qwen(scratch, 896, 4864, 24, 14), 1024, 1, 512, 149_000),
+            ("Qwen2.5-1.5B", qwen(scratch, 1536, 8960, 28, 12), 1024, 1, 512, 59_000),
+            ("Llama 3.1 8B", "llama3-8b", 8192, 8, 16, 6667),
+        ):
+            work = ("--model", model, "--seq-len", seq_len, "--global-batch", batch)
+            plan = launch(1, program, "plan", "--gpu", "h100", "--json", "--ranks", ranks, *work)
+            each = json.loads(plan)["rows"][0]["tokens_per_s"] / ranks
+            print(f"| {name} | {published:,} | {each:,.0f} | {each / published - 1:+.0%} |")
+
+
 def llama_config(folder: Path, layers: int, width: int) -> Path:
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": 8}
     rest = {"intermediate_size": width * 21 // 8, "vocab_size": 256, "max_position_embeddings": 64}
@@ -184,7 +207,7 @@ def slowed_link(program: Path) -> None:
 
 def main() -> None:
     at_scale = (check_growth, sharded_memory, trainer_memory, scale_counts)
-    each = (growth, checks, plan, lora_memory, overlap, slowed_link, *at_scale)
+    each = (growth, checks, plan, published_runs, lora_memory, overlap, slowed_link, *at_scale)
     studies = {study.__name__: study for study in each}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)

@@ -177,6 +177,7 @@ add_executable(program_tests
   program/real_models_test.cpp
   program/resume_test.cpp
   program/study_test.cpp
+  program/sweep_test.cpp
   program/tuning_test.cpp
   program/unattended_test.cpp
   program/zero_test.cpp)

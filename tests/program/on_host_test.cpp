@@ -93,7 +93,8 @@ TEST_F(OnHost, LoraDropoutAndQwen3sWindowFollowTheCpus) {
 }
 
 TEST_F(OnHost, ARunFollowsTheCpusAndItsModelCanBeUsed) {
-  const std::string options = " --warmup 1 --micro-batch 5 --check-every 2 --eval-every 2";
+  const std::string options =
+      " --warmup 1 --micro-batch 5 --check-every 2 --eval-every 2 --noise-scale";
   const Outcome outcome = run_on(2, kTwoGpus, tiny_run(run) + options);
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_THAT(outcome.out, HasSubstr("device cuda"));
@@ -110,6 +111,8 @@ TEST_F(OnHost, ARunFollowsTheCpusAndItsModelCanBeUsed) {
   }
   EXPECT_NEAR(read_summary(run)["val_loss"], read_summary(folder / "cpu")["val_loss"], 1e-5);
   EXPECT_EQ(read_summary(run)["reference_checks"], 3);
+  EXPECT_NEAR(actual[3]["noise_scale"].get<double>() / expected[3]["noise_scale"].get<double>(), 1,
+              1e-3);
 
   const std::string model = " --model " + shell_quoted(run + "/model");
   const std::string eval = "eval --json --data " + shell_quoted(fixture("parity/text.txt")) + model;
@@ -213,7 +216,7 @@ TEST_F(OnHost, DoctorNamesWhatFailsOnOneRankAndGoesOn) {
 TEST_F(OnHost, DoctorAndTheBenchmarkRun) {
   const Outcome doctor = run_on(2, kTwoGpus, "doctor --bytes 1000 --json");
   ASSERT_EQ(doctor.status, 0) << doctor.err;
-  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 26);
+  EXPECT_EQ(Json::parse(doctor.out)["checks"].size(), 29);
   EXPECT_EQ(Json::parse(doctor.out)["fast_paths"]["bf16"]["fused-attention"], "on");
   EXPECT_EQ(Json::parse(doctor.out)["transfers"].size(), 9);
   const Outcome bench =

@@ -97,7 +97,7 @@ TEST_F(FineTuning, BadOptionsAreNamed) {
   expect_refusal(job + "--lora-rank 2 --lora-alpha nan", "--lora-alpha must be");
   expect_refusal(job + "--lora-rank 2 --model nano", "has no weights");
   expect_refusal(job + "--dropout 1", "--dropout must be");
-  expect_refusal(job + "--dropout 0,1", "a number or config");
+  expect_refusal(job + "--dropout 0,1", "config, takes a number");
   expect_refusal(job + "--tokenizer base", "found no tokenizer.json");
   expect_refusal(job + "--model base/model.safetensors", "give its folder");
   expect_refusal("sample --model base --chat --prompt a", "chat template");

@@ -123,6 +123,21 @@ class Report(unittest.TestCase):
         [cross] = [line["box"] for line in self.seen["charts"][3] if line["cross"]]
         self.assertAlmostEqual(cross[0] + cross[2] / 2, (64 + 540) / 2, delta=1)
 
+    def test_twenty_runs_stay_distinct_and_a_diverged_one_flattens_none(self):
+        with tempfile.TemporaryDirectory() as scratch:
+            for run in range(20):
+                losses = [4 - step / 10 if run else 4 * 10**step for step in range(20)]
+                lines = [json.dumps({"step": i + 1, "loss": loss}) for i, loss in enumerate(losses)]
+                (log := Path(scratch, f"{run:02}", "metrics.jsonl")).parent.mkdir()
+                log.write_text("\n".join(lines))
+            subprocess.run([os.environ["LOCKSTEP"], "report", "."], cwd=scratch, check=True)
+            page = Path(scratch, "report.html").read_text()
+        self.assertEqual(page.count("<svg"), 1)
+        lines = re.findall(r'class="series" d="([^"]*)" stroke="([^"]*)"', page)
+        self.assertEqual(len({colour for _, colour in lines}), 20)
+        heights = [float(y) for y in re.findall(r" ([\d.]+)", lines[1][0])]
+        self.assertGreater(max(heights) - min(heights), 200)
+
     def test_phases_and_scaling(self):
         self.assertAlmostEqual(self.seen["bars"][2] / self.seen["bars"][1], 2, delta=0.02)
         verdicts = [row[5] for row in self.seen["rows"][-3:]]

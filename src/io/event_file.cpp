@@ -66,14 +66,25 @@ double seconds_since_1970() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
+/// A record starts with its length and that one's checksum, and an event with its time.
+constexpr std::size_t kOpening = 12;
+constexpr std::size_t kStepAt = 10;
+
+/// Ours state the first event's step of 0, which protobuf's own writers leave out.
+bool is_ours(const std::filesystem::path& path) {
+  if (!path.filename().string().starts_with(kEventFilePrefix) || path.extension() != ".0")
+    return false;
+  const MappedFile file(path);
+  const std::size_t step_field = kOpening + kStepAt - 1;
+  return file.bytes().size() > step_field &&
+         file.bytes().substr(step_field).starts_with(whole_field(2, 0));
+}
+
 std::vector<std::filesystem::path> event_files_in(const std::filesystem::path& folder) {
   std::vector<std::filesystem::path> files;
   if (!is_there(folder)) return files;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    // Another program's file has another ending.
-    if (entry.path().filename().string().starts_with(kEventFilePrefix) &&
-        entry.path().extension() == ".0")
-      files.push_back(entry.path());
+    if (is_ours(entry.path())) files.push_back(entry.path());
   }
   return files;
 }
@@ -94,9 +105,7 @@ std::filesystem::path next_name_in(const std::filesystem::path& folder) {
 
 /// Of the whole records before that step. In each of ours, the step follows the time.
 Index length_before(std::string_view bytes, Index step) {
-  constexpr std::size_t kOpening = 12;
   constexpr std::size_t kFrame = kOpening + 4;
-  constexpr std::size_t kStepAt = 10;
   std::size_t kept = 0;
   while (bytes.size() - kept >= kFrame) {
     std::uint64_t length = 0;

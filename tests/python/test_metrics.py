@@ -9,6 +9,7 @@ import torch
 import transformers
 from launchers import lockstep
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/parity"
 TEXT = torch.tensor(list((FIXTURES / "text.txt").read_bytes()))
@@ -89,3 +90,15 @@ def test_tensorboard_has_each_metric_of_each_step_once_after_a_resume():
         assert [(event.step, event.value) for event in read.Scalars(tag)] == values, tag
     settings = json.loads(read.Tensors("settings")[0].tensor_proto.string_val[0])
     assert settings == json.loads(Path("run/summary.json").read_text())["settings"]
+
+
+def test_a_resume_leaves_the_events_of_another_program_alone():
+    job = [*RUN, "--steps=4", "--tensorboard", "--resume"]
+    with SummaryWriter("run/tensorboard") as writer:
+        writer.add_scalar("accuracy", 0.5, 100)
+    [file] = Path("run/tensorboard").iterdir()
+    file = file.rename(file.with_suffix(".0"))
+    before = file.read_bytes()
+    lockstep(1, *job, "--stop-after=2")
+    lockstep(1, *job)
+    assert file.read_bytes() == before

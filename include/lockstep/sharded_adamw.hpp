@@ -18,6 +18,10 @@
 
 namespace lockstep {
 
+namespace detail {
+struct OptimizerInternals;
+}  // namespace detail
+
 struct Diagnostics {
   /// What this rank has allocated for weights, gradients, masters and moments.
   Index state_bytes = 0;
@@ -52,21 +56,12 @@ class ShardedAdamW {
   StepReport step(const StepOptions& options = {});
 
   ParamId id_of(std::string_view name) const;
-  /// Of the parameter whose gradient is that very tensor of the caller's, if there is one.
-  std::optional<ParamId> find_by_gradient(const Tensor& gradient) const;
   /// Its address never changes. Flat memory ends with the optimizer, as that of loss_scale() does.
   /// With Options::defer_gather, the stream waits here for its all-gather.
   const Tensor& weight(ParamId id);
   /// Under Options::zero 2 and 3, call it in each micro-batch, last unit first: it claims the
   /// unit's buffer, whose contents are then undefined. A gradient that is not asked for is missing.
   const Tensor& gradient(ParamId id) const;
-  /// Under those stages, whether that has been called in this micro-batch.
-  bool has_claimed_gradient(ParamId id) const;
-  bool is_frozen(ParamId id) const;
-  /// The ZeRO stage.
-  int zero() const;
-  /// Whether the next parameter's Flat weight and gradient lie directly behind this one's.
-  bool is_followed_by_next(ParamId id) const;
 
   // Under Options::zero 3, a Flat weight is whole only while its unit is in the pool. Ask for units
   // first to last, and then in backward last to first; any may be left out. The next is prefetched.
@@ -133,10 +128,6 @@ class ShardedAdamW {
 
   /// Collective. A whole tensor on rank 0, and nothing on the others.
   std::vector<float> read(Quantity quantity, ParamId id) const;
-  /// The arrays of a parameter's state, as checkpoints name them: "master", and then its moments.
-  std::vector<std::string> state_names(ParamId id) const;
-  /// As read(), by one of those names.
-  std::vector<float> read_state(std::string_view name, ParamId id) const;
   /// Not collective, and only under Options::zero 0: this rank's own copy of what read() gives.
   std::vector<float> read_replica(Quantity quantity, ParamId id) const;
   /// Collective, with rank 0's values. Writing a master sets the weight too.
@@ -187,6 +178,7 @@ class ShardedAdamW {
 
  private:
   friend class Checkpoints;
+  friend struct detail::OptimizerInternals;
   class Impl;
 
   /// Collective.

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "api/optimizer_internals.hpp"
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
 #include "checkpoint/load.hpp"
@@ -90,15 +91,10 @@ class ShardedAdamW::Impl {
   }
 
   /// Collective, so that ranks which name different state never exchange it.
-  void agree_on(std::string_view verb, std::string_view name, ParamId id) const {
-    ranks().require_agreement({fmt::format("a {} of {} of parameter {}", verb, name, id)});
-    parameter(id);
-  }
-
-  /// The same. Returns its name.
+  /// Returns its name.
   std::string_view agree_on(std::string_view verb, Quantity quantity, ParamId id) const {
-    const auto number = static_cast<std::size_t>(quantity);
-    agree_on(verb, fmt::format("quantity {}", number), id);
+    ranks().require_agreement(
+        {fmt::format("a {} of quantity {} of parameter {}", verb, static_cast<int>(quantity), id)});
     return state_name(quantity, id);
   }
 
@@ -203,14 +199,6 @@ ParamId ShardedAdamW::id_of(std::string_view name) const {
   return found->second;
 }
 
-std::optional<ParamId> ShardedAdamW::find_by_gradient(const Tensor& gradient) const {
-  const auto found = impl_->ids_by_gradient.find(gradient.data);
-  if (found == impl_->ids_by_gradient.end() ||
-      impl_->engine.layout().tensors()[found->second].shape != gradient.shape)
-    return std::nullopt;
-  return found->second;
-}
-
 const Tensor& ShardedAdamW::weight(ParamId id) {
   const Tensor& value = acquire_weight(id);
   release_weight(id);
@@ -225,28 +213,6 @@ void ShardedAdamW::release_weight(ParamId id) {
 void ShardedAdamW::end_inference() {
   const DeviceScope scope = impl_->enter();
   impl_->engine.end_inference();
-}
-
-bool ShardedAdamW::has_claimed_gradient(ParamId id) const {
-  impl_->parameter(id);
-  return impl_->engine.has_claimed_gradient(id);
-}
-
-bool ShardedAdamW::is_frozen(ParamId id) const { return impl_->parameter(id).frozen; }
-int ShardedAdamW::zero() const { return impl_->engine.storage().context().stage; }
-
-bool ShardedAdamW::is_followed_by_next(ParamId id) const {
-  impl_->parameter(id);
-  const ParamLayout& layout = impl_->engine.layout();
-  if (id + 1 == layout.tensor_count()) return false;
-  const TensorPlan& first = layout.tensors()[id];
-  const TensorPlan& second = layout.tensors()[id + 1];
-  const Index end = layout.elements_of(id).end;
-  const bool is_flat =
-      first.format.weights == Owner::optimizer && first.format.gradients == Owner::optimizer;
-  return is_flat && first.format == second.format && first.unit == second.unit && end > 0 &&
-         end == layout.elements_of(id + 1).begin &&
-         (layout.units().empty() || layout.bucket_at(end - 1) == layout.bucket_at(end));
 }
 
 const Tensor& ShardedAdamW::acquire_weight(ParamId id) {
@@ -365,20 +331,6 @@ std::vector<float> ShardedAdamW::read(Quantity quantity, ParamId id) const {
   return read_whole(impl_->engine.settled_state(), name, id);
 }
 
-std::vector<std::string> ShardedAdamW::state_names(ParamId id) const {
-  impl_->parameter(id);
-  std::vector<std::string> names;
-  for (const NamedState& state : state_of(impl_->engine.layout(), id))
-    names.emplace_back(state.name);
-  return names;
-}
-
-std::vector<float> ShardedAdamW::read_state(std::string_view name, ParamId id) const {
-  const DeviceScope scope = impl_->enter();
-  impl_->agree_on("read", name, id);
-  return read_whole(impl_->engine.settled_state(), name, id);
-}
-
 std::vector<float> ShardedAdamW::read_replica(Quantity quantity, ParamId id) const {
   const DeviceScope scope = impl_->enter();
   return lockstep::read_replica(impl_->engine.settled_state(), impl_->state_name(quantity, id), id);
@@ -489,6 +441,40 @@ Diagnostics ShardedAdamW::diagnostics() const {
       .transport = impl_->communicator->transport(),
       .reference_checks = engine.reference_checks(),
       .shares_weights = engine.storage().shares_weights()};
+}
+
+std::optional<ParamId> detail::OptimizerInternals::find_by_gradient(const Tensor& gradient) const {
+  const auto found = optimizer.impl_->ids_by_gradient.find(gradient.data);
+  if (found == optimizer.impl_->ids_by_gradient.end() ||
+      optimizer.impl_->engine.layout().tensors()[found->second].shape != gradient.shape)
+    return std::nullopt;
+  return found->second;
+}
+
+bool detail::OptimizerInternals::has_claimed_gradient(ParamId id) const {
+  optimizer.impl_->parameter(id);
+  return optimizer.impl_->engine.has_claimed_gradient(id);
+}
+
+bool detail::OptimizerInternals::is_frozen(ParamId id) const {
+  return optimizer.impl_->parameter(id).frozen;
+}
+int detail::OptimizerInternals::zero_stage() const {
+  return optimizer.impl_->engine.storage().context().stage;
+}
+
+bool detail::OptimizerInternals::is_followed_by_next(ParamId id) const {
+  optimizer.impl_->parameter(id);
+  const ParamLayout& layout = optimizer.impl_->engine.layout();
+  if (id + 1 == layout.tensor_count()) return false;
+  const TensorPlan& first = layout.tensors()[id];
+  const TensorPlan& second = layout.tensors()[id + 1];
+  const Index end = layout.elements_of(id).end;
+  const bool is_flat =
+      first.format.weights == Owner::optimizer && first.format.gradients == Owner::optimizer;
+  return is_flat && first.format == second.format && first.unit == second.unit && end > 0 &&
+         end == layout.elements_of(id + 1).begin &&
+         (layout.units().empty() || layout.bucket_at(end - 1) == layout.bucket_at(end));
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "api/optimizer_internals.hpp"
 #include "core/param_access.hpp"
 #include "lockstep/sharded_adamw.hpp"
 
@@ -31,7 +32,9 @@ class OptimizedWeights final : public ParamAccess {
     return std::get<Flat>(parameters_[id].value).shape;
   }
   bool requires_grad(ParamId id) const override { return !parameters_[id].frozen; }
-  bool is_followed_by_next(ParamId id) const override { return optimizer_.is_followed_by_next(id); }
+  bool is_followed_by_next(ParamId id) const override {
+    return detail::OptimizerInternals{optimizer_}.is_followed_by_next(id);
+  }
   void end_inference() override { optimizer_.end_inference(); }
   GradientSlot gradient(ParamId id) override;
   void gradient_ready(ParamId id) override;

@@ -48,7 +48,7 @@ TEST(MuonGroups, ChooseTheirRuleAndScalingUnderOneNorm) {
   }
   EXPECT_TRUE(are_close(values_in(optimizer.weight(3)), {0.85, 0.95, 0.95, 1.05}, 1e-6));
   EXPECT_NEAR(state_of(optimizer, Quantity::momentum, 0)[0], 0.05 * 3, 1e-7);
-  EXPECT_THAT(optimizer.state_names(0), testing::ElementsAre("master", "momentum"));
+  EXPECT_THROW(optimizer.read(Quantity::v, 0), Error);
 
   optimizer.set({.name = "original", .momentum = 0.25});
   optimizer.step();

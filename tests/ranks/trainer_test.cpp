@@ -112,10 +112,13 @@ class PyTorchParity : public testing::Test {
     EXPECT_TRUE(are_close(run.losses, widened(end.read(peer + "/losses")), loss_tolerance));
     EXPECT_TRUE(are_close(run.norms, widened(end.read(peer + "/norms")), 10 * loss_tolerance));
     for (ParamId id = 0; id < std::ssize(run.plan.parameters); ++id) {
-      for (const std::string& state : run.trainer.optimizer().state_names(id)) {
-        Values ours = widened(run.trainer.optimizer().read_state(state, id));
+      const bool has_momentum = peer == "fp64" && !run.plan.parameters[id].group.empty();
+      for (const std::string state : {"master", "momentum"}) {
+        if (state == "momentum" && !has_momentum) continue;
+        Values ours = widened(run.trainer.optimizer().read(
+            state == "master" ? Quantity::master : Quantity::momentum, id));
         const std::string name = fmt::format("{}/{}/{}", peer, state, run.plan.parameters[id].name);
-        if (rank() != 0 || (state != "master" && (state != "momentum" || peer != "fp64"))) continue;
+        if (rank() != 0) continue;
         Values theirs = widened(end.read(name));
         const std::vector<float> start = run.plan.source.values_of(id, Random(0));
         for (std::size_t i = 0; state == "master" && i < start.size(); ++i) {

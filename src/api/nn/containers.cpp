@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "api/nn/layer_core.hpp"
+#include "api/optimizer_internals.hpp"
 #include "lockstep/sharded_adamw.hpp"
 #include "model/layers/containers.hpp"
 
@@ -141,7 +142,8 @@ Tensor Layer::backward_and_reduce(const Tensor& output_grad, ShardedAdamW& optim
   for (const Parameter& parameter : parameters()) {
     const Tensor* grad = std::get_if<Tensor>(&parameter.grad);
     const std::optional<ParamId> id =
-        grad != nullptr ? optimizer.find_by_gradient(*grad) : std::nullopt;
+        grad != nullptr ? detail::OptimizerInternals{optimizer}.find_by_gradient(*grad)
+                        : std::nullopt;
     for (int use = 0; id && use < parameter.uses; ++use) optimizer.finish_gradient(*id);
   }
   return input_grad;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "api/optimizer_internals.hpp"
 #include "core/param_access.hpp"
 #include "lockstep/sharded_adamw.hpp"
 
@@ -62,9 +63,12 @@ class AttachedParameters final : public ParamAccess {
       : optimizer_(optimizer), entries_(std::move(entries)) {}
 
   const Shape& shape(ParamId id) const override { return entries_[id].shape; }
-  bool requires_grad(ParamId id) const override { return !optimizer_.is_frozen(entries_[id].id); }
+  bool requires_grad(ParamId id) const override {
+    return !detail::OptimizerInternals{optimizer_}.is_frozen(entries_[id].id);
+  }
   GradientSlot gradient(ParamId id) override {
-    const bool accumulate = optimizer_.has_claimed_gradient(entries_[id].id);
+    const bool accumulate =
+        detail::OptimizerInternals{optimizer_}.has_claimed_gradient(entries_[id].id);
     return {matrix_view(optimizer_.gradient(entries_[id].id)), accumulate};
   }
   void gradient_ready(ParamId id) override { optimizer_.finish_gradient(entries_[id].id); }

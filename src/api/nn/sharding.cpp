@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "api/nn/layer_core.hpp"
+#include "api/optimizer_internals.hpp"
 
 namespace lockstep::nn {
 namespace {
@@ -83,7 +84,7 @@ class Census {
 std::vector<Parameter> Layer::sharded_parameters() const { return Census(*this).parameters; }
 
 void Layer::attach(ShardedAdamW& optimizer) const {
-  require<OptionError>(optimizer.zero() >= 2,
+  require<OptionError>(detail::OptimizerInternals{optimizer}.zero_stage() >= 2,
                        "attach() is for `zero` 2 and 3; below those, use parameters()");
   const Census census(*this);
   std::vector<ParamId> ids;

@@ -268,13 +268,16 @@ std::optional<Index> micro_batch_to_keep(const std::string& record, const TrainS
 }
 
 Progression progression_in(const std::string& record) {
+  constexpr Index kMost = Index{1} << 62;
   if (record.empty()) return {};
   const Json json = Json::parse(record);
   const auto count = [](const Json& object, const char* name) {
     return object.contains(name) && is_count(object[name]) ? object[name].get<Index>() : 0;
   };
-  return {count(json, "step"), count(json, "data_position"),
-          count(json.value("settings", Json()), "--seq-len")};
+  const Index seq_len = count(json.value("settings", Json()), "--seq-len");
+  const Index position = std::min(count(json, "data_position"), kMost / (seq_len + 1)) * seq_len;
+  return {count(json, "step"),
+          json.contains("consumed_tokens") ? count(json, "consumed_tokens") : position, position};
 }
 
 RunRecord::RunRecord(const Runtime& runtime, const TrainPlan& plan, const GivenOptions& options)
@@ -295,6 +298,9 @@ std::string RunRecord::text(const RunTotals& totals, const Retention& retention)
   record["skipped_steps"] = totals.skipped_steps;
   record["reference_checks"] = totals.reference_checks;
   record["tokens"] = totals.spent.tokens;
+  const Progression& earlier = plan_.settings.budget.spent;
+  record["consumed_tokens"] =
+      earlier.tokens + (totals.steps - earlier.steps) * plan_.tokens_per_step();
   record["flops"] = totals.spent.flops;
   record["seconds"] = totals.seconds;
   record["final_skips"] = totals.final_skips;

@@ -12,8 +12,6 @@ Index StepSpan::of(Index all) const {
 }
 
 Index Budget::steps_for(Index global_batch, Index seq_len, Index sequences_per_epoch) const {
-  // With the batch, a position in the series of sequences must fit an Index.
-  constexpr Index kMostSteps = Index{1} << 38;
   require(int{steps.has_value()} + int{tokens.has_value()} + int{epochs.has_value()} <= 1,
           "give only one of --steps, --tokens and --epochs");
   if (!tokens && !epochs) {
@@ -29,8 +27,7 @@ Index Budget::steps_for(Index global_batch, Index seq_len, Index sequences_per_e
   const double wanted =
       tokens ? static_cast<double>(*tokens) / static_cast<double>(seq_len)
              : epochs.value_or(0) * static_cast<double>(sequences_per_epoch) * kShortOfRounding;
-  const double done = std::ceil(static_cast<double>(spent.sequences) *
-                                static_cast<double>(spent.seq_len) / static_cast<double>(seq_len));
+  const auto done = static_cast<double>(ceil_div(tokens ? spent.tokens : spent.position, seq_len));
   const double count = static_cast<double>(spent.steps) +
                        std::ceil((wanted - done) / static_cast<double>(global_batch));
   require(count <= kMostSteps, "{} comes to more than {} steps", tokens ? "--tokens" : "--epochs",

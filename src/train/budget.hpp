@@ -17,13 +17,17 @@ struct StepSpan {
 /// How far a run has come.
 struct Progression {
   Index steps = 0;
-  Index sequences = 0;
-  Index seq_len = 0;
+  /// Of all those steps' batches.
+  Index tokens = 0;
+  /// The place in the data, in tokens, which a change of sources can set back.
+  Index position = 0;
 };
 
 /// How long a run is, as its user has stated it. At most one of the first three is given.
 struct Budget {
   static constexpr Index kUsualSteps = 2000;
+  /// With the batch, a position in the series of sequences must fit an Index.
+  static constexpr Index kMostSteps = Index{1} << 38;
 
   std::optional<Index> steps{};
   std::optional<Index> tokens{};

@@ -22,7 +22,7 @@ void require_count(std::string_view option, Index value, Index least, Index most
 }
 
 void check_counts(const TrainSettings& settings) {
-  constexpr Index kMostSteps = Index{1} << 38;
+  constexpr Index kMostSteps = Budget::kMostSteps;
   constexpr Index kLargestBatch = Index{1} << 24;
   require_count("--log-every", settings.log_every.value_or(1), 1, kMostSteps);
   require_count("--global-batch", settings.global_batch, 1, kLargestBatch);
@@ -43,6 +43,10 @@ void check_counts(const TrainSettings& settings) {
           settings.peak_tflops.value_or(1));
   require(settings.val_fraction >= 0 && settings.val_fraction < 1,
           "--val-fraction must be at least 0 and below 1, not {}", settings.val_fraction);
+  require(!settings.eval_on_start || settings.val_fraction > 0 || !settings.val_data.empty(),
+          "--eval-on-start needs --val-data or a --val-fraction");
+  require(!settings.budget.decay || settings.schedule == ScheduleKind::wsd,
+          "--decay-steps is for --schedule wsd");
 }
 
 LossScaling loss_scaling_of(const TrainSettings& settings) {
@@ -196,8 +200,7 @@ ModelPlan plan_model(const TrainSettings& settings, const ModelSource& source,
   if (settings.noise_scale && small_batches < 2) {
     notify(
         "--noise-scale will be null, since a step has a single small batch. Give a lower "
-        "--micro-batch, "
-        "with several ranks, --zero 2 or --reduce ordered");
+        "--micro-batch, with several ranks, --zero 2 or --reduce ordered");
   }
   return {{seq_len, micro_batch, options}, roomy.micro_batch, std::move(parameters), memory};
 }
@@ -219,8 +222,6 @@ TrainPlan plan_training(const TrainSettings& settings, const Runtime& runtime,
     model.shape.options.schedule =
         schedule_of(settings, model.shape.seq_len, data.training.count());
     validate(model.shape.options);
-    require(!settings.eval_on_start || !data.validation.empty(),
-            "--eval-on-start needs --val-data or a --val-fraction");
     if (world.is_root()) exported.note_data(data, notify);
   });
   return {settings,

@@ -69,7 +69,9 @@ std::pair<const Sequences*, Index> Mixture::locate(Index position) const {
 
 Index Mixture::count() const {
   Index sequences = 0;
-  for (const Sequences& source : sources_) sequences += source.count();
+  for (std::size_t source = 0; source < sources_.size(); ++source) {
+    if (shares_[source] > 0) sequences += sources_[source].count();
+  }
   return sequences;
 }
 

@@ -33,6 +33,7 @@ class Mixture final : public SequenceSeries {
   /// Its source, and its position in that one's series.
   std::pair<const Sequences*, Index> locate(Index position) const;
 
+  /// An epoch: all sequences of the sources that have a share.
   Index count() const override;
   Index seq_len() const override { return sources_.front().seq_len(); }
   Packing packing() const override { return sources_.front().packing(); }

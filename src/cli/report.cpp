@@ -42,7 +42,7 @@ void run_report(const LoneInvocation& call) {
         to_text(Json{{"runs", names}, {"fit", study.law ? study.law->json() : Json()}}, 2));
   }
   if (study.law) call.console.line(study.law->describe());
-  call.console.line(fmt::format("{} run(s) and {} sweep(s): {}", study.runs.size(),
+  call.console.line(fmt::format("{} run(s) and {} sweep(s) over ranks: {}", study.runs.size(),
                                 study.rank_sweeps.size(), out));
 }
 

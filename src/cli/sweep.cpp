@@ -143,7 +143,7 @@ void run_sweep(const LoneInvocation& call) {
   Launcher::require_no_launcher("sweep");
   require(settings.ranks > 0 && settings.ranks <= 1 << 20, "--ranks must be from 1 to 2^20");
   const std::filesystem::path out = settings.out;
-  OptionSweep sweep(settings.varied, settings.for_train);
+  OptionSweep sweep(settings.varied, settings.for_train, call.arguments);
   RunChecker checker(call.console, static_cast<int>(settings.ranks));
   for (const SweepRun& run : sweep.runs())
     for_option(run.name, [&] { checker.check(sweep.arguments_of(run, out)); });

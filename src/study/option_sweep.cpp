@@ -83,13 +83,15 @@ void SweepRun::take_result(const std::filesystem::path& folder, const RunOutcome
     result.update({{"tokens", std::llround(last.tokens)}, {"flops", last.flops}});
     if (!outcome.error.empty()) return;
     result["status"] = log.summary.value("stopped_by", Json()).is_null() ? "finished" : "stopped";
+    if (result["status"] == "finished" && log.has_diverged()) result["status"] = "diverged";
     result.update({{"val_loss", log.summary.value("val_loss", Json())}, {"loss", last.loss}});
   } catch (const InputError& error) {
     if (outcome.error.empty()) result["error"] = error.what();
   }
 }
 
-OptionSweep::OptionSweep(const std::vector<std::string>& varied, std::vector<std::string> common)
+OptionSweep::OptionSweep(const std::vector<std::string>& varied, std::vector<std::string> common,
+                         std::span<const std::string> typed)
     : common_(std::move(common)), runs_(1) {
   constexpr std::size_t kMostRuns = 10'000;
   std::erase(common_, "--");
@@ -98,6 +100,11 @@ OptionSweep::OptionSweep(const std::vector<std::string>& varied, std::vector<std
     const auto [name, values] = parse_varied(text);
     require(names.insert(name).second, "--vary has {} twice; give all its values at once", name);
     require(runs_.size() * values.size() <= kMostRuns, "a sweep has at most {} runs", kMostRuns);
+    const auto sets_it = [option = "--" + name](const std::string& word) {
+      return word.substr(0, word.find('=')) == option;
+    };
+    require(std::ranges::none_of(typed, sets_it), "--{} is both given and varied", name);
+    std::erase_if(common_, sets_it);  // Those are from a file.
     std::vector<SweepRun> longer;
     for (const SweepRun& run : runs_) {
       for (const std::string& value : values)
@@ -135,13 +142,11 @@ std::vector<std::string> OptionSweep::arguments_of(const SweepRun& run,
                                                    const std::filesystem::path& folder) const {
   std::vector<std::string> words = common_;
   for (const auto& [name, value] : run.options) {
-    // A list such as --data would otherwise take both.
-    const std::string option = "--" + name;
-    require(std::ranges::none_of(
-                common_,
-                [&](const std::string& word) { return word.substr(0, word.find('=')) == option; }),
-            "{} is both given and varied", option);
-    words.push_back(fmt::format("{}={}", option, value));
+    // Commas part the values of --vary, so spaces stand for those within a list.
+    const bool is_list =
+        name == "data-weights" || name == "lora-targets" || name == "disable-fast-paths";
+    std::string& word = words.emplace_back(fmt::format("--{}={}", name, value));
+    if (is_list) std::ranges::replace(word, ' ', ',');
   }
   words.insert(words.end(), {"--resume", "--out=" + (folder / run.name).string()});
   return words;

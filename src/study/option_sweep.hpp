@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -29,8 +30,10 @@ struct SweepRun {
 /// A run of `train` for each combination of some options' values.
 class OptionSweep {
  public:
-  /// `varied` are as in lr=1e-3,3e-3, and `common` is for all runs. Throws InputError.
-  OptionSweep(const std::vector<std::string>& varied, std::vector<std::string> common);
+  /// `varied` are as in lr=1e-3,3e-3, and `common` is for all runs. What is not among the `typed`
+  /// arguments came from a file, and gives way. Throws InputError.
+  OptionSweep(const std::vector<std::string>& varied, std::vector<std::string> common,
+              std::span<const std::string> typed);
 
   /// Takes over an earlier sweep's results. Throws InputError if it had other common options.
   void take_up(const std::filesystem::path& file);

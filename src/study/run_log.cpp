@@ -85,8 +85,10 @@ bool RunLog::has_diverged() const {
   const Step& last = steps.back();
   // A step may be skipped for other reasons, and then has a norm of 0.
   const bool has_overflowed = std::isnan(last.loss) && std::isnan(last.grad_norm) && last.skipped;
-  return has_overflowed ||
-         (first != steps.end() && std::fmax(last.loss, final_loss()) > 2 * first->loss);
+  // A trained model's low loss can double from one batch to the next.
+  const double guessing_bytes = std::log(256);
+  return has_overflowed || (first != steps.end() && std::fmax(last.loss, final_loss()) >
+                                                        std::max(2 * first->loss, guessing_bytes));
 }
 
 double RunLog::steady_median(double Step::* field) const {

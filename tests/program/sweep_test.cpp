@@ -77,6 +77,34 @@ TEST_F(Experiment, ABudgetIsCoveredByWholeSteps) {
   }
 }
 
+TEST_F(Experiment, ABudgetHoldsAcrossAChangeOfSources) {
+  folder.write("other.txt", read_file(fixture("parity/text.txt")).substr(7, 501));
+  const std::string train = "train --width 32 --val-fraction 0 --resume " + small + "--out ";
+  json_of(train + "a --tokens 1200 --data other.txt --data-weights 1 9 --stop-after 10");
+  json_of(train + "a --tokens 1200 --stop-after 12");
+  EXPECT_EQ(json_of(train + "a --tokens 1200")["steps"], 20);
+  EXPECT_EQ(json_of(train + "b --epochs 0.6 --data other.txt --data-weights 0 1")["steps"], 5);
+}
+
+TEST_F(Experiment, ASweepVariesListsAndOverridesAFile) {
+  folder.write("base.toml", "lr = 0.5\nsteps = 1\nwarmup = 0\n");
+  const Json runs = json_of("sweep --out s --config base.toml --vary lr=1e-3,30 --width 32" +
+                            small + "--data text.txt --vary 'data-weights=3 1'")["runs"];
+  EXPECT_EQ(runs.at(0)["status"], "finished");
+  EXPECT_EQ(runs.at(1)["status"], "diverged");  // Though its loss is finite.
+  const Json settings =
+      read_summary(folder / ("s/" + runs[0]["run"].get<std::string>()))["settings"];
+  EXPECT_EQ(settings["lr"], 1e-3);
+  EXPECT_EQ(settings["data_weights"], Json({3, 1}));
+}
+
+TEST_F(Experiment, ALowLossThatDoublesIsNoDivergence) {
+  folder.write("tuned/metrics.jsonl", Json{{"step", 1}, {"loss", 0.4}}.dump());
+  folder.write("tuned/summary.json", Json{{"val_loss", 1.5}}.dump());
+  json_of("report tuned");
+  EXPECT_THAT(read_file(folder / "report.html"), Not(HasSubstr("diverged")));
+}
+
 TEST_F(Experiment, ASweepGoesPastADivergedRunAndFinishesWhatIsLeft) {
   const std::string sweep =
       "sweep --out s --ranks 2 --steps 6 --warmup 0 --max-skips 2 --vary width=32,64" + small;
@@ -113,16 +141,19 @@ TEST_F(Experiment, ASweepThatIsStoppedEndsAsAnUnbrokenOne) {
 }
 
 TEST_F(Experiment, ABadOptionOfAnyRunIsRefusedBeforeTheFirst) {
-  for (const auto& [options, cause] : {std::pair("--vary lr=1e-3,fast", "--lr takes a number"),
-                                       {"--vary lr=1e-3,-1", "--lr must be"},
-                                       {"--vary colour=1", "--colour"},
-                                       {"--vary model=nano,none.json", "none.json"},
-                                       {"--vary val-data=text.txt,none.txt", "none.txt"},
-                                       {"--vary width=32,33", "--width 33"},
-                                       {"--vary lr", "as in lr=1e-3,3e-3"},
-                                       {"--vary lr=1,", "empty value"},
-                                       {"--vary lr=1 --lr 2", "both given and varied"},
-                                       {"--vary out=a,b", "cannot vary"}}) {
+  for (const auto& [options, cause] :
+       {std::pair("--vary lr=1e-3,fast", "--lr takes a number"),
+        {"--vary lr=1e-3,-1", "--lr must be"},
+        {"--vary colour=1", "--colour"},
+        {"--vary model=nano,none.json", "none.json"},
+        {"--vary val-data=text.txt,none.txt", "none.txt"},
+        {"--vary width=32,33", "--width 33"},
+        {"--epochs 1 --decay-steps 10% --vary schedule=wsd,cosine", "is for --schedule wsd"},
+        {"--eval-on-start --vary val-fraction=0.1,0", "needs --val-data"},
+        {"--vary lr", "as in lr=1e-3,3e-3"},
+        {"--vary lr=1,", "empty value"},
+        {"--vary lr=1 --lr 2", "both given and varied"},
+        {"--vary out=a,b", "cannot vary"}}) {
     const Outcome outcome = run("sweep --out s" + small + options);
     EXPECT_EQ(outcome.status, 2);
     EXPECT_THAT(outcome.messages(), ElementsAre(HasSubstr(cause)));

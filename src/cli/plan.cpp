@@ -24,10 +24,17 @@ struct MachineOptions {
   std::optional<Index> ranks_per_host;
 };
 
+std::string gpu_names() {
+  std::string names;
+  for (const GpuSheet& sheet : kGpuSheets)
+    names.append(names.empty() ? "" : "|").append(sheet.name);
+  return names;
+}
+
 void add_machine_options(CommandLine& options, MachineOptions& m) {
   options.section("The machine, per rank");
   options.add("--gpu", m.gpu,
-              "a100, h100 or h200, by its data sheet; the stage and recomputation are then chosen");
+              gpu_names() + ", by its data sheet; the stage and recomputation are then chosen");
   options.add_path("--machine", m.file, "What `lockstep doctor --json` printed there");
   options.add("--device", m.device, kDevices, "auto is the file's, or else the CPU");
   options.add("--tflops", m.tflops, "Of large matmuls");
@@ -45,7 +52,7 @@ Json figures_of_gpu(const std::string& name, DType dtype) {
       return std::tolower(letter, std::locale::classic());
     });
   });
-  require(sheet != kGpuSheets.end(), "--gpu takes a100|h100|h200, not '{}'", name);
+  require(sheet != kGpuSheets.end(), "--gpu takes {}, not '{}'", gpu_names(), name);
   const Machine machine = sheet->machine(dtype);
   return {{"device", "cuda"},
           {"tflops", {{spelling_of(dtype, kDTypes), machine.flops / 1e12}}},
@@ -147,7 +154,8 @@ void run_plan(const LoneInvocation& call) {
   const Machine machine = machine_of(given, settings.dtype);
   require(batch_per_rank > 0 && batch_per_rank <= kMostRanks,
           "--batch-per-rank must be from 1 to 2^20, not {}", batch_per_rank);
-  PlanOutput output{{}, tokens, !given.gpu.empty()};
+  const Index seq_len = choose_seq_len(settings.seq_len, source.config());
+  PlanOutput output{{}, tokens, !given.gpu.empty(), settings.dtype, seq_len};
   for (const Index count : ranks) {
     require(count > 0 && count <= kMostRanks, "--ranks must be from 1 to 2^20, not {}", count);
     settings.global_batch = global_batch.value_or(batch_per_rank * count);
@@ -161,8 +169,7 @@ void run_plan(const LoneInvocation& call) {
       fmt::format("A prediction, not a measurement: {} ({} parameters, {}, sequences of {}) on {} "
                   "ranks, {} to a host.\n{}",
                   settings.model, with_commas(source.parameter_count()), name_of(settings.dtype),
-                  choose_seq_len(settings.seq_len, source.config()), machine.is_gpu ? "GPU" : "CPU",
-                  machine.ranks_per_host, output.table()));
+                  seq_len, machine.is_gpu ? "GPU" : "CPU", machine.ranks_per_host, output.table()));
 }
 
 }  // namespace lockstep

@@ -21,11 +21,6 @@ double hours_for(std::optional<Index> tokens, const Prediction& row) {
          seconds_of(row).total() / 3600;
 }
 
-const char* name_of(Recompute recompute) {
-  if (recompute == Recompute::nothing) return "none";
-  return recompute == Recompute::light ? "light" : "blocks";
-}
-
 std::string advice_for(const Prediction& row) {
   if (row.fits == false) return "does not fit";
   std::string text = fmt::format("--zero {} --micro-batch {}", row.zero, row.micro_batch);
@@ -40,8 +35,7 @@ std::string remarks_on(const std::vector<Prediction>& rows, bool has_choices) {
   if (any([](const Prediction& row) { return !row.seconds; }))
     text +=
         "For times, give --gpu; or --machine from `lockstep doctor --json` on two ranks or more; "
-        "or "
-        "--tflops, --memory-gbs and --link-gbs.\n";
+        "or --tflops, --memory-gbs and --link-gbs.\n";
   if (any([](const Prediction& row) { return row.idle_ranks > 0; }))
     text +=
         "An idle rank has no micro-batch: raise --global-batch, lower --micro-batch, or take fewer "
@@ -67,7 +61,8 @@ std::string PlanOutput::json() const {
                    {"micro_batch", row.micro_batch},
                    {"zero", row.zero},
                    {"shard_ranks", row.shard_ranks},
-                   {"recompute", name_of(row.recompute)},
+                   {"recompute", row.recompute == Recompute::blocks},
+                   {"recompute_light", row.recompute == Recompute::light},
                    {"fits", row.fits ? Fields(*row.fits) : Fields()},
                    {"idle_ranks", row.idle_ranks},
                    {"memory_bytes", std::llround(row.memory_bytes)},
@@ -82,7 +77,9 @@ std::string PlanOutput::json() const {
                    {"hours", hours_for(tokens, row)},
                    {"gpu_hours", hours_for(tokens, row) * row.ranks}});
   }
-  return to_text(Fields{{"prediction", true}, {"rows", all}}, 2);
+  return to_text(
+      Fields{{"prediction", true}, {"dtype", name_of(dtype)}, {"seq_len", seq_len}, {"rows", all}},
+      2);
 }
 
 std::string PlanOutput::table() const {
@@ -107,6 +104,10 @@ std::string PlanOutput::table() const {
     if (has_choices || row.fits == false) text += "  " + advice_for(row);
     if (row.idle_ranks > 0) text += fmt::format("  ({} ranks idle)", with_commas(row.idle_ranks));
   }
+  if (has_choices)
+    text += fmt::format(
+        "\nGive train a row's options, its batch as --global-batch, and --dtype {} --seq-len {}.",
+        name_of(dtype), seq_len);
   return text + '\n' + remarks_on(rows, has_choices);
 }
 

@@ -15,6 +15,8 @@ struct PlanOutput {
   std::optional<Index> tokens;
   /// Whether the rows differ in their stage and recomputation.
   bool has_choices;
+  DType dtype;
+  Index seq_len;
 
   std::string json() const;
   std::string table() const;

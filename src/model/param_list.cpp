@@ -27,10 +27,7 @@ ParamId ParamList::declare_hidden_matrix(std::string name, Shape shape, Init ini
 
 std::optional<LoraMatrices> ParamList::add_linear(const LinearModule& linear) {
   linears_.push_back(linear);
-  const auto is_target = [&](const std::string& name) { return lora_.targets.contains(name); };
-  if (!lora_.is_on() ||
-      (!lora_.targets.empty() && std::ranges::none_of(targets_selecting(linear.name), is_target)))
-    return std::nullopt;
+  if (!lora_.is_on() || !lora_.selects(linear.name)) return std::nullopt;
 
   const Index inputs = specs_[linear.weight].shape[linear.has_inputs_first ? 0 : 1];
   const Index outputs = specs_[linear.weight].shape[linear.has_inputs_first ? 1 : 0];

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <string>
@@ -36,6 +37,7 @@ struct Lora {
   float dropout = 0;
 
   bool is_on() const { return rank > 0; }
+  bool selects(const std::string& module) const;
   float scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
   bool operator==(const Lora&) const = default;
 };
@@ -56,6 +58,11 @@ inline std::set<std::string> targets_selecting(const std::string& module) {
   for (auto dot = module.find('.'); dot != std::string::npos; dot = module.find('.', dot + 1))
     names.insert(module.substr(dot + 1));
   return names;
+}
+
+inline bool Lora::selects(const std::string& module) const {
+  const auto is_target = [&](const std::string& name) { return targets.contains(name); };
+  return targets.empty() || std::ranges::any_of(targets_selecting(module), is_target);
 }
 
 inline constexpr std::string_view kLoraPrefix = "base_model.model.";

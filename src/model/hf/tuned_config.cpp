@@ -40,9 +40,7 @@ void require_agreement(const Adapter& adapter, const Lora& lora, const ModelConf
   const LanguageModel model = build_model(config);
   std::set<std::string> selected;
   for (const LinearModule& linear : model.params.linears()) {
-    const auto is_target = [&](const std::string& name) { return lora.targets.contains(name); };
-    if (std::ranges::any_of(targets_selecting(linear.name), is_target))
-      selected.insert(linear.name);
+    if (lora.selects(linear.name)) selected.insert(linear.name);
   }
   require_same(selected == adapter.lora.targets, "--lora-targets", "other targets");
 }

@@ -67,7 +67,7 @@ std::string hash_by_blocks(const StateView& view, std::span<const ParamId> order
 
 std::string state_hash(const StateView& view, std::span<const ParamId> order) {
   constexpr Index kLargestInOrder = 16'000'000'000;
-  const SlowWork slow("the export");
+  const SlowWork slow("the state's hash");
   Index parameters = 0;
   for (const ParamId id : order) parameters += view.layout().elements_of(id).size();
   if (parameters > kLargestInOrder) return hash_by_blocks(view, order);

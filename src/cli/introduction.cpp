@@ -4,6 +4,7 @@
 
 #include "cli/shared_options.hpp"
 #include "cli/summary.hpp"
+#include "core/environment.hpp"
 #include "core/host.hpp"
 
 namespace lockstep {
@@ -27,6 +28,17 @@ void introduce_data(const Console& console, const RunData& data) {
       line += fmt::format("; packed by documents, with {:.1f}% padding",
                           100 * sources[number].padding());
     console.line(line);
+  }
+}
+
+void note_unjoined_peers(const Console& console) {
+  for (const char* variable : {"WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const std::string_view size = environment(variable);
+    if (size.empty() || size == "1") continue;
+    return console.notice(
+        fmt::format("{} is {}, but MPI sees this process alone, so it trains by itself. For one "
+                    "job, start it with mpirun or srun --mpi=pmix",
+                    variable, size));
   }
 }
 
@@ -69,6 +81,7 @@ void introduce(const Console& console, const Runtime& runtime, const TrainPlan& 
   if (std::ssize(ranks) > kMostRows)
     console.line(fmt::format("and {} more", std::ssize(ranks) - kMostRows));
   console.line("");
+  if (ranks.size() == 1) note_unjoined_peers(console);
   const Index warmup = plan.options.schedule.warmup;
   if (warmup > plan.steps() && settings.lr > 0) {
     const double reached =

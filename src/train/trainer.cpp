@@ -29,7 +29,7 @@ Trainer::Trainer(const World& world, const TrainPlan& plan)
   const std::string obstacle = obstacle_to_audits(runtime_, plan.settings.dtype);
   if (obstacle.empty()) {
     audit_period_ = asked.value_or(kUsualAuditPeriod);
-  } else if (asked > 0) {
+  } else if (asked ? *asked > 0 : runtime_.world().size() > 1) {
     runtime_.notifier()("--audit-every is off, since " + obstacle);
   }
 }

@@ -23,6 +23,11 @@ class Program : public testing::Test {
   const std::string text = shell_quoted(fixture("parity/text.txt"));
 };
 
+TEST_F(Program, SaysSoIfItsLauncherHasPeersThatMpiDoesNotSee) {
+  EXPECT_THAT(run_shell(fmt::format("WORLD_SIZE=8 {} {}", program_on(0), tiny_run(run))).messages(),
+              ElementsAre(HasSubstr("WORLD_SIZE is 8, but MPI sees this process alone")));
+}
+
 TEST_F(Program, ALoneProcessSharesNoSessionFolderWithOthers) {
   // No folder can be made inside a file.
   const Outcome outcome =

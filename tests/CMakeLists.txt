@@ -173,6 +173,7 @@ add_executable(program_tests
   ../src/cli/counts.cpp
   program/data_test.cpp
   program/lost_rank_test.cpp
+  program/pairs_test.cpp
   program/program.cpp
   program/real_models_test.cpp
   program/resume_test.cpp

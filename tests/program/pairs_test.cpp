@@ -133,9 +133,9 @@ void expect_same_norms(const std::string& run, const std::string& other, double 
   }
 }
 
-void expect_agreement(const Combination& combination, const std::string& data) {
+void expect_agreement(const Combination& combination, const std::string& model,
+                      const std::string& data) {
   const TempFolder folder;
-  const std::string model = fixture("parity/llama/start");
   const auto train = [&](int ranks, const char* out, const std::string& options) {
     return run_program(
         ranks,
@@ -166,13 +166,19 @@ void expect_agreement(const Combination& combination, const std::string& data) {
 }
 
 TEST(FeaturePairs, AgreeWithOneRankAtStageZeroOrAreRefusedByName) {
-  const TempFolder data;
+  const TempFolder inputs;
+  // Into one file.
+  ASSERT_EQ(
+      run_program(0, fmt::format("export {} --out {}", shell_quoted(fixture("parity/llama/start")),
+                                 shell_quoted(inputs / "model")))
+          .status,
+      0);
   const std::string text = read_file(fixture("parity/text.txt"));
   for (std::size_t i = 0; i < 40; ++i)
-    data.write(fmt::format("{:02}.txt", i), text.substr(13 * i, 4 + i * 7 % 23));
+    inputs.write(fmt::format("data/{:02}.txt", i), text.substr(13 * i, 4 + i * 7 % 23));
   for (const Combination& combination : covering_all_pairs()) {
     SCOPED_TRACE(combination.options_before(kFeatureCount));
-    expect_agreement(combination, data.path());
+    expect_agreement(combination, inputs / "model", inputs / "data");
   }
 }
 

@@ -83,7 +83,7 @@ def test_tensorboard_has_each_metric_of_each_step_once_after_a_resume():
         phases = {f"phase_ms/{name}": ms for name, ms in line.pop("phase_ms", {}).items()}
         for tag, value in (line | phases).items():
             if isinstance(value, int | float) and tag != "step":
-                expected.setdefault(tag, []).append((line["step"], pytest.approx(value, rel=1e-6)))
+                expected.setdefault(tag, []).append((line["step"], pytest.approx(float(value))))
     assert [step for step, _ in expected["tokens"]] == list(range(201))
     read = events()
     for tag, values in expected.items():

@@ -209,7 +209,7 @@ endforeach()
 
 find_package(Python3 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)
-  foreach(subject report tokenize)
+  foreach(subject released report tokenize)
     add_test(NAME ${subject} COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/python/test_${subject}.py")
     set_tests_properties(${subject} PROPERTIES LABELS program SKIP_RETURN_CODE 77 TIMEOUT 300
       ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_append:${PROJECT_SOURCE_DIR}/build/python")

@@ -19,6 +19,15 @@ def test_the_example_learns_and_resumes_without_mpirun(tmp_path):
     )
 
 
+def test_the_programs_of_the_first_release(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    release = ROOT / "tests" / "released" / "0.1.0"
+    printed = succeed(mpirun(2), release / "pytorch_example.py", "--steps", 50)
+    assert float(re.fullmatch(r"step 50: loss (\S+), .*\n", printed)[1]) < 3.5
+    succeed(mpirun(2), release / "pytorch_snippets.py")
+    assert (tmp_path / "checkpoints" / "step-00000300").is_dir()
+
+
 def test_the_code_in_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "pytorch.md").read_text()

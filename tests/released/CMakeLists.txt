@@ -1,5 +1,6 @@
 # Programs as each release had them, which every later one must build and run. Never edit them.
 # 0.1.0 is commit e93ca5e: examples, the code of the manual's pages, and tests of the API.
+# tests/python/test_released.py runs its commands.sh, and test_jobs.py its Python programs.
 
 foreach(program own_buffers fp16_overflow readme_snippets api_snippets checkpoints_snippets layers_snippets)
   add_executable(released_${program} 0.1.0/${program}.cpp)

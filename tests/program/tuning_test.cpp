@@ -132,6 +132,28 @@ TEST_F(FineTuning, ACheckpointOfTheFirstReleaseIsAModel) {
   EXPECT_EQ(loss_of(shell_quoted(old)), loss_of("run/model"));
 }
 
+TEST_F(FineTuning, AStoredRunOfLoraOnAMixtureGoesOnAsItDid) {
+  std::filesystem::copy(fixture("lora-v1"), folder.path(),
+                        std::filesystem::copy_options::recursive);
+  const std::string base = shell_quoted(fixture("../released/0.1.0/stored/run/model"));
+  // All figures are from the run that wrote it.
+  for (const char* model : {"adapter", "checkpoint"}) {
+    EXPECT_NEAR(json_of(0, fmt::format("eval --data a --model {} --base {}", model, base))["loss"],
+                4.949919, 1e-5);
+  }
+  ASSERT_EQ(run(0, "export checkpoint --out new --base " + base).status, 0);
+  EXPECT_EQ(read_file(folder / "new/tokenizer.json"), read_file(folder / "adapter/tokenizer.json"));
+
+  const std::string job =
+      "train --resume-from checkpoint --resume --out run --data a b --data-weights 3 1 --tokenizer "
+      "adapter --seq-len 8 --global-batch 4 --tokens 128 --lr 3e-2 --warmup 0 --lora-rank 2 "
+      "--lora-alpha 3 --lora-targets q_proj,down_proj --noise-scale --reduce ordered --model " +
+      base;
+  EXPECT_EQ(json_of(2, job + " --stop-after 2")["state_hash"], "f92147cf7484995d95d3b1e2295ad97b");
+  EXPECT_NEAR(json_of(3, job)["val_loss"], 5.084872, 1e-5);
+  EXPECT_NEAR(read_metrics(folder / "run").back()["noise_scale"], 19.0949, 1e-2);
+}
+
 TEST_F(FineTuning, D15ATerminalIsShownControlCharactersAsText) {
   const std::string sample =
       fmt::format("{} sample --tokens 0 --model {} --prompt \"$(printf 'a\\033[2J')\"",

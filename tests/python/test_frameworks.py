@@ -39,3 +39,18 @@ optimizer.step()
     assert done.returncode != 0
     assert "every rank has trained on the same data" in done.stderr
     assert "lockstep.accelerate.Accelerator" in done.stderr
+
+
+def test_a_folder_that_the_accelerator_has_stored_loads():
+    script = """
+import sys, torch, lockstep.accelerate
+model, accelerator = torch.nn.Linear(2, 1), lockstep.accelerate.Accelerator()
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+accelerator.load_state(sys.argv[1])
+optimizer.optimizer.consolidate_state_dict()
+state = optimizer.optimizer.state_dict()["state"]
+torch.testing.assert_close(model.weight, torch.tensor([[0.75, 0.75]]))
+torch.testing.assert_close(state[0]["exp_avg"], torch.tensor([[0.1, 0.2]]))
+assert state[0]["step"] == 1 and optimizer.param_groups[0]["lr"] == 0.25
+"""
+    succeed(ALONE, "-c", script, Path(__file__).parents[1] / "fixtures" / "accelerate-v1")

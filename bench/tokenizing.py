@@ -6,7 +6,6 @@ record, is taken off the program's time.
 
 import argparse
 import json
-import os
 import random
 import statistics
 import subprocess
@@ -30,7 +29,7 @@ def run_tool(model: Path, *inputs: Path) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, TOOL, "--model", model, "--out", out, *inputs]
         start = time.perf_counter()
-        peak = subprocess.check_output([sys.executable, "-c", MEASURED, *map(os.fspath, command)])
+        peak = subprocess.check_output([sys.executable, "-c", MEASURED, *map(str, command)])
         return time.perf_counter() - start, int(peak) / 1024
 
 

@@ -37,7 +37,9 @@ def messages_in(turns: list[Any]) -> list[Message]:
         if content is None and not ({"content", "value", "tool_calls"} & turn.keys()):
             raise InputError(f"message {number} has no 'content'; it has {', '.join(turn)}")
         if isinstance(content, list):  # Of parts, which may be images.
-            parts = [part.get("text") if isinstance(part, dict) else part for part in content]
+            parts: list[Any] = [
+                part.get("text") if isinstance(part, dict) else part for part in content
+            ]
             content = "".join(parts) if all(isinstance(part, str) for part in parts) else parts
         if not isinstance(content, str | None):
             raise InputError(f"the content of message {number} is not text")

@@ -36,11 +36,14 @@ class CsvRecords:
         # Where the rows end in CRLF, so may the lines within a cell.
         has_crlf = top[above].endswith("\r\n")
         lines = itertools.chain(top[above + 1 :], self._lines)
-        quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
         is_spaced = f"{delimiter} " in top[above]  # As people type it.
         rows = csv.reader(
-            lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=is_spaced
-        )  # type: ignore[arg-type]
+            lines,
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE,
+            strict=True,
+            skipinitialspace=is_spaced,
+        )
         self.line = above + 2
         try:
             for row in rows:

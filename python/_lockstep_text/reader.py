@@ -114,7 +114,7 @@ class Reader:
         field = None if self._options.prompt_field else self._fields[0]
         is_csv = isinstance(records, CsvRecords)
         for outer in records:
-            text = outer.get(field) if type(outer) is dict and not is_csv else None
+            text = outer.get(field) if field and type(outer) is dict and not is_csv else None
             if (
                 type(text) is str
                 and text.isascii()

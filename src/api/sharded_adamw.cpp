@@ -6,7 +6,6 @@
 #include <map>
 #include <set>
 
-#include "api/optimizer_internals.hpp"
 #include "api/optimizer_settings.hpp"
 #include "api/report_source.hpp"
 #include "checkpoint/load.hpp"
@@ -18,6 +17,7 @@
 #include "optim/step_engine.hpp"
 #include "optim/store/state_transfer.hpp"
 #include "optim/store/whole_tensors.hpp"
+#include "runtime/optimizer_internals.hpp"
 #include "runtime/optimizer_plan.hpp"
 #include "runtime/tensor_checker.hpp"
 

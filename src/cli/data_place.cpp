@@ -39,6 +39,7 @@ DataPlace place_in_data(const Json& record, const TrainPlan& plan, const std::st
                                settings.at("--data-weights") == plan.settings.data_weights;
   for (const Sequences& source : sources) {
     const std::string fingerprint = source.corpus().fingerprint();
+    // NOLINTNEXTLINE(modernize-use-ranges): JSON is no range
     const auto same = std::find_if(saved.begin(), saved.end(), [&](const Json& each) {
       return each.at("data") == fingerprint;
     });

@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "api/optimizer_internals.hpp"
 #include "core/param_access.hpp"
 #include "lockstep/sharded_adamw.hpp"
+#include "runtime/optimizer_internals.hpp"
 
 namespace lockstep {
 

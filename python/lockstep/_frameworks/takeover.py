@@ -20,7 +20,7 @@ def take_over(
     loss_scaling: LossScaling | None,
 ) -> ShardedAdamW:
     """Collective. Returns the same object, since the program and its schedulers refer to it."""
-    names = {
+    names: dict[torch.Tensor, str] = {
         parameter: name
         for number, model in enumerate(models)
         for name, parameter in model.named_parameters(f"model_{number}" if number else "")

@@ -179,7 +179,7 @@ class FreedGradient(torch.Tensor):
         self.slot = slot
         return self
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<the freed gradient of {self.slot.name}>"
 
     @classmethod

@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "api/nn/layer_core.hpp"
-#include "api/optimizer_internals.hpp"
 #include "lockstep/sharded_adamw.hpp"
 #include "model/layers/containers.hpp"
+#include "runtime/optimizer_internals.hpp"
 
 namespace lockstep::nn {
 namespace {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "api/optimizer_internals.hpp"
 #include "core/param_access.hpp"
 #include "lockstep/sharded_adamw.hpp"
+#include "runtime/optimizer_internals.hpp"
 
 namespace lockstep::nn {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "api/nn/layer_core.hpp"
-#include "api/optimizer_internals.hpp"
+#include "runtime/optimizer_internals.hpp"
 
 namespace lockstep::nn {
 namespace {

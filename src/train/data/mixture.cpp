@@ -46,7 +46,8 @@ void Mixture::move_to(Index position) const {
   if (cursor_.position > position || cursor_.position < nearest.position) cursor_ = nearest;
   while (cursor_.position < position) {
     ++cursor_.places[next_source()].position;
-    if (++cursor_.position % kSpacing != 0 ||
+    ++cursor_.position;
+    if (cursor_.position % kSpacing != 0 ||
         (!recent_.empty() && recent_.back().position >= cursor_.position))
       continue;
     recent_.push_back(cursor_);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/error.hpp"
 #include "io/input_file.hpp"
 #include "io/json.hpp"
 #include "study/subprocess.hpp"

@@ -137,13 +137,12 @@ std::string try_matmul(const Backend& backend, DType dtype, DType c_dtype,
   if (shape.ending == Ending::gelu_gradient) {
     const Values slopes = mapped(trial.read(args.epilogue.gelu_input), gelu_slope_at);
     std::ranges::transform(sums, slopes, sums.begin(), std::multiplies{});
-    trial.expect("the product times GELU's slope", args.c, sums, gelu_noise);
+    trial.expect("the matmul times GELU's slope", args.c, sums, gelu_noise);
   } else {
-    trial.expect("the product", args.c, sums, noise);
+    trial.expect("the matmul", args.c, sums, noise);
   }
   if (shape.ending == Ending::gelu) {
-    trial.expect("the product's GELU", args.epilogue.gelu_output, mapped(sums, gelu_of),
-                 gelu_noise);
+    trial.expect("the matmul's GELU", args.epilogue.gelu_output, mapped(sums, gelu_of), gelu_noise);
   }
   return trial.fault();
 }

@@ -57,8 +57,8 @@ Paths entries_under(const fs::path& folder) {
 Paths glob_matches(const std::string& pattern) {
   glob_t found{};
   const std::unique_ptr<glob_t, void (*)(glob_t*)> release(&found, globfree);
-  if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found) != 0)
-    return {};  // NOLINT(concurrency-mt-unsafe)
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): only its expansion of ~ is not safe
+  if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found) != 0) return {};
   return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
 }
 
@@ -72,6 +72,7 @@ std::string escaped_for_glob(const std::string& path) {
 }
 
 /// glob() takes ** for *.
+// NOLINTNEXTLINE(misc-no-recursion): once for each ** in the pattern
 void add_matches(const std::string& pattern, std::set<fs::path>& matches) {
   const std::size_t stars = ('/' + pattern + '/').find("/**/");
   if (stars == std::string::npos) {
@@ -181,14 +182,14 @@ void pass_over_clutter(FileList& list) {
     for (fs::path folder = file.parent_path(); described.insert(folder).second;)
       folder = folder.parent_path();
   }
-  const auto clutter = std::ranges::stable_partition(list.files, [&](const fs::path& file) {
-    return !is_metadata(file) &&
-           !(has_name_among(file, {"readme", "readme.*", "licen[cs]e", "licen[cs]e.*"}) &&
-             described.contains(file.parent_path()));
-  });
-  if (clutter.begin() == list.files.begin()) return;
-  std::ranges::move(clutter, std::back_inserter(list.passed_over));
-  list.files.erase(clutter.begin(), clutter.end());
+  const auto is_clutter = [&](const fs::path& file) {
+    return is_metadata(file) ||
+           (has_name_among(file, {"readme", "readme.*", "licen[cs]e", "licen[cs]e.*"}) &&
+            described.contains(file.parent_path()));
+  };
+  if (std::ranges::all_of(list.files, is_clutter)) return;
+  std::ranges::copy_if(list.files, std::back_inserter(list.passed_over), is_clutter);
+  std::erase_if(list.files, is_clutter);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <iterator>
 #include <limits>
 #include <span>
 
@@ -117,6 +118,13 @@ std::string drawing_of(const Chart::Series& series, const std::vector<Point>& pl
       style == Style::dashes ? R"( stroke-dasharray="6 4")" : "", escaped(series.name));
 }
 
+std::string y_tick(double value, double place) {
+  return fmt::format(
+      R"(<path class="grid" d="M{1} {0:.1f}H{2}"/><text x="{3}" y="{0:.1f}" dy="4" text-anchor="end">{4:.{5}g}</text>)",
+      place, kLeft, kRight, kLeft - 6, value,
+      std::abs(value) < 1e6 && std::abs(value) > 1e-3 ? 6 : 3);
+}
+
 }  // namespace
 
 std::string escaped(std::string_view text) {
@@ -154,18 +162,20 @@ bool Chart::departs_from(double y) const {
 std::string Chart::svg() const {
   Axis across(x_scale, kLeft, kRight);
   Axis up(y_scale, kBottom, kTop);
-  const auto for_each_shown = [&](const Series& one, const auto& use) {
-    for (const Point& point : one.points) {
-      if (across.can_show(point.x) && up.can_show(point.y)) use(point);
-    }
+  const auto shown_of = [&](const Series& one) {
+    std::vector<Point> shown;
+    std::ranges::copy_if(one.points, std::back_inserter(shown), [&](Point point) {
+      return across.can_show(point.x) && up.can_show(point.y);
+    });
+    return shown;
   };
   for (const bool is_outlier : {false, true}) {
     const bool counts = !is_outlier || up.is_empty();
     for (const Series& one : series) {
-      for_each_shown(one, [&](Point point) {
+      for (const Point point : shown_of(one)) {
         across.take_in(point.x);
         if (counts && one.is_outlier == is_outlier) up.take_in(std::min(point.y, y_limit));
-      });
+      }
     }
   }
 
@@ -183,18 +193,13 @@ std::string Chart::svg() const {
     across.take_in(static_cast<double>(categories.size()) - 0.5);
     for (double x = 0; const std::string& name : categories) add_x_tick(x++, name);
   }
-  for (const double tick : up.settle(0)) {
-    text += fmt::format(
-        R"(<path class="grid" d="M{1} {0:.1f}H{2}"/><text x="{3}" y="{0:.1f}" dy="4" text-anchor="end">{4:.{5}g}</text>)",
-        up.place_of(tick), kLeft, kRight, kLeft - 6, tick,
-        std::abs(tick) < 1e6 && std::abs(tick) > 1e-3 ? 6 : 3);
-  }
+  for (const double tick : up.settle(0)) text += y_tick(tick, up.place_of(tick));
   text += fmt::format(R"(<text x="{}" y="{}" text-anchor="middle">{}</text>)", (kLeft + kRight) / 2,
                       kBottom + 34, escaped(x_label));
   for (const Series& one : series) {
-    std::vector<Point> places;
-    for_each_shown(one, [&](Point point) {
-      places.push_back({across.place_of(point.x), up.place_of(point.y)});
+    std::vector<Point> places = shown_of(one);
+    std::ranges::transform(places, places.begin(), [&](Point point) {
+      return Point{across.place_of(point.x), up.place_of(point.y)};
     });
     text += drawing_of(one, places);
   }

@@ -188,8 +188,9 @@ Prediction predict_best(const TrainSettings& settings, const ModelSource& source
   std::vector<TrainSettings> candidates =
       shardings_of(settings, open.sharding ? ranks : 0, machine);
   for (std::size_t i = 0, count = candidates.size(); open.recomputation && i < 2 * count; ++i) {
-    TrainSettings& more = candidates.emplace_back(TrainSettings(candidates[i % count]));
+    TrainSettings more = candidates[i % count];
     (i < count ? more.recompute_light : more.recompute) = true;
+    candidates.push_back(std::move(more));
   }
   // A simpler one, which comes earlier, stays unless another is clearly faster.
   constexpr double kClearly = 0.99;

@@ -33,6 +33,7 @@ void add_sweep(Study& study, const fs::path& folder, std::set<fs::path>& seen) {
 }
 
 /// Only a few levels deep, so that a home folder is not searched to its end.
+// NOLINTNEXTLINE(misc-no-recursion): folders nest
 void search(Study& study, const fs::path& folder, int depth, std::set<fs::path>& seen) {
   constexpr int kDeepest = 4;
   std::error_code unreadable;
@@ -99,9 +100,9 @@ std::vector<std::string> Study::differing_settings() const {
 std::vector<std::string> Study::swept_settings() const {
   std::vector<std::string> names = differing_settings();
   // A default may follow another setting, as min_lr does lr, and heads the width.
-  std::ranges::stable_partition(names, [](const std::string& name) {
-    return name == "lr" || name == "width" || name == "model";
-  });
+  for (const char* leader : {"model", "width", "lr"}) {
+    if (std::erase(names, leader) > 0) names.insert(names.begin(), leader);
+  }
   std::set<std::vector<std::size_t>> partitions;
   std::vector<std::string> swept;
   for (const std::string& name : names) {

@@ -8,6 +8,7 @@
 #include "checkpoint/shared_folder.hpp"
 #include "checkpoint/weight_export.hpp"
 #include "comm/activity.hpp"
+#include "core/error.hpp"
 #include "io/input_file.hpp"
 #include "io/new_file.hpp"
 #include "kernels/cpu/kernels.hpp"

@@ -4,6 +4,7 @@
 
 #include "checkpoint/verify.hpp"
 #include "comm/activity.hpp"
+#include "core/error.hpp"
 #include "core/hasher.hpp"
 #include "io/hub_cache.hpp"
 #include "io/input_file.hpp"

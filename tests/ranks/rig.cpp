@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/environment.hpp"
 #include "optim/layout/lay_out.hpp"
 #include "optim/rules/adamw.hpp"
 
 namespace lockstep::test {
 namespace {
 
-bool tests_tcp() {
-  return std::getenv("LOCKSTEP_TEST_TCP") != nullptr;
-}  // NOLINT(concurrency-mt-unsafe)
+bool tests_tcp() { return !environment("LOCKSTEP_TEST_TCP").empty(); }
 
 }  // namespace
 

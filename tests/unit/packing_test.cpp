@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "kernels/cuda/document_runs.hpp"
@@ -110,7 +111,7 @@ TEST(Mixture, KeepsEachShareWithinASequenceInAnyOrderOfReadingAndAcrossAResume) 
   const TempFolder folder;
   const Sequences source = packed(corpus_of(folder, {9, 9}), 4);
   for (const std::vector<double>& weights :
-       {std::vector{0.7, 0.3}, {1, 1, 1}, {1000, 0, 1, std::sqrt(2), 37.1, 3, 3}}) {
+       {std::vector{0.7, 0.3}, {1, 1, 1}, {1000, 0, 1, std::numbers::sqrt2, 37.1, 3, 3}}) {
     const Mixture mixture(std::vector(weights.size(), source), weights);
     const double total = std::reduce(weights.begin(), weights.end());
     std::vector<Index> counts(weights.size());

@@ -32,25 +32,25 @@ class Loss::Impl {
     const TensorChecker checker(context_);
     checker.check(prediction, "the prediction", Access::read);
     require_fit(prediction, *target_);
-    const Trip trip{prediction, target_->tensor, new_tally()};
-    run(trip, nullptr, {});
-    if (mode == Mode::training) awaiting_backward_ = trip;
-    return share_of(trip, nullptr);
+    const SavedForward saved{prediction, target_->tensor, new_tally()};
+    run(saved, nullptr, {});
+    if (mode == Mode::training) awaiting_backward_ = saved;
+    return share_of(saved, nullptr);
   }
 
   Tensor backward(const Tensor& scale) {
     if (!awaiting_backward_) reject_early_backward();
-    Trip trip = *awaiting_backward_;
+    SavedForward saved = *awaiting_backward_;
     const TensorChecker checker(context_);
     const TensorView factor = checker.check(scale, "the loss scale", Access::read);
     require<MismatchError>(factor.size() == 1 && factor.dtype == DType::fp32,
                            "the loss scale must be one fp32 value");
     awaiting_backward_.reset();
 
-    const Tensor seed = share_of(trip, factor.as<float>());
-    Tensor grad = context_.empty(trip.prediction.shape, trip.prediction.dtype);
-    trip.tally = new_tally();
-    run(trip, static_cast<const float*>(seed.data), matrix_view(grad));
+    const Tensor seed = share_of(saved, factor.as<float>());
+    Tensor grad = context_.empty(saved.prediction.shape, saved.prediction.dtype);
+    saved.tally = new_tally();
+    run(saved, static_cast<const float*>(seed.data), matrix_view(grad));
     return grad;
   }
 
@@ -60,7 +60,7 @@ class Loss::Impl {
     Token largest_label = 0;
   };
 
-  struct Trip {
+  struct SavedForward {
     Tensor prediction;
     Tensor target;
     std::shared_ptr<const Buffer> tally;
@@ -85,28 +85,28 @@ class Loss::Impl {
   }
 
   /// With a `seed`, it writes the gradient too.
-  void run(const Trip& trip, const float* seed, TensorView grad) const {
+  void run(const SavedForward& saved, const float* seed, TensorView grad) const {
     const ContextState& state = internals_of(context_);
-    TensorView prediction = matrix_view(trip.prediction);
-    auto* tally = trip.tally->as<LossTally>();
+    TensorView prediction = matrix_view(saved.prediction);
+    auto* tally = saved.tally->as<LossTally>();
     if (prediction.size() == 0) return;
     if (kind_ == Kind::squared_error) {
       return state.model_ops().squared_error(
-          {prediction, matrix_view(trip.target), tally, seed, grad}, state.stream());
+          {prediction, matrix_view(saved.target), tally, seed, grad}, state.stream());
     }
     if (seed != nullptr) {  // The kernel turns logits into their gradient in place.
       state.stream().copy(grad.data, prediction.data, prediction.bytes());
       prediction = grad;
     }
     state.model_ops().cross_entropy(
-        {prediction, static_cast<const Token*>(trip.target.data), tally, seed}, state.stream());
+        {prediction, static_cast<const Token*>(saved.target.data), tally, seed}, state.stream());
   }
 
   /// `value`, or else the loss, as it counts toward the total.
-  Tensor share_of(const Trip& trip, const float* value) const {
+  Tensor share_of(const SavedForward& saved, const float* value) const {
     Tensor share = context_.empty({});
     internals_of(context_).model_ops().tally_share(
-        {trip.tally->as<LossTally>(), value, total_ == Total::mean,
+        {saved.tally->as<LossTally>(), value, total_ == Total::mean,
          static_cast<float*>(share.data)},
         internals_of(context_).stream());
     return share;
@@ -116,7 +116,7 @@ class Loss::Impl {
   Kind kind_;
   Total total_;
   std::optional<Target> target_;
-  std::optional<Trip> awaiting_backward_;
+  std::optional<SavedForward> awaiting_backward_;
 };
 
 Loss::Loss(const Context& context, Kind kind, Total total)

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/error.hpp"
 #include "train/data/bin_packing.hpp"
 
 namespace lockstep {

@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "core/error.hpp"
+
 namespace lockstep {
 
 Mixture::Mixture(std::vector<Sequences> sources, std::vector<double> weights)

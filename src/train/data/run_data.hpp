@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.hpp"
 #include "model/hf/model_source.hpp"
 #include "train/data/mixture.hpp"
 #include "train/train_settings.hpp"

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "core/cpu/cpu_device.hpp"
@@ -25,7 +26,7 @@ MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
   mapping_ = {data, size, [size](void* memory) { munmap(memory, size); }};
 }
 
-// Both are only hints. A small file is soon in memory anyway.
+// These are only hints. A small file is soon in memory anyway.
 constexpr Index kLargeFile = Index{64} << 20;
 
 void MappedFile::expect_scattered_reads() const {
@@ -35,6 +36,14 @@ void MappedFile::expect_scattered_reads() const {
 void MappedFile::prefetch(Range bytes) const {
   const Index first = bytes.begin - bytes.begin % getpagesize();
   if (size() >= kLargeFile) madvise(mapping_.as<char>() + first, bytes.end - first, MADV_WILLNEED);
+}
+
+void MappedFile::release(Range bytes) const {
+  // The kernel maps a touched page's neighbours too.
+  constexpr Index kHugePage = Index{2} << 20;
+  const Index first = bytes.begin - bytes.begin % kHugePage;
+  const Index end = std::min(size(), ceil_div(bytes.end, kHugePage) * kHugePage);
+  if (size() >= kLargeFile) madvise(mapping_.as<char>() + first, end - first, MADV_DONTNEED);
 }
 
 }  // namespace lockstep

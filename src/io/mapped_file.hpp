@@ -21,6 +21,8 @@ class MappedFile {
   void expect_scattered_reads() const;
   /// For such a file: starts to read these, and does not wait.
   void prefetch(Range bytes) const;
+  /// Takes these out of the resident set. They can still be read.
+  void release(Range bytes) const;
 
  private:
   std::filesystem::path path_;

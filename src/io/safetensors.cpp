@@ -119,17 +119,17 @@ void SafetensorsReader::read(const std::string& name, Index first, std::span<flo
   const Index count = std::ssize(values);
 
   // The data need not be aligned, hence memcpy.
-  const char* data = file_.bytes().data() + entry.bytes.begin + first * width;
-  if (width == 4) {
-    if (count > 0) std::memcpy(values.data(), data, count * width);
-    return;
-  }
+  const Index begin = entry.bytes.begin + first * width;
+  const char* data = file_.bytes().data() + begin;
+  if (width == 4 && count > 0) std::memcpy(values.data(), data, count * width);
   const auto widen = entry.dtype == "BF16" ? from_bf16 : from_fp16;
-  for (Index i = 0; i < count; ++i) {
+  for (Index i = 0; width == 2 && i < count; ++i) {
     std::uint16_t bits = 0;
     std::memcpy(&bits, data + i * width, width);
     values[i] = widen(bits);
   }
+  // Or else each rank would seem to hold the whole file, beside its own copy of the weights.
+  file_.release({begin, begin + count * width});
 }
 
 std::optional<DType> dtype_named(std::string_view name) {

@@ -387,7 +387,12 @@ def overhead_contests(program: Path) -> list[Contest]:
 
     return [
         *(
-            Contest(f"{option}, nano, 2 ranks", logging(), [logging(option)])
+            Contest(f"{option}, nano, {name}", logging(*work), [logging(*work, option)])
+            # Their cost does not depend on the batch, and stands out from the noise of a tiny one.
+            for name, work in (
+                ("a usual step", ()),
+                ("2 tokens", ("--seq-len=1", "--global-batch=2")),
+            )
             for option in ("--noise-scale", "--tensorboard")
         ),
         *(

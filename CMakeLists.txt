@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 
 file(STRINGS include/lockstep/version.hpp lockstep_version REGEX "^#define LOCKSTEP_VERSION_[A-Z]+ [0-9]+$")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/lockstep/version.hpp)
 list(TRANSFORM lockstep_version REPLACE ".* " "")
 list(JOIN lockstep_version . lockstep_version)
 project(lockstep VERSION ${lockstep_version} DESCRIPTION "Data-parallel training on MPI and NCCL" LANGUAGES C CXX)

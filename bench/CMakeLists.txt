@@ -1,7 +1,7 @@
 find_package(benchmark CONFIG QUIET)
 if(benchmark_FOUND)
   add_executable(bench_kernels kernels.cpp)
-  target_link_libraries(bench_kernels PRIVATE lockstep_kernels benchmark::benchmark_main)
+  target_link_libraries(bench_kernels PRIVATE lockstep_kernels benchmark::benchmark hwy::hwy)
 endif()
 
 add_executable(count_scale count_scale.cpp)

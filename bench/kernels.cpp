@@ -1,7 +1,11 @@
-// Single CPU kernels on one thread, at the shapes of a pass of `mini`.
+// Single CPU kernels on one thread, at the shapes of a pass of `mini`, on each instruction set.
+
+#include "kernels/cpu/targets.hpp"
 
 #include <benchmark/benchmark.h>
+#include <hwy/targets.h>
 
+#include <iostream>
 #include <vector>
 
 #include "core/cpu/cpu_device.hpp"
@@ -139,3 +143,14 @@ BENCHMARK_CAPTURE(step_pass, update, true);
 
 }  // namespace
 }  // namespace lockstep
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    std::cout << hwy::TargetName(target) << ": a peak of "
+              << lockstep::cpu::peak_flops_of_a_core() / 1e9 << " GFLOP/s\n";
+    benchmark::RunSpecifiedBenchmarks();
+  }
+}

@@ -51,7 +51,7 @@ void run_train(const Invocation& call) {
   call.world.require_agreement(facts_of(plan));
   runtime_of(ranks).enable_fast_paths(settings.dtype);  // The run's record lists them.
   TrainingJob job(ranks, plan, command->lasting, console, clock);
-  const std::string summary = job.conclude(job.train());
+  const std::string summary = job.run();
   if (command->json) console.result(summary);
 }
 

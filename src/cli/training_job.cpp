@@ -106,6 +106,19 @@ void TrainingJob::take_up(const Resumed& resumed) {
   retention_ = past.retention;
 }
 
+std::string TrainingJob::run() {
+  try {
+    return conclude(train());
+  } catch (const Error& error) {
+    // A write that the folder's loss cuts short names only the symptom, and would be restarted.
+    if (folder_ && !folder_->held().is_in_place()) {
+      console_.tell_launcher("final");
+      folder_->held().require_in_place(error.reach());
+    }
+    throw;
+  }
+}
+
 RunTotals TrainingJob::train() {
   introduce(console_, runtime_, plan_, trainer_.optimizer());
   if (start_.steps > 0) console_.line(fmt::format("resuming after step {}", start_.steps));
@@ -143,9 +156,7 @@ bool TrainingJob::wants_stop() const {
 
 void TrainingJob::require_folder_in_place() const {
   world_.run_and_sync_errors([&] {
-    if (!folder_ || folder_->held().is_in_place()) return;
-    console_.tell_launcher("final");
-    folder_->held().require_in_place();
+    if (folder_) folder_->held().require_in_place();
   });
 }
 

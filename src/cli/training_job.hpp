@@ -17,11 +17,13 @@ class TrainingJob {
   TrainingJob(const World& ranks, const TrainPlan& plan, const GivenOptions& options,
               const Console& console, Stopwatch clock);
 
-  RunTotals train();
-  /// Writes the model and the summary, and returns the summary. Throws if the run has diverged.
-  std::string conclude(const RunTotals& totals);
+  /// Trains, writes the model and the summary, and returns the summary. Throws if the run diverges.
+  std::string run();
 
  private:
+  RunTotals train();
+  std::string conclude(const RunTotals& totals);
+
   Checkpoints open_checkpoints(const World& ranks);
   void resume();
   void start();
@@ -30,8 +32,8 @@ class TrainingJob {
   bool wants_stop() const;
   void save(const RunTotals& totals);
   void write_checkpoint(const RunTotals& totals, bool is_sound, bool waits);
-  /// Each of these ends the run, and tells the launcher that a restart would do harm.
   void require_folder_in_place() const;
+  /// Tells the launcher too that a restart would do harm.
   void require_data_unchanged(const RunTotals& totals);
   bool is_sane(double loss) const;
 

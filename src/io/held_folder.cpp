@@ -6,7 +6,6 @@
 #include <cerrno>
 #include <utility>
 
-#include "core/error.hpp"
 #include "io/input_file.hpp"
 
 namespace lockstep {
@@ -25,10 +24,11 @@ bool HeldFolder::is_in_place() const {
   return held.st_dev == named.st_dev && held.st_ino == named.st_ino;
 }
 
-void HeldFolder::require_in_place() const {
-  require<Error>(is_in_place(),
-                 "{} has been removed or replaced under this job, which writes no more there",
-                 path_.string());
+void HeldFolder::require_in_place(Reach reach) const {
+  if (is_in_place()) return;
+  throw Error(
+      path_.string() + " has been removed or replaced under this job, which writes no more there",
+      reach);
 }
 
 }  // namespace lockstep

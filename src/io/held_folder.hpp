@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "core/file_descriptor.hpp"
+#include "lockstep/error.hpp"
 
 namespace lockstep {
 
@@ -15,7 +16,7 @@ class HeldFolder {
   /// Whether the path still leads to it.
   bool is_in_place() const;
   /// Throws Error unless it does.
-  void require_in_place() const;
+  void require_in_place(Reach reach = Reach::this_rank) const;
 
  private:
   std::filesystem::path path_;

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
+#include <utility>
 
 #include "io/safetensors.hpp"
 #include "program/program.hpp"
@@ -108,6 +109,23 @@ TEST_F(Unattended, R16AJobWhoseFolderWasReplacedWritesNoMore) {
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.messages(), says("has been removed or replaced"));
   EXPECT_EQ(run_shell(list).out, read_file(folder / "before"));
+}
+
+TEST_F(Unattended, R16AFolderThatGoesInTheMiddleOfAWriteIsNamedAsTheCause) {
+  for (const auto& [options, written] : {std::pair{"--checkpoint-every 2", "state-"},
+                                         {"--checkpoint-every 2 --no-background-save", "state-"},
+                                         {"--checkpoint-every 0", "model.safetensors"}}) {
+    const Outcome outcome = run_shell(fmt::format(
+        "LOCKSTEP_SUPERVISED=1 LD_PRELOAD={} FAULT=stop FAULT_AT={} FAULT_COUNT=1 {} & JOB=$!; "
+        "while grep -q '^State:.[RSD]' /proc/$JOB/status; do sleep 0.02; done; "
+        "rm -r {}; kill -CONT $JOB; wait $JOB",
+        shell_quoted(LOCKSTEP_FAULT_INJECTOR), written, program_on(0) + job(options),
+        shell_quoted(run)));
+    EXPECT_EQ(outcome.status, 1) << options;
+    EXPECT_THAT(outcome.messages(), says("has been removed or replaced")) << options;
+    EXPECT_THAT(outcome.err, testing::HasSubstr("lockstep-event: final")) << options;
+    EXPECT_FALSE(std::filesystem::exists(run)) << options;
+  }
 }
 
 TEST_F(Unattended, R17ADivergedResumeKeepsTheExportAndSaysTheWayBack) {

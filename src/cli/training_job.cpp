@@ -108,7 +108,10 @@ void TrainingJob::take_up(const Resumed& resumed) {
 
 std::string TrainingJob::run() {
   try {
-    return conclude(train());
+    const RunTotals totals = train();
+    // With --resume-from and no step to take, --out has nothing yet for --resume to go on from.
+    if (totals.steps == start_.steps && totals.steps != saved_step_) save(totals);
+    return conclude(totals);
   } catch (const Error& error) {
     // A write that the folder's loss cuts short names only the symptom, and would be restarted.
     if (folder_ && !folder_->held().is_in_place()) {

@@ -150,7 +150,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   if (!is_ordinal(device)) return cudaErrorInvalidDevice;
   *prop = {};
   const int gpu = visible_gpus()[device];
-  fmt::format_to(&prop->name[0], "Emulated GPU {}", gpu);
+  fmt::format_to(&prop->name[0], "Emulated GPU");
   prop->uuid.bytes[0] = static_cast<char>(gpu);
   prop->pciBusID = gpu;
   prop->totalGlobalMem = total_bytes();

@@ -34,7 +34,7 @@ class OnHost : public testing::Test {
     const Json summary = Json::parse(outcome.out);
     std::vector<std::string> gpus;
     for (const Json& rank : summary["hardware"])
-      gpus.push_back(rank["processor"].get<std::string>().substr(9, 5));
+      gpus.push_back(rank["processor"].get<std::string>().substr(9, 9));
     return gpus;
   }
 
@@ -55,8 +55,9 @@ TEST_F(OnHost, PackedDocumentsFollowTheCpus) {
       "--loss-scale 64 --steps 2 --data " +
       fixture("shards-v1/text");
   const auto on = [&](const std::string& out) {
-    return fmt::format("train --model {} --out {}{}", fixture("parity/start"), shell_quoted(out),
-                       options);
+    // Fused attention takes heads of 8.
+    return fmt::format("train --model {} --heads 3 --out {}{}", fixture("parity/start/config.json"),
+                       shell_quoted(out), options);
   };
   const Outcome outcome = run_on(2, kTwoGpus, on(run));
   ASSERT_EQ(outcome.status, 0) << outcome.err;
@@ -137,13 +138,16 @@ TEST_F(OnHost, AnOrderedRunResumesOnOtherRanksWithTheSameBits) {
 }
 
 TEST_F(OnHost, R10EachRankTakesItsOwnGpu) {
-  EXPECT_THAT(gpus_of(3, "CUDA_VISIBLE_DEVICES=5,2,7"), ElementsAre("GPU 5", "GPU 2", "GPU 7"));
-  EXPECT_THAT(gpus_of(2, "CUDA_VISIBLE_DEVICES=$((RANK + 3))"), ElementsAre("GPU 3", "GPU 4"));
+  EXPECT_THAT(gpus_of(3, "CUDA_VISIBLE_DEVICES=5,2,7"),
+              ElementsAre("GPU at 05", "GPU at 02", "GPU at 07"));
+  EXPECT_THAT(gpus_of(2, "CUDA_VISIBLE_DEVICES=$((RANK + 3))"),
+              ElementsAre("GPU at 03", "GPU at 04"));
 }
 
 TEST_F(OnHost, R10ASharedGpuIsRefusedUnlessAskedFor) {
   expect_refusal(run_on(3, kTwoGpus, tiny_run(run)), "rank 2 sees 2 GPU.*--share-gpu");
-  EXPECT_THAT(gpus_of(3, kTwoGpus, "--share-gpu"), ElementsAre("GPU 0", "GPU 1", "GPU 0"));
+  EXPECT_THAT(gpus_of(3, kTwoGpus, "--share-gpu"),
+              ElementsAre("GPU at 00", "GPU at 01", "GPU at 00"));
 }
 
 TEST_F(OnHost, ARankWithNoGpuIsNamedAndNothingFallsBackToTheCpu) {

@@ -2,6 +2,8 @@ find_package(benchmark CONFIG QUIET)
 if(benchmark_FOUND)
   add_executable(bench_kernels kernels.cpp)
   target_link_libraries(bench_kernels PRIVATE lockstep_kernels benchmark::benchmark hwy::hwy)
+  lockstep_add_test(bench_kernels usage bench_kernels
+    ARGUMENTS --benchmark_filter=swiglu --benchmark_min_time=0.001)
 endif()
 
 add_executable(count_scale count_scale.cpp)

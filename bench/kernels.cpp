@@ -147,10 +147,12 @@ BENCHMARK_CAPTURE(step_pass, update, true);
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  // Left to find this itself, the library's version 1.7 deletes it after the first run.
+  benchmark::BenchmarkReporter* const reporter = benchmark::CreateDefaultDisplayReporter();
   for (const auto target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
     std::cout << hwy::TargetName(target) << ": a peak of "
               << lockstep::cpu::peak_flops_of_a_core() / 1e9 << " GFLOP/s\n";
-    benchmark::RunSpecifiedBenchmarks();
+    benchmark::RunSpecifiedBenchmarks(reporter);
   }
 }

@@ -1,9 +1,14 @@
+#include <dlfcn.h>
 #include <gmock/gmock.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cmath>
+#include <cstdint>
 #include <numeric>
+#include <set>
+#include <string>
 #include <thread>
 
 #include "core/cpu/cpu_device.hpp"
@@ -15,6 +20,26 @@
 
 namespace lockstep::test {
 namespace {
+
+TEST(HostMemory, IsAligned) {
+  for (const Index bytes : {1, 100'000, 3 << 20}) {
+    const Buffer buffer = allocate_host_memory(bytes);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(buffer.data()) % 64, 0);
+  }
+}
+
+TEST(HostMemory, IsReusedThoughLaterAllocationsOutliveIt) {
+  // Asked at run time, since a sanitizer build compiles the tests as a release build does.
+  if (dlsym(RTLD_DEFAULT, "__asan_init") != nullptr) GTEST_SKIP() << "ASan holds freed memory back";
+  std::array<void*, 20> addresses{};
+  std::array<std::string, addresses.size()> survivors;
+  for (std::size_t i = 0; i < addresses.size(); ++i) {
+    const Buffer buffer = allocate_host_memory(100'000);
+    addresses[i] = buffer.data();
+    survivors[i].resize(110'000);
+  }
+  EXPECT_LE(std::set(addresses.begin(), addresses.end()).size(), 2);
+}
 
 TEST(Stream, RunsMoreTasksThanItsQueueHoldsInOrder) {
   const auto stream = make_worker_stream(1);

@@ -2,8 +2,13 @@
 
 #include <sys/mman.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <new>
 
 #include "core/cpu/cpu_stream.hpp"
@@ -44,13 +49,23 @@ Buffer allocate_host_memory(Index bytes) {
   static std::atomic<Index> huge_allocations = 0;
   const bool huge = bytes >= kHugePage;
   const Index offset = huge ? stagger_of(huge_allocations++) : 0;
-  const auto alignment = static_cast<std::align_val_t>(huge ? kHugePage : kCacheLine);
-  auto* base = static_cast<std::byte*>(::operator new(offset + bytes, alignment, std::nothrow));
-  if (base == nullptr) {
+  // Aligned here, not by operator new. Before 2.38, glibc does not reuse a freed aligned block for
+  // the next of its size, so the heap would grow with each checkpoint and reference check.
+  const std::size_t alignment = huge ? kHugePage : kCacheLine;
+  std::size_t space = alignment + offset + bytes;
+  void* const block = ::operator new(space, std::nothrow);
+  if (block == nullptr) {
     throw Error(fmt::format("out of memory: could not allocate {}", format_bytes(bytes)));
   }
+  void* base = block;
+  std::align(alignment, offset + bytes, base, space);
   if (huge) madvise(base, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only a hint.
-  return {base + offset, bytes, [=](void*) { ::operator delete(base, alignment); }};
+  std::byte* const data = static_cast<std::byte*>(base) + offset;
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_POISON_MEMORY_REGION(block, data - static_cast<std::byte*>(block));
+  ASAN_POISON_MEMORY_REGION(data + bytes, space - offset - bytes);
+#endif
+  return {data, bytes, [block](void*) { ::operator delete(block); }};
 }
 
 CpuDevice::CpuDevice(int threads) : threads_(threads), main_stream_(make_inline_stream(threads)) {}

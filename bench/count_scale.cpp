@@ -57,6 +57,7 @@ void run(std::span<char*> arguments) {
   settings.seq_len = 8;
   settings.global_batch = world.size();
   settings.val_fraction = 0;
+  settings.audit_every = 0;  // Or each run() would end with one, which is counted apart below.
   settings.out = arguments[3];
   const std::filesystem::path out = settings.out;
 
@@ -76,6 +77,13 @@ void run(std::span<char*> arguments) {
   measure(world, "save", [&] { trainer->optimizer().save(out / "checkpoint"); });
   measure(world, "load", [&] { static_cast<void>(trainer->optimizer().load(out / "checkpoint")); });
   measure(world, "export", [&] { export_model(world, trainer->optimizer(), *plan); });
+
+  plan->settings.audit_every = 1;
+  trainer.reset();
+  trainer = std::make_unique<Trainer>(ranks, *plan);
+  trainer->start_afresh();
+  step_to(1);
+  measure(world, "audited step", [&] { step_to(2); });
 }
 
 }  // namespace
